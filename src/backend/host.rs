@@ -1,0 +1,223 @@
+//! Batches of host tensors. A batch becomes a list of slices; nothing is copied to fuse it.
+//!
+//! Ranks that have joined take no part: leaving them out is the same as their contributing the
+//! identity of the reduction, or no rows.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::roster::Roster;
+use super::{Operands, Output};
+use crate::buffer::{Region, Shape, Storage};
+use crate::collective::{self, Block, Data, Team, Tensor, row_share};
+use crate::element::DType;
+use crate::error::{Result, error};
+use crate::protocol::{Batch, Item, Kind, Layout, Rank, Signature};
+use crate::reduce::Reduction;
+use crate::transport::Mesh;
+
+pub(crate) struct Host {
+    layout: Arc<Layout>,
+    rank: Rank,
+    mesh: Mesh,
+    roster: Roster,
+    scratch: Vec<u8>,
+}
+
+impl Host {
+    pub fn new(layout: Arc<Layout>, rank: Rank, mesh: Mesh) -> Self {
+        Self { layout, rank, mesh, roster: Roster::default(), scratch: Vec::new() }
+    }
+
+    /// `operands` has an entry for each item. An error leaves the links in an unknown state, so it
+    /// must end the job.
+    pub async fn run(&mut self, batch: &Batch, operands: &mut [Operands]) -> Result<()> {
+        self.roster.update(&self.layout, self.rank, batch);
+        let Self { mesh, roster, scratch, .. } = self;
+        let team = Team {
+            mesh,
+            members: &roster.members,
+            me: roster.me,
+            on_one_host: roster.on_one_host,
+            scratch,
+        };
+        let call = Call { batch, roster, rank: self.rank };
+        // The rarer kinds are boxed, which keeps the future of an allreduce small.
+        match *signature(&batch.items[0]).0 {
+            Kind::Allreduce(_) => call.allreduce(team, operands).await,
+            Kind::Reducescatter(_) => Box::pin(call.reducescatter(team, operands)).await,
+            Kind::Allgather => Box::pin(call.allgather(team, operands)).await,
+            Kind::Alltoall => Box::pin(call.alltoall(team, operands)).await,
+            Kind::Broadcast { root } => {
+                let root = roster
+                    .places
+                    .iter()
+                    .position(|&place| place == root)
+                    .expect("the root contributes");
+                let tensors = operands
+                    .iter_mut()
+                    .flat_map(|operands| &mut operands.buffers)
+                    .map(Region::bytes_mut);
+                Box::pin(collective::broadcast(team, root, tensors.collect())).await
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    batch: &'a Batch,
+    roster: &'a Roster,
+    rank: Rank,
+}
+
+impl Call<'_> {
+    async fn allreduce(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {
+        let mut tensors = SmallVec::<[Tensor<'_>; 1]>::with_capacity(operands.len());
+        for (item, Operands { buffers, .. }) in self.batch.items.iter().zip(operands) {
+            let reduction = self.reduction(item);
+            tensors.extend(
+                buffers
+                    .iter_mut()
+                    .map(|buffer| Tensor { reduction, data: Data::InPlace(buffer.bytes_mut()) }),
+            );
+        }
+        collective::allreduce(team, &mut tensors).await
+    }
+
+    async fn reducescatter(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {
+        let (place, size) = (self.roster.places[self.roster.me], self.batch.set.len());
+        let mut tensors = Vec::new();
+        for (item, Operands { buffers, outputs }) in self.batch.items.iter().zip(operands) {
+            let (reduction, (_, _, shapes)) = (self.reduction(item), signature(item));
+            for shape in shapes {
+                outputs.push(self.allocate(
+                    item,
+                    row_share(shape[0], place, size).len(),
+                    &shape[1..],
+                    Vec::new(),
+                )?);
+            }
+            for ((buffer, output), shape) in buffers.iter().zip(outputs).zip(shapes) {
+                let first =
+                    row_share(shape[0], place, size).start * shape[1..].iter().product::<usize>();
+                let data = Data::Scatter {
+                    input: buffer.bytes(),
+                    rows: shape[0],
+                    output: output.storage.bytes_mut(),
+                    first,
+                };
+                tensors.push(Tensor { reduction, data });
+            }
+        }
+        collective::reducescatter(team, &mut tensors, &self.roster.places, size).await
+    }
+
+    async fn allgather(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {
+        let mut own = Vec::new();
+        let mut blocks = self.per_participant();
+        for (item, Operands { buffers, outputs }) in self.batch.items.iter().zip(operands) {
+            let (_, _, shapes) = signature(item);
+            for (index, row) in shapes.iter().enumerate() {
+                outputs.push(self.gathering(
+                    item,
+                    row,
+                    item.extents.iter().skip(index).step_by(shapes.len()),
+                )?);
+            }
+            own.extend(buffers.iter().map(Region::bytes));
+            outputs.iter_mut().for_each(|output| self.deal(item, output, &mut blocks));
+        }
+        collective::allgather(team, &own, &mut blocks).await
+    }
+
+    async fn alltoall(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {
+        let (place, size) = (self.roster.places[self.roster.me], self.batch.set.len());
+        let (mut outgoing, mut incoming) = (self.per_participant(), self.per_participant());
+        for (item, Operands { buffers, outputs }) in self.batch.items.iter().zip(operands) {
+            let row = &signature(item).2[0];
+            let splits =
+                &item.extents[self.batch.contributors.position(self.rank) * size..][..size];
+            let mut rest = buffers[0].bytes();
+            for &participant in &self.roster.by_rank {
+                let bytes = splits[self.roster.places[participant]] * row_bytes(item, row);
+                outgoing[participant]
+                    .push(rest.split_off(..bytes).expect("the splits add up to the rows"));
+            }
+            outputs.push(self.gathering(
+                item,
+                row,
+                item.extents.iter().skip(place).step_by(size),
+            )?);
+            self.deal(item, &mut outputs[0], &mut incoming);
+        }
+        collective::alltoall(team, &outgoing, &mut incoming).await
+    }
+
+    fn reduction(self, item: &Item) -> Reduction {
+        let (kind, dtype, _) = signature(item);
+        let options = kind.options().expect("a batch has one kind");
+        Reduction::new(dtype, options, self.roster.members.len(), self.batch.set.len())
+    }
+
+    fn per_participant<T>(self) -> Vec<Vec<T>> {
+        self.roster.members.iter().map(|_| Vec::new()).collect()
+    }
+
+    /// Room for the rows of all contributors, whose counts are given in rank order.
+    fn gathering<'a>(
+        self,
+        item: &Item,
+        row: &[usize],
+        rows: impl Iterator<Item = &'a usize>,
+    ) -> Result<Output> {
+        let mut counts = vec![0; self.batch.set.len()];
+        for (&participant, &rows) in self.roster.by_rank.iter().zip(rows) {
+            counts[self.roster.places[participant]] = rows;
+        }
+        self.allocate(item, counts.iter().sum(), row, counts)
+    }
+
+    /// Adds each participant's rows of `output` to its block.
+    fn deal<'a>(self, item: &Item, output: &'a mut Output, blocks: &mut [Block<'a>]) {
+        let row_bytes = row_bytes(item, &output.shape[1..]);
+        let mut rest = output.storage.bytes_mut();
+        for &participant in &self.roster.by_rank {
+            let bytes = output.counts[self.roster.places[participant]] * row_bytes;
+            blocks[participant]
+                .push(rest.split_off_mut(..bytes).expect("the counts add up to the rows"));
+        }
+    }
+
+    fn allocate(
+        self,
+        item: &Item,
+        rows: usize,
+        row: &[usize],
+        counts: Vec<usize>,
+    ) -> Result<Output> {
+        let shape: Shape = std::iter::once(rows).chain(row.iter().copied()).collect();
+        let storage =
+            Storage::zeroed(signature(item).1, shape.iter().product()).ok_or_else(|| {
+                error!(
+                    System,
+                    "{}: rank {} has no memory for a result of shape {shape:?}",
+                    item.descriptor,
+                    self.rank
+                )
+            })?;
+        Ok(Output { storage, shape, counts })
+    }
+}
+
+fn signature(item: &Item) -> (&Kind, DType, &[Shape]) {
+    match &item.descriptor.signature {
+        Signature::Tensors { kind, dtype, shapes } => (kind, *dtype, shapes),
+        _ => unreachable!("only tensors are batched"),
+    }
+}
+
+fn row_bytes(item: &Item, row: &[usize]) -> usize {
+    signature(item).1.size() * row.iter().product::<usize>()
+}

@@ -1,0 +1,265 @@
+//! From a meeting to a member's links, in three exchanges: who everyone is, where everyone is,
+//! and that everyone is connected.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::host::{Neighbourhood, Presence, Token, can_share_memory, find_host};
+use super::network::Route;
+use super::rendezvous::Rendezvous;
+use super::wait::{Deadline, block_on, unless};
+use super::{Meeting, Venue};
+use crate::config::{Settings, Transport};
+use crate::error::{Error, Result, error};
+use crate::linux::{Poller, cpus};
+use crate::protocol::{Layout, Member, MemberId, RankSet};
+use crate::transport::{
+    Acceptor, Bell, Chime, Credential, Identity, Link, Mesh, Purpose, TcpPeers, dial,
+};
+use crate::warning::warn;
+
+/// Everything that an engine needs to talk to the others.
+pub(crate) struct Wiring {
+    pub layout: Arc<Layout>,
+    pub me: MemberId,
+    pub poller: Arc<Poller>,
+    pub chime: Arc<Chime>,
+    pub bell: Bell,
+    /// To the parent and the children, in no order.
+    pub control: Vec<(MemberId, Link)>,
+    pub mesh: Mesh,
+    /// Whether any link of the job is a TCP connection.
+    pub spans_hosts: bool,
+    /// Whole cores for each rank on this machine: 0 if ranks outnumber cores.
+    pub cores_per_rank: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    hostname: String,
+    pid: u32,
+    cpus: Vec<u16>,
+    token: Token,
+    /// Why this rank cannot share memory, if it cannot.
+    no_shared_memory: Option<String>,
+    settings: Vec<(String, String)>,
+}
+
+/// Blocks until all ranks are connected, or fails within about the start timeout.
+pub(crate) fn connect(meeting: Meeting, settings: &Settings) -> Result<Wiring> {
+    let me = meeting.rank;
+    let poller = Arc::new(Poller::new().map_err(failed(me))?);
+    let mut rendezvous = Rendezvous::new(&meeting);
+    let secret = match &meeting.venue {
+        Venue::Host { .. } => None,
+        Venue::Network { secret, .. } => Some(secret.clone()),
+    };
+    let start = async {
+        let route = rendezvous.open(meeting.venue, &poller, settings.start_timeout).await?;
+        let assembly =
+            Assembly { me, settings, poller: &poller, rendezvous: &rendezvous, route, secret };
+        let wiring = Deadline::after(settings.start_timeout).bound(assembly.run()).await;
+        wiring.unwrap_or_else(|| Err(error!(Startup, "all ranks started, but rank {me} was not connected to them within RINGFUSE_START_TIMEOUT")))
+    };
+    let start =
+        unless(start, || meeting.called_off.as_ref().and_then(|cause| cause.get().cloned()));
+    block_on(&poller, start)
+        .map_err(failed(me))
+        .flatten()
+        .flatten()
+        .inspect_err(|cause| rendezvous.give_up(cause))
+}
+
+struct Assembly<'a> {
+    me: MemberId,
+    settings: &'a Settings,
+    poller: &'a Arc<Poller>,
+    rendezvous: &'a Rendezvous,
+    route: Route,
+    /// `None` if the ranks met on one host.
+    secret: Option<Vec<u8>>,
+}
+
+impl Assembly<'_> {
+    async fn run(self) -> Result<Wiring> {
+        let Self { me, settings, poller, rendezvous, .. } = self;
+        let presence = Presence::new(poller).map_err(failed(me))?;
+        let hellos = rendezvous.allgather(self.hello(presence.token)).await?;
+        check_agreement(&hellos)?;
+
+        let sharing = self.sharing(&hellos)?;
+        let tokens: Vec<Token> = hellos.iter().map(|hello| hello.token).collect();
+        let host = find_host(&tokens[..me]).map_err(failed(me))?;
+        let route = match &settings.interface {
+            Some(interface) if self.secret.is_some() => self.route.through(interface)?,
+            _ => self.route,
+        };
+        let may_need_tcp =
+            hellos.len() > 1 && (self.secret.is_some() || sharing.len() < hellos.len());
+        let (listener, endpoint) =
+            may_need_tcp.then(|| route.listen(0, poller)).transpose().map_err(failed(me))?.unzip();
+        let places = rendezvous.allgather((host, endpoint)).await?;
+
+        let mut leaders = BTreeMap::new();
+        let members = hellos.iter().zip(&places).enumerate().map(|(rank, (hello, &(host, _)))| {
+            let leader =
+                if sharing.contains(rank) { *leaders.entry(host).or_insert(rank) } else { rank };
+            Member {
+                ranks: rank..rank + 1,
+                host,
+                leader,
+                hostname: hello.hostname.clone(),
+                pid: hello.pid,
+            }
+        });
+        let layout = Arc::new(Layout::new(members.collect()));
+        let elsewhere: RankSet =
+            (0..layout.size()).filter(|&rank| layout.leader_of(rank) != 0).collect();
+        if settings.transport == Transport::Shm && !elsewhere.is_empty() {
+            let verb = elsewhere.verb("is", "are");
+            return Err(error!(
+                Config,
+                "RINGFUSE_TRANSPORT is shm, but {elsewhere} {verb} not on rank 0's host"
+            ));
+        }
+        // Rank 0's token is new for each job and each generation of it, and binds the key to them.
+        let credential =
+            Credential::new(self.secret.as_deref().unwrap_or_default()).within(&hellos[0].token.0);
+        let mut tcp = listener.filter(|_| !elsewhere.is_empty()).map(|listener| TcpPeers {
+            acceptor: Acceptor::new(listener, credential.clone(), me, layout.size()),
+            addresses: places
+                .iter()
+                .filter_map(|&(_, endpoint)| Some(route.resolve(endpoint?)))
+                .collect(),
+            credential,
+            poller: poller.clone(),
+        });
+
+        let links = async {
+            let mut neighbourhood =
+                presence.share_memory(&layout, me, &tokens, poller).await.map_err(failed(me))?;
+            if let Some(tcp) = tcp.as_mut().filter(|_| layout.leader_of(me) == me) {
+                link_hosts(&layout, me, tcp, &mut neighbourhood.control).await?;
+            }
+            Ok(neighbourhood)
+        };
+        let Neighbourhood { chime, bell, control, data } = rendezvous.watch(links).await?;
+        rendezvous.allgather(()).await?;
+        let (spans_hosts, cores_per_rank) = (tcp.is_some(), cores_per_rank(&hellos, me));
+        let mesh = Mesh::new(layout.clone(), me, data, tcp);
+        Ok(Wiring {
+            layout,
+            me,
+            poller: poller.clone(),
+            chime,
+            bell,
+            control,
+            mesh,
+            spans_hosts,
+            cores_per_rank,
+        })
+    }
+
+    fn hello(&self, token: Token) -> Hello {
+        Hello {
+            hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            pid: std::process::id(),
+            cpus: cpus::allowed(),
+            token,
+            no_shared_memory: can_share_memory().err().map(|why| why.to_string()),
+            settings: self.settings.shared(),
+        }
+    }
+
+    /// The ranks that share memory with the others on their host.
+    fn sharing(&self, hellos: &[Hello]) -> Result<RankSet> {
+        if self.settings.transport == Transport::Tcp {
+            return Ok(RankSet::default());
+        }
+        let unable: RankSet =
+            (0..hellos.len()).filter(|&rank| hellos[rank].no_shared_memory.is_some()).collect();
+        if let Some(why) = hellos
+            .iter()
+            .find_map(|hello| hello.no_shared_memory.as_ref())
+            .filter(|_| hellos.len() > 1)
+        {
+            if self.settings.transport == Transport::Shm {
+                return Err(error!(
+                    Config,
+                    "RINGFUSE_TRANSPORT is shm, but {unable} cannot share memory: {why}"
+                ));
+            } else if self.me == 0 {
+                warn(&format!(
+                    "{unable} cannot share memory and will use TCP, which is slower: {why}"
+                ));
+            }
+        }
+        Ok(RankSet::range(0..hellos.len()).difference(&unable))
+    }
+}
+
+/// Makes the control links between rank 0 and the leaders of the other hosts.
+async fn link_hosts(
+    layout: &Layout,
+    me: MemberId,
+    tcp: &mut TcpPeers,
+    control: &mut Vec<(MemberId, Link)>,
+) -> Result<()> {
+    if me != 0 {
+        let identity = Identity { from: me, to: 0, purpose: Purpose::Control };
+        let socket = dial(tcp.addresses[0], &tcp.poller, &tcp.credential, identity).await.map_err(
+            |why| {
+                error!(
+                    Startup,
+                    "{} cannot connect to rank 0 at {}: {why}",
+                    layout.describe(me),
+                    tcp.addresses[0]
+                )
+            },
+        )?;
+        control.push((0, Link::Socket(socket)));
+        return Ok(());
+    }
+    let mut awaited: BTreeSet<MemberId> =
+        layout.children(0).filter(|&child| layout.members()[child].leader == child).collect();
+    while !awaited.is_empty() {
+        let (identity, socket) = tcp.acceptor.accept().await.map_err(failed(me))?;
+        if identity.purpose == Purpose::Control && awaited.remove(&identity.from) {
+            control.push((identity.from, Link::Socket(socket)));
+        }
+    }
+    Ok(())
+}
+
+fn check_agreement(hellos: &[Hello]) -> Result<()> {
+    for (index, (variable, ours)) in hellos[0].settings.iter().enumerate() {
+        let value =
+            |rank: usize| hellos[rank].settings.get(index).map_or("unset", |(_, value)| value);
+        if let Some(theirs) = (0..hellos.len()).map(value).find(|value| value != ours) {
+            let having = |wanted: &str| {
+                (0..hellos.len()).filter(|&rank| value(rank) == wanted).collect::<RankSet>()
+            };
+            return Err(error!(
+                Config,
+                "{variable} must be the same on all ranks, but it is {ours} on {} and {theirs} on {}",
+                having(ours),
+                having(theirs)
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Ranks may each be pinned to a core of their own, so this counts the cores of all of them. The
+/// host's name is a good enough guide here, where a mistake costs only speed.
+fn cores_per_rank(hellos: &[Hello], me: MemberId) -> usize {
+    let here = hellos.iter().filter(|hello| hello.hostname == hellos[me].hostname);
+    here.clone().flat_map(|hello| &hello.cpus).collect::<BTreeSet<_>>().len() / here.count()
+}
+
+fn failed(rank: MemberId) -> impl Fn(io::Error) -> Error {
+    move |why| error!(Startup, "rank {rank} cannot set up its links: {why}")
+}

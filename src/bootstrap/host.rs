@@ -1,0 +1,147 @@
+//! Finding the ranks that share this host, and sharing memory with them.
+//!
+//! Names and addresses prove nothing: hosts share names, and containers share kernels. Two ranks
+//! are on one host if one can connect to the other's abstract socket.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::rendezvous::accept_same_user;
+use crate::linux::{self, Poller, unix};
+use crate::protocol::{Layout, MemberId};
+use crate::transport::{Bell, Chime, Link, Listener, Segment, ShmLink, Socket, Step, drive};
+
+/// Random bytes that name a member's local sockets.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Token(pub [u8; 32]);
+
+impl Token {
+    fn address(self, socket: &str) -> SocketAddr {
+        unix::address(&format!("{socket} {:?}", self.0))
+    }
+}
+
+/// This member's local sockets, which exist before it tells anyone its token.
+pub(super) struct Presence {
+    pub token: Token,
+    chime: Arc<Chime>,
+    listener: Listener,
+}
+
+/// This member's side of its host's shared memory.
+pub(super) struct Neighbourhood {
+    pub chime: Arc<Chime>,
+    pub bell: Bell,
+    pub control: Vec<(MemberId, Link)>,
+    /// An entry for each member of the job.
+    pub data: Vec<Option<Link>>,
+}
+
+/// Sandboxes may forbid shared memory.
+pub(super) fn can_share_memory() -> io::Result<()> {
+    Segment::map(Segment::create_file(1)?, 1).map(drop)
+}
+
+/// The lowest member on this host, given the tokens of all members below this one.
+pub(super) fn find_host(lower: &[Token]) -> io::Result<MemberId> {
+    for (member, token) in lower.iter().enumerate() {
+        match unix::connect(&token.address("host")) {
+            Ok(socket) if unix::peer_is_same_user(&socket) => return Ok(member),
+            Err(why) if why.kind() != io::ErrorKind::ConnectionRefused => return Err(why),
+            _ => {}
+        }
+    }
+    Ok(lower.len())
+}
+
+impl Presence {
+    pub fn new(poller: &Arc<Poller>) -> io::Result<Self> {
+        let token = Token(linux::random()?);
+        let listener =
+            Listener::new(UnixListener::bind_addr(&token.address("host"))?.into(), poller)?;
+        Ok(Self { token, chime: Arc::new(Chime::bind(&token.address("bell"), poller)?), listener })
+    }
+
+    /// `tokens` has an entry for each member of the job.
+    pub async fn share_memory(
+        self,
+        layout: &Layout,
+        me: MemberId,
+        tokens: &[Token],
+        poller: &Arc<Poller>,
+    ) -> io::Result<Neighbourhood> {
+        let neighbours: Vec<MemberId> = layout.neighbours(me).collect();
+        let index_of = |member| {
+            neighbours
+                .binary_search(&member)
+                .map_err(|_| io::Error::other("a rank of another host connected"))
+        };
+        let mut lifelines = Vec::new();
+        let segment = Arc::new(if neighbours[0] != me {
+            let leader =
+                Socket::new(unix::connect(&tokens[neighbours[0]].address("host"))?, poller)?;
+            if !unix::peer_is_same_user(&leader) {
+                return Err(io::Error::other("another user has taken the leader's socket"));
+            }
+            leader.write_all(&(me as u32).to_le_bytes()).await?;
+            let file = receive_file(&leader).await?;
+            lifelines.push((0, leader));
+            Segment::map(file, neighbours.len())?
+        } else if neighbours.len() > 1 {
+            let file = Segment::create_file(neighbours.len())?;
+            while lifelines.len() < neighbours.len() - 1 {
+                let socket = accept_same_user(&self.listener).await?;
+                let mut member = [0; 4];
+                if socket.read_exact(&mut member).await.is_err() {
+                    continue; // only `find_host`, which closes at once
+                }
+                unix::send_file(&socket, file.as_fd())?;
+                lifelines.push((index_of(u32::from_le_bytes(member) as usize)?, socket));
+            }
+            Segment::map(file, neighbours.len())?
+        } else {
+            Segment::alone()?
+        });
+
+        let own = index_of(me)?;
+        let bell = |index: usize| {
+            Bell::new(
+                segment.clone(),
+                index,
+                tokens[neighbours[index]].address("bell"),
+                self.chime.clone(),
+            )
+        };
+        let control = lifelines
+            .into_iter()
+            .map(|(index, lifeline)| {
+                (
+                    neighbours[index],
+                    Link::Shm(ShmLink::control(&segment, own, index, bell(index), lifeline)),
+                )
+            })
+            .collect();
+        let mut data: Vec<Option<Link>> = tokens.iter().map(|_| None).collect();
+        for (index, &member) in neighbours.iter().enumerate().filter(|(index, _)| *index != own) {
+            data[member] = Some(Link::Shm(ShmLink::data(&segment, own, index, bell(index))));
+        }
+        Ok(Neighbourhood { bell: bell(own), chime: self.chime, control, data })
+    }
+}
+
+async fn receive_file(socket: &Socket) -> io::Result<OwnedFd> {
+    let mut file = None;
+    drive(|| match unix::receive_file(socket) {
+        Err(why) if why.kind() == io::ErrorKind::WouldBlock => Ok::<_, io::Error>(Step::Blocked),
+        received => {
+            file = Some(received?);
+            Ok(Step::Done)
+        }
+    })
+    .await?;
+    Ok(file.expect("the step ends with a file"))
+}

@@ -1,0 +1,141 @@
+//! Start-up: who am I, where are the others, and the links to them.
+//!
+//! The launcher's variables, or MPI, give a [`Meeting`]. There the ranks exchange what they need
+//! through rank 0, and [`connect`] makes the links. Threads start the same way as processes.
+
+mod assemble;
+mod host;
+mod launcher;
+#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+mod mpi;
+mod network;
+mod rendezvous;
+mod wait;
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use assemble::{Wiring, connect};
+pub(crate) use mpi::before_finalize;
+
+use self::launcher::Placement;
+use crate::config::{Environment, Settings};
+use crate::error::{Error, Result, error};
+use crate::linux;
+use crate::protocol::{Rank, limits};
+
+/// Who this rank is, and where it finds rank 0.
+pub(crate) struct Meeting {
+    pub rank: Rank,
+    pub size: usize,
+    venue: Venue,
+    /// Whether the launcher is one that pins its processes to cores.
+    pub may_be_pinned: bool,
+    /// Set when a rank of this same process has failed to start, so that the rest need not wait.
+    called_off: Option<Arc<OnceLock<Error>>>,
+}
+
+enum Venue {
+    /// A local socket that is named after the job.
+    Host { job: String },
+    Network {
+        /// `host:port`s, of which at least one leads to rank 0.
+        addresses: Vec<String>,
+        /// Rank 0's listener, if it had to exist for the addresses to be known.
+        listener: Option<OwnedFd>,
+        secret: Vec<u8>,
+    },
+}
+
+impl Meeting {
+    /// A meeting for each rank of a job within this process.
+    pub fn of_threads(size: usize, called_off: &Arc<OnceLock<Error>>) -> Result<Vec<Self>> {
+        check_rank(0, size)?;
+        let job =
+            linux::random::<16>().map_err(|why| error!(System, "cannot name the job: {why}"))?;
+        let meeting = |rank| {
+            let venue = Venue::Host { job: format!("threads {:x}", u128::from_le_bytes(job)) };
+            Self { rank, size, venue, may_be_pinned: false, called_off: Some(called_off.clone()) }
+        };
+        Ok((0..size).map(meeting).collect())
+    }
+
+    /// The meeting that this process's launcher implies, or `None` if no launcher started it.
+    pub fn of_launcher(settings: &Settings, environment: &Environment) -> Result<Option<Self>> {
+        let placement = launcher::detect(settings, environment)?;
+        let why_no_mpi = match mpi::meet(placement.as_ref(), settings)? {
+            Ok(meeting) => return Ok(Some(meeting)),
+            Err(why) => why,
+        };
+        let Some(Placement { launcher, rank, size, job, one_host }) = placement else {
+            return match settings.coordinator {
+                None => Ok(None),
+                Some(_) => Err(error!(
+                    Config,
+                    "RINGFUSE_COORDINATOR is set, but no launcher has given this process a rank. Start it \
+                     with mpirun, srun or torchrun, or set RINGFUSE_RANK and RINGFUSE_SIZE"
+                )),
+            };
+        };
+        let Some(size) = size else {
+            return Err(error!(
+                Startup,
+                "this process is rank {rank} of a job of {launcher}, which tells its size only through \
+                 MPI, and {why_no_mpi}. Or set RINGFUSE_RANK, RINGFUSE_SIZE and RINGFUSE_JOB"
+            ));
+        };
+        check_rank(rank, size)?;
+        let venue = match (&settings.coordinator, &settings.secret, settings.job.clone().or(job)) {
+            _ if size == 1 => Venue::Host { job: String::new() },
+            (Some(address), Some(secret), _) => {
+                network::check_coordinator(address)?;
+                Venue::Network {
+                    addresses: vec![address.clone()],
+                    listener: None,
+                    secret: secret.0.clone().into(),
+                }
+            }
+            (Some(_), None, _) => {
+                return Err(error!(
+                    Config,
+                    "RINGFUSE_COORDINATOR is set but RINGFUSE_SECRET is not. Set it to the same long \
+                     random text on every rank, so that strangers cannot join the job"
+                ));
+            }
+            (None, _, Some(job)) if one_host => Venue::Host { job },
+            (None, _, None) if one_host => {
+                return Err(error!(
+                    Config,
+                    "nothing tells this job from others on this host: set RINGFUSE_JOB to a name of its \
+                     own on every rank or, for several hosts, RINGFUSE_COORDINATOR and RINGFUSE_SECRET"
+                ));
+            }
+            (None, ..) => {
+                return Err(error!(
+                    Config,
+                    "{launcher} has started {size} ranks on several hosts, and {why_no_mpi}. Set \
+                     RINGFUSE_COORDINATOR to a free host:port of rank 0's host and RINGFUSE_SECRET to \
+                     a long random text, the same on every rank"
+                ));
+            }
+        };
+        Ok(Some(Self { rank, size, venue, may_be_pinned: launcher.may_pin(), called_off: None }))
+    }
+}
+
+fn check_rank(rank: Rank, size: usize) -> Result<()> {
+    if !(1..=limits::RANKS).contains(&size) {
+        Err(error!(Config, "a job has 1 to {} ranks, not {size}", limits::RANKS))
+    } else if rank >= size {
+        Err(error!(
+            Config,
+            "rank {rank} is out of range for a job of size {size}: ranks count from 0"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+#[path = "../../tests/unit/launchers.rs"]
+mod tests;

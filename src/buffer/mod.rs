@@ -1,0 +1,109 @@
+//! What a collective can read and write, and what it hands back.
+
+mod foreign;
+mod gathered;
+mod region;
+mod shaped;
+
+use std::ptr::NonNull;
+
+pub use foreign::Foreign;
+pub use gathered::Gathered;
+pub(crate) use region::{Region, Storage};
+pub use shaped::Shaped;
+
+use crate::element::Element;
+
+/// The dimensions of a tensor, outermost first.
+pub(crate) type Shape = smallvec::SmallVec<[usize; 4]>;
+
+/// Contiguous elements that a collective can read.
+///
+/// Slices, arrays, vectors and boxed slices are one-dimensional buffers. [`Shaped`] gives one a
+/// shape, and [`Foreign`] wraps memory that something else owns.
+pub trait Buffer: Readable<Self::Element, Self::Owned> {
+    /// The type of the elements.
+    type Element: Element;
+    /// The container of a result whose size differs from the input's: a `Vec` for host memory.
+    type Owned: Send + 'static;
+}
+
+/// A [`Buffer`] that a collective can overwrite.
+pub trait BufferMut: Buffer + Writable<Self::Element> {}
+
+impl<B: Buffer + Writable<B::Element> + ?Sized> BufferMut for B {}
+
+/// Seals [`Buffer`]. The elements stay valid while the buffer is neither moved nor changed.
+pub trait Readable<T, Owned> {
+    fn elements(&self) -> NonNull<[T]>;
+
+    /// `None` for a one-dimensional buffer.
+    fn dimensions(&self) -> Option<&[usize]> {
+        None
+    }
+
+    fn adopt(storage: Storage) -> Owned;
+}
+
+/// Seals [`BufferMut`].
+pub trait Writable<T> {
+    fn elements_mut(&mut self) -> NonNull<[T]>;
+}
+
+macro_rules! slice_like {
+    ($($type:ty $(, const $length:ident)?);+) => {$(
+        impl<T: Element $(, const $length: usize)?> Buffer for $type {
+            type Element = T;
+            type Owned = Vec<T>;
+        }
+
+        impl<T: Element $(, const $length: usize)?> Readable<T, Vec<T>> for $type {
+            fn elements(&self) -> NonNull<[T]> {
+                NonNull::from(&self[..])
+            }
+
+            fn adopt(storage: Storage) -> Vec<T> {
+                storage.into_vec()
+            }
+        }
+
+        impl<T: Element $(, const $length: usize)?> Writable<T> for $type {
+            fn elements_mut(&mut self) -> NonNull<[T]> {
+                NonNull::from(&mut self[..])
+            }
+        }
+    )+};
+}
+
+slice_like!([T]; Vec<T>; Box<[T]>; [T; N], const N);
+
+macro_rules! reference {
+    ($($type:ty),+) => {$(
+        impl<B: Buffer + ?Sized> Buffer for $type {
+            type Element = B::Element;
+            type Owned = B::Owned;
+        }
+
+        impl<B: Buffer + ?Sized> Readable<B::Element, B::Owned> for $type {
+            fn elements(&self) -> NonNull<[B::Element]> {
+                B::elements(self)
+            }
+
+            fn dimensions(&self) -> Option<&[usize]> {
+                B::dimensions(self)
+            }
+
+            fn adopt(storage: Storage) -> B::Owned {
+                B::adopt(storage)
+            }
+        }
+    )+};
+}
+
+reference!(&B, &mut B);
+
+impl<B: BufferMut + ?Sized> Writable<B::Element> for &mut B {
+    fn elements_mut(&mut self) -> NonNull<[B::Element]> {
+        B::elements_mut(self)
+    }
+}

@@ -1,0 +1,144 @@
+//! The public face of a rank.
+
+mod call;
+mod loan;
+mod movement;
+mod reduction;
+mod synchronisation;
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use synchronisation::Joined;
+
+use crate::engine::{Driver, Engine, Scope};
+use crate::error::Result;
+use crate::names::Names;
+use crate::protocol::{RankSet, SetId};
+
+/// One rank's connection to a job, or to a [process set](Self::process_set) within one.
+///
+/// # Names
+///
+/// Operations on tensors match by name, so ranks may submit them in any order and from any thread.
+/// The first use of a name on one rank matches its first use on the others, the second the second,
+/// and so on. A name has at most 1,024 bytes, and belongs to its communicator.
+///
+/// # Blocking and asynchronous calls
+///
+/// A blocking call borrows its buffer. An `_async` call owns it and returns a
+/// [`Pending`](crate::Pending), through which every error comes. Operations that are ready
+/// together travel together, so submit all that you can before you wait. A thread that serves
+/// several ranks must use the asynchronous calls.
+///
+/// # Errors
+///
+/// When a rank refuses its arguments, or ranks disagree, that operation fails on all ranks and the
+/// communicator stays usable. When a rank is lost, everything fails. [`ErrorKind`](crate::ErrorKind)
+/// tells which happened.
+///
+/// # Closing
+///
+/// Dropping a communicator [closes](Self::close) it, once the process sets made from it have been
+/// dropped too. Dropping the job's communicator in a panic fails the job instead.
+pub struct Communicator(Arc<Membership>);
+
+/// Fields drop in order: this set is left before the one that it was made from, and the engine
+/// waits for the others only after that.
+struct Membership {
+    place: Arc<Place>,
+    /// As ranks of the whole job.
+    ranks: RankSet,
+    names: Mutex<Names>,
+    _parent: Option<Arc<Membership>>,
+    engine: Arc<Engine>,
+}
+
+/// This rank's place in a process set, which it leaves when this is dropped.
+struct Place {
+    scope: Arc<Scope>,
+    driver: Arc<Driver>,
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.driver.leave(&self.scope);
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.place.scope.id == SetId::WORLD {
+            self.engine.abort("panicked");
+        }
+    }
+}
+
+impl Communicator {
+    pub(crate) fn of_job(engine: Arc<Engine>) -> Self {
+        let place = Arc::new(Place { scope: engine.world.clone(), driver: engine.driver.clone() });
+        Self::new(place, RankSet::range(0..engine.layout.size()), None, engine)
+    }
+
+    fn new(
+        place: Arc<Place>,
+        ranks: RankSet,
+        parent: Option<Arc<Membership>>,
+        engine: Arc<Engine>,
+    ) -> Self {
+        let names = Mutex::new(Names::new(place.scope.id));
+        Self(Arc::new(Membership { place, ranks, names, _parent: parent, engine }))
+    }
+
+    /// This rank's number within the communicator, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.ranks.position(self.0.engine.rank)
+    }
+
+    /// The number of ranks, whether or not they have joined.
+    pub fn size(&self) -> usize {
+        self.0.ranks.len()
+    }
+
+    /// This rank's number among the communicator's ranks on its host.
+    pub fn local_rank(&self) -> usize {
+        self.local_ranks().take_while(|&rank| rank < self.0.engine.rank).count()
+    }
+
+    /// The number of the communicator's ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.local_ranks().count()
+    }
+
+    fn local_ranks(&self) -> impl Iterator<Item = usize> {
+        let Engine { layout, rank, .. } = &*self.0.engine;
+        let host = |rank| layout.members()[layout.member_of(rank)].host;
+        self.0.ranks.iter().filter(move |&other| host(other) == host(*rank))
+    }
+
+    /// Leaves the communicator and the process sets made from it. What this rank has submitted
+    /// still runs. Any other operation that needs this rank fails, with an error that names it.
+    ///
+    /// For the whole job this blocks until this rank's operations have ended. Rank 0, which
+    /// coordinates, and the lowest rank of each host, which relays, also stay until the ranks that
+    /// need them have closed. It fails if the job has failed. Closing again changes nothing.
+    pub fn close(&self) -> Result<()> {
+        let Membership { place, engine, .. } = &*self.0;
+        if place.scope.id == SetId::WORLD {
+            return engine.close();
+        }
+        engine.driver.leave(&place.scope);
+        engine.driver.failure().map_or(Ok(()), Err)
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

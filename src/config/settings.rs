@@ -1,0 +1,150 @@
+//! The table of settings: each one's variable, syntax and default.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use super::{Config, Environment, Secret, Transport};
+use crate::error::{Result, error};
+
+const PREFIX: &str = "RINGFUSE_";
+
+/// The settings in force. [`Config`] says what each one means.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub transport: Transport,
+    pub fusion_threshold: usize,
+    pub start_timeout: Duration,
+    pub peer_timeout: Duration,
+    pub stall_warning: Duration,
+    pub stall_timeout: Duration,
+    pub coordinator: Option<String>,
+    pub interface: Option<String>,
+    pub secret: Option<Secret>,
+    pub rank: Option<usize>,
+    pub size: Option<usize>,
+    pub job: Option<String>,
+}
+
+impl Settings {
+    /// Also returns a warning for each `RINGFUSE_*` variable that is no setting.
+    pub fn resolve(config: &Config, environment: &Environment) -> Result<(Self, Vec<String>)> {
+        let config = config.clone();
+        let mut table = Table { environment, known: Vec::new() };
+        let text = |value: &str| Ok::<_, String>(value.to_owned());
+        let settings = Self {
+            transport: table.get("TRANSPORT", config.transport, str::parse)?.unwrap_or_default(),
+            fusion_threshold: table
+                .get("FUSION_THRESHOLD", config.fusion_threshold, bytes)?
+                .unwrap_or(16 << 20),
+            start_timeout: table.time("START_TIMEOUT", config.start_timeout, 120)?,
+            peer_timeout: table.time("PEER_TIMEOUT", config.peer_timeout, 30)?,
+            stall_warning: table.time("STALL_WARNING", config.stall_warning, 60)?,
+            stall_timeout: table.time("STALL_TIMEOUT", config.stall_timeout, 1800)?,
+            coordinator: table.get("COORDINATOR", config.coordinator, text)?,
+            interface: table.get("INTERFACE", config.interface, text)?,
+            secret: table.get("SECRET", config.secret, |value| text(value).map(Secret))?,
+            rank: table.get("RANK", config.rank, count)?,
+            size: table.get("SIZE", config.size, count)?,
+            job: table.get("JOB", config.job, text)?,
+        };
+        Ok((settings, table.unknown()))
+    }
+
+    /// The settings on which all ranks must agree, each as its variable and its value.
+    pub fn shared(&self) -> Vec<(String, String)> {
+        [
+            ("TRANSPORT", self.transport.to_string()),
+            ("FUSION_THRESHOLD", self.fusion_threshold.to_string()),
+            ("PEER_TIMEOUT", show_time(self.peer_timeout)),
+        ]
+        .map(|(name, value)| (format!("{PREFIX}{name}"), value))
+        .into()
+    }
+}
+
+struct Table<'a> {
+    environment: &'a Environment,
+    known: Vec<String>,
+}
+
+impl Table<'_> {
+    fn get<T, E: Display>(
+        &mut self,
+        name: &str,
+        given: Option<T>,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>> {
+        let variable = format!("{PREFIX}{name}");
+        let value = match (given, self.environment.get(&variable)) {
+            (None, Some(text)) => {
+                Some(parse(text).map_err(|why| error!(Config, "{variable}={text:?}: {why}"))?)
+            }
+            (given, _) => given,
+        };
+        self.known.push(variable);
+        Ok(value)
+    }
+
+    fn time(
+        &mut self,
+        name: &str,
+        given: Option<Duration>,
+        default_seconds: u64,
+    ) -> Result<Duration> {
+        match self.get(name, given, time)? {
+            // Elsewhere zero often means "off", so it could mean either extreme.
+            Some(Duration::ZERO) => Err(error!(
+                Config,
+                "{PREFIX}{name} is zero: give a time such as 30s, or `never` to turn it off"
+            )),
+            time => Ok(time.unwrap_or(Duration::from_secs(default_seconds))),
+        }
+    }
+
+    fn unknown(&self) -> Vec<String> {
+        self.environment
+            .names()
+            .filter(|name| name.to_ascii_uppercase().starts_with(PREFIX))
+            .filter(|name| !self.known.iter().any(|known| known == name))
+            .map(|name| {
+                format!(
+                    "{name} is not a setting and is ignored. The settings are {}",
+                    self.known.join(", ")
+                )
+            })
+            .collect()
+    }
+}
+
+fn bytes(text: &str) -> Result<usize, &'static str> {
+    if is_off(text) {
+        return Ok(0);
+    }
+    let size = text.parse::<ByteSize>().ok().and_then(|size| size.as_u64().try_into().ok());
+    size.ok_or("expected a size such as 64MiB or 67108864")
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    if is_off(text) {
+        return Ok(Duration::MAX);
+    }
+    humantime::parse_duration(&text.to_lowercase())
+        .map_err(|_| "expected a time with its unit, such as 500ms, 2s or 10 min, or `never`")
+}
+
+fn show_time(time: Duration) -> String {
+    match time {
+        Duration::MAX => "never".to_owned(),
+        time => humantime::format_duration(time).to_string(),
+    }
+}
+
+fn count(text: &str) -> Result<usize, &'static str> {
+    text.parse().map_err(|_| "expected a whole number")
+}
+
+fn is_off(text: &str) -> bool {
+    ["off", "never"].iter().any(|word| word.eq_ignore_ascii_case(text))
+}

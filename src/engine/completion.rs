@@ -1,0 +1,125 @@
+//! An operation on its way through the engine, and the place where its result is left.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::task::Waker;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::backend::{Operands, Output};
+use crate::error::Result;
+use crate::protocol::SetId;
+
+pub(crate) enum Reply {
+    /// Empty for a barrier, and for operations that work in place.
+    Outputs(Vec<Output>),
+    Joined {
+        last: usize,
+    },
+    SetMade(SetId),
+}
+
+/// Shared by the engine and the caller. `P` is what must stay alive until the operation has ended,
+/// whatever becomes of its handle: the buffers of an asynchronous call.
+pub(crate) struct Completion<P: ?Sized = dyn Send + Sync> {
+    done: AtomicBool,
+    state: Mutex<State>,
+    changed: Condvar,
+    pub payload: P,
+}
+
+#[derive(Default)]
+struct State {
+    result: Option<Result<Reply>>,
+    waker: Option<Waker>,
+}
+
+impl<P> Completion<P> {
+    pub fn new(payload: P) -> Arc<Self> {
+        Arc::new(Self {
+            done: AtomicBool::new(false),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            payload,
+        })
+    }
+}
+
+impl<P: ?Sized> Completion<P> {
+    /// Once this is true, the engine has made its last use of the operation's buffers.
+    pub fn is_done(&self) -> bool {
+        self.done.load(Acquire)
+    }
+
+    /// The result, once. `None` before the operation is done.
+    pub fn take(&self) -> Option<Result<Reply>> {
+        self.state.lock().result.take()
+    }
+
+    /// Like [`take`](Self::take), and has `waker` woken when there is a result.
+    pub fn take_or_register(&self, waker: &Waker) -> Option<Result<Reply>> {
+        let mut state = self.state.lock();
+        state.waker = Some(waker.clone());
+        state.result.take()
+    }
+
+    pub fn complete(&self, result: Result<Reply>) {
+        let mut state = self.state.lock();
+        state.result = Some(result);
+        self.done.store(true, Release);
+        let waker = state.waker.take();
+        drop(state);
+        self.changed.notify_all();
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+
+    /// Sleeps until the operation is done or the deadline has passed.
+    pub(super) fn park(&self, deadline: Option<Instant>) {
+        let mut state = self.state.lock();
+        match deadline {
+            Some(deadline) => {
+                drop(self.changed.wait_while_until(&mut state, |_| !self.is_done(), deadline))
+            }
+            None => self.changed.wait_while(&mut state, |_| !self.is_done()),
+        }
+    }
+}
+
+type Effect = Box<dyn FnOnce(&Result<Reply>) + Send>;
+
+pub(crate) struct Operation {
+    pub(super) operands: Operands,
+    /// `None` for a refused call, which takes its turn while nobody waits for it.
+    completion: Option<Arc<Completion>>,
+    effect: Option<Effect>,
+}
+
+impl Operation {
+    pub fn new(operands: Operands, completion: Arc<Completion>) -> Self {
+        Self { operands, completion: Some(completion), effect: None }
+    }
+
+    pub fn refused() -> Self {
+        Self { operands: Operands::default(), completion: None, effect: None }
+    }
+
+    /// Has `effect` run just before the caller can see the result, even if the handle is gone.
+    pub fn with_effect(self, effect: impl FnOnce(&Result<Reply>) + Send + 'static) -> Self {
+        Self { effect: Some(Box::new(effect)), ..self }
+    }
+
+    pub(super) fn finish(self, result: Result<Reply>) {
+        let Self { operands, completion, effect } = self;
+        drop(operands);
+        if let Some(effect) = effect {
+            effect(&result);
+        }
+        if let Some(completion) = completion {
+            completion.complete(result);
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Who drives the core, and how they wait.
+//!
+//! The driver's seat is a lock. The background thread takes it when the doorbell, a socket or a
+//! tick wakes it. A caller that must wait takes it over, so that a blocking call costs no thread
+//! switch; any further callers sleep until their results are in.
+//!
+//! Whoever leaves the seat empty either arms the doorbell and then finds nothing to do, or rings
+//! it. So news never waits for a driver.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::time::{Duration, Instant};
+
+use crossbeam::utils::CachePadded;
+use parking_lot::Mutex;
+
+use super::core::Ended;
+use super::inbox::Inbox;
+use super::{Completion, Core, Operation, Scope};
+use crate::bootstrap::Wiring;
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::linux::Watch;
+use crate::protocol::{Policy, Request};
+use crate::transport::{Bell, Rest};
+
+/// How long a driver with nothing to do spins, and then how long it yields, before it sleeps.
+#[derive(Clone, Copy)]
+struct Patience {
+    spin: Duration,
+    sleep: Duration,
+}
+
+impl Patience {
+    const fn micros(spin: u64, sleep: u64) -> Self {
+        Self { spin: Duration::from_micros(spin), sleep: Duration::from_micros(sleep) }
+    }
+
+    /// Returns false if the driver has been `idle` long enough to sleep.
+    fn pause(self, idle: Duration) -> bool {
+        if idle < self.spin {
+            std::hint::spin_loop();
+        } else if idle < self.sleep {
+            std::thread::yield_now();
+        }
+        idle < self.sleep
+    }
+}
+
+pub(crate) struct Driver {
+    inbox: Inbox,
+    /// Empty once the core has ended, which closes its links.
+    seat: CachePadded<Mutex<Option<Box<Core>>>>,
+    /// A caller has the seat or is about to take it, and answers for the doorbell.
+    claimed: AtomicBool,
+    bell: Bell,
+    watch: Watch,
+    tick: Duration,
+    spans_hosts: bool,
+    caller: Patience,
+    background: Patience,
+}
+
+impl Driver {
+    pub(super) fn new(wiring: Wiring, settings: &Settings) -> io::Result<Self> {
+        let &Settings { fusion_threshold, peer_timeout, stall_warning, stall_timeout, .. } =
+            settings;
+        let policy = Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout };
+        // A thread spins only on a core that no other thread of the job needs.
+        let [caller, background] = match wiring.cores_per_rank {
+            0 => [Patience::micros(0, 200), Patience::micros(0, 20)],
+            1 => [Patience::micros(20, 500), Patience::micros(0, 20)],
+            _ => [Patience::micros(20, 500), Patience::micros(20, 100)],
+        };
+        Ok(Self {
+            inbox: Inbox::default(),
+            claimed: AtomicBool::new(false),
+            bell: wiring.bell.clone(),
+            watch: Watch::new(wiring.poller.clone())?,
+            tick: policy.tick(),
+            spans_hosts: wiring.spans_hosts,
+            caller,
+            background,
+            seat: Mutex::new(Some(Box::new(Core::new(wiring, policy)))).into(),
+        })
+    }
+
+    /// Hands over an operation, which must be followed by [`nudge`](Self::nudge) or
+    /// [`wait`](Self::wait). After an error the engine holds nothing of it.
+    pub fn submit(&self, scope: &Scope, request: Request, operation: Operation) -> Result<()> {
+        self.inbox.submit(scope, request, operation)
+    }
+
+    /// Makes sure that someone looks at the inbox.
+    pub fn nudge(&self) {
+        self.bell.ring(true);
+    }
+
+    pub fn leave(&self, scope: &Scope) {
+        self.inbox.leave(scope);
+        self.nudge();
+    }
+
+    pub(super) fn abort(&self, cause: Error) {
+        self.inbox.abort(cause);
+        self.nudge();
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.inbox.failure()
+    }
+
+    /// Whether an operation of this rank has failed because another rank had gone.
+    pub fn has_blamed_peer(&self) -> bool {
+        self.inbox.has_blamed_peer()
+    }
+
+    /// Returns when the operation is done or the deadline has passed. It never unwinds.
+    pub fn wait<P: ?Sized>(&self, completion: &Completion<P>, deadline: Option<Instant>) {
+        if completion.is_done() {
+            return;
+        }
+        if self.claimed.swap(true, AcqRel) {
+            self.nudge();
+            return completion.park(deadline);
+        }
+        let mut seat = self.seat.lock();
+        let is_over =
+            || completion.is_done() || deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        if seat.as_mut().is_some_and(|core| self.drive_as_caller(core, is_over, deadline).is_err())
+        {
+            *seat = None;
+            self.bell.wake();
+        }
+        // Before the lock is released: the background thread, if it is next, must not take the
+        // claim of a caller who has already left for that of one who is coming.
+        self.claimed.store(false, Release);
+    }
+
+    fn drive_as_caller(
+        &self,
+        core: &mut Core,
+        is_over: impl Fn() -> bool,
+        deadline: Option<Instant>,
+    ) -> Result<(), Ended> {
+        // Every TCP segment would wake the background thread, only for it to find the seat taken.
+        let mut muted = self.spans_hosts && self.watch.mute(true).is_ok();
+        if self.bell.doorbell().is_armed(Rest::Waiting) {
+            self.bell.doorbell().disarm();
+        }
+        let mut drive = || {
+            let mut last_moved = None;
+            while !is_over() {
+                if core.turn(&self.inbox)? {
+                    last_moved = None;
+                } else if !self.caller.pause(core.now() - *last_moved.get_or_insert(core.now())) {
+                    muted = muted || self.watch.mute(true).is_ok();
+                    self.bell.doorbell().arm(Rest::Waiting);
+                    if !core.turn(&self.inbox)? {
+                        let left = deadline.map_or(Duration::MAX, |deadline| {
+                            deadline.saturating_duration_since(Instant::now())
+                        });
+                        core.poll_sockets(left.min(core.until_tick()));
+                    }
+                    self.bell.doorbell().disarm();
+                }
+            }
+            self.vacate(core)
+        };
+        let result = drive();
+        if muted && let Err(why) = self.watch.mute(false) {
+            core.break_down(&why);
+        }
+        result
+    }
+
+    /// Leaves the engine at rest, or else to the background thread.
+    fn vacate(&self, core: &mut Core) -> Result<(), Ended> {
+        let doorbell = self.bell.doorbell();
+        // The usual end of a short blocking call: the doorbell was never disarmed, so nothing
+        // urgent has come, and nothing else matters to an idle engine.
+        if core.rest() == Rest::Idle && doorbell.is_armed(Rest::Idle) {
+            return Ok(());
+        }
+        // A turn here often finds no more than a peer's next request, which is not worth a wake-up.
+        for _ in 0..3 {
+            if core.is_moving_data() {
+                break;
+            }
+            doorbell.arm(core.rest());
+            if !core.turn(&self.inbox)? {
+                return Ok(());
+            }
+        }
+        doorbell.disarm();
+        self.bell.wake();
+        Ok(())
+    }
+
+    /// The background thread. It returns when the core has ended.
+    pub(super) fn run_in_background(&self) {
+        let mut woken = Ok(true);
+        loop {
+            // After a mere tick, a taken seat means that a caller is seeing to everything.
+            let seat = if matches!(woken, Ok(false)) {
+                self.seat.try_lock()
+            } else {
+                Some(self.seat.lock())
+            };
+            let mut nap = self.tick;
+            if let Some(mut seat) = seat {
+                let Some(core) = seat.as_mut() else { return };
+                if let Err(why) = &woken {
+                    core.break_down(why);
+                }
+                if self.drive_in_background(core).is_err() {
+                    *seat = None;
+                    return;
+                }
+                nap = core.until_tick();
+            }
+            woken = self.watch.wait(nap);
+        }
+    }
+
+    fn drive_in_background(&self, core: &mut Core) -> Result<(), Ended> {
+        let doorbell = self.bell.doorbell();
+        doorbell.disarm();
+        core.poll_sockets(Duration::ZERO);
+        let mut last_moved = None;
+        while !self.claimed.load(Acquire) {
+            if core.turn(&self.inbox)? {
+                last_moved = None;
+            } else if core.rest() == Rest::Idle
+                || !self.background.pause(core.now() - *last_moved.get_or_insert(core.now()))
+            {
+                doorbell.arm(core.rest());
+                if !core.turn(&self.inbox)? {
+                    break;
+                }
+                doorbell.disarm();
+            }
+        }
+        Ok(())
+    }
+}

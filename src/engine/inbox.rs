@@ -1,0 +1,89 @@
+//! What callers hand to the engine. The driver polls it without taking a lock.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam::queue::SegQueue;
+use parking_lot::Mutex;
+
+use super::{Operation, Reply, Scope};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{Name, Request, SetId};
+
+#[expect(clippy::large_enum_variant, reason = "nearly every command is the large one")]
+pub(super) enum Command {
+    Submit(Request, Operation),
+    Leave(SetId),
+    Abort(Error),
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    commands: SegQueue<Command>,
+    /// Why the job failed, if it has. Held while a command is checked and pushed, so that none
+    /// slips in behind a join, a leave or the failure.
+    failure: Mutex<Option<Error>>,
+    blamed_peer: AtomicBool,
+}
+
+impl Inbox {
+    /// On an error the operation is dropped without having been seen by the engine.
+    pub fn submit(&self, scope: &Scope, request: Request, operation: Operation) -> Result<()> {
+        let failure = self.failure.lock();
+        if let Some(cause) = &*failure {
+            self.blamed_peer.store(true, Relaxed);
+            return Err(cause.clone());
+        }
+        scope.admit(&request.descriptor)?;
+        if request.descriptor.key.name == Name::Join {
+            scope.joined.store(true, Relaxed);
+        }
+        self.commands.push(Command::Submit(request, operation));
+        Ok(())
+    }
+
+    pub fn leave(&self, scope: &Scope) {
+        let failure = self.failure.lock();
+        if !scope.left.swap(true, Relaxed) && failure.is_none() {
+            self.commands.push(Command::Leave(scope.id));
+        }
+    }
+
+    pub fn abort(&self, cause: Error) {
+        self.commands.push(Command::Abort(cause));
+    }
+
+    pub fn pop(&self) -> Option<Command> {
+        // `is_empty` is the cheaper way to find nothing, which is what a spinning driver finds.
+        if self.commands.is_empty() { None } else { self.commands.pop() }
+    }
+
+    /// Fails what is in the inbox and all that would have come.
+    pub fn fail(&self, cause: &Error) {
+        self.failure.lock().get_or_insert_with(|| cause.clone());
+        while let Some(command) = self.commands.pop() {
+            if let Command::Submit(_, operation) = command {
+                self.finish(operation, Err(cause.clone()));
+            }
+        }
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.failure.lock().clone()
+    }
+
+    pub fn finish(&self, operation: Operation, result: Result<Reply>) {
+        if result
+            .as_ref()
+            .is_err_and(|error| matches!(error.kind(), ErrorKind::PeerExited | ErrorKind::PeerLost))
+        {
+            self.blamed_peer.store(true, Relaxed);
+        }
+        operation.finish(result);
+    }
+
+    /// Whether an operation of this rank has failed because another rank had gone.
+    pub fn has_blamed_peer(&self) -> bool {
+        self.blamed_peer.load(Relaxed)
+    }
+}

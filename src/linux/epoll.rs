@@ -1,0 +1,109 @@
+//! Waiting for sockets.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::io::Errno;
+
+/// What a socket may be able to do. [`Poller::poll`] sets a flag, and the socket's owner clears it
+/// when a call would block. Both happen on the thread that drives the engine.
+#[derive(Default)]
+pub(crate) struct Readiness {
+    pub readable: AtomicBool,
+    pub writable: AtomicBool,
+    /// Never cleared: the other end has closed, or the connection has failed.
+    pub hung_up: AtomicBool,
+}
+
+/// All sockets of one member, edge-triggered.
+pub(crate) struct Poller {
+    epoll: OwnedFd,
+    /// By descriptor number, so that a closed socket's entry is reused with its number.
+    sockets: Mutex<HashMap<u64, Arc<Readiness>>>,
+}
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, sockets: Mutex::default() })
+    }
+
+    /// Watches `socket` until it is closed.
+    pub fn register(&self, socket: impl AsFd, writes: bool) -> io::Result<Arc<Readiness>> {
+        let number = socket.as_fd().as_raw_fd() as u64;
+        let mut interest = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        interest.set(EventFlags::OUT, writes);
+        epoll::add(&self.epoll, socket, EventData::new_u64(number), interest)?;
+        let readiness = Arc::new(Readiness::default());
+        self.sockets.lock().insert(number, readiness.clone());
+        Ok(readiness)
+    }
+
+    /// Stops watching `socket`. Closing it is not enough while a forked child holds a copy.
+    pub fn deregister(&self, socket: impl AsFd) {
+        self.sockets.lock().remove(&(socket.as_fd().as_raw_fd() as u64));
+        let _ = epoll::delete(&self.epoll, socket);
+    }
+
+    /// Waits at most `timeout` for any socket, and updates their flags. Returns whether any changed.
+    pub fn poll(&self, timeout: Duration) -> io::Result<bool> {
+        let mut events = [MaybeUninit::uninit(); 64];
+        let events = wait(&self.epoll, &mut events, timeout)?;
+        for &Event { flags, data } in events {
+            let Some(readiness) = self.sockets.lock().get(&data.u64()).cloned() else { continue };
+            let set = |flag: &AtomicBool, causes| flag.fetch_or(flags.intersects(causes), Relaxed);
+            set(&readiness.readable, EventFlags::IN);
+            set(&readiness.writable, EventFlags::OUT);
+            set(&readiness.hung_up, EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
+        }
+        Ok(!events.is_empty())
+    }
+}
+
+/// Lets the background thread sleep until a [`Poller`] has news, without taking the news from it.
+pub(crate) struct Watch {
+    epoll: OwnedFd,
+    poller: Arc<Poller>,
+}
+
+impl Watch {
+    pub fn new(poller: Arc<Poller>) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, &poller.epoll, EventData::new_u64(0), EventFlags::IN)?;
+        Ok(Self { epoll, poller })
+    }
+
+    /// Returns whether there is news.
+    pub fn wait(&self, timeout: Duration) -> io::Result<bool> {
+        Ok(!wait(&self.epoll, &mut [MaybeUninit::uninit()], timeout)?.is_empty())
+    }
+
+    /// While muted, [`wait`](Self::wait) sleeps through news. What is left is reported afterwards.
+    pub fn mute(&self, muted: bool) -> io::Result<()> {
+        let interest = if muted { EventFlags::empty() } else { EventFlags::IN };
+        Ok(epoll::modify(&self.epoll, &self.poller.epoll, EventData::new_u64(0), interest)?)
+    }
+}
+
+fn wait<'a>(
+    epoll: &OwnedFd,
+    events: &'a mut [MaybeUninit<Event>],
+    timeout: Duration,
+) -> io::Result<&'a [Event]> {
+    // Longer waits would need a system call that kernels before 5.11 lack.
+    let timeout =
+        Timespec::try_from(timeout.min(Duration::from_secs(3600))).expect("an hour is in range");
+    match epoll::wait(epoll, events, Some(&timeout)) {
+        Ok((events, _)) => Ok(events),
+        Err(Errno::INTR) => Ok(&[]),
+        Err(errno) => Err(errno.into()),
+    }
+}

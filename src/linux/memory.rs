@@ -1,0 +1,66 @@
+//! Anonymous memory that other processes can map. It needs no `/dev/shm` and leaves nothing behind.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Page-aligned memory that starts out as zeros. Pages cost nothing until they are touched.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to no thread, and hands out nothing but a raw pointer.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// A file to pass to [`shared`](Self::shared). Its size is sealed, since a process that shrank
+    /// it would crash the others with SIGBUS.
+    pub fn create_file(len: usize) -> io::Result<OwnedFd> {
+        let file = memfd_create("ringfuse", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&file, len as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    }
+
+    pub fn shared(file: impl AsFd, len: usize) -> io::Result<Self> {
+        if fstat(&file)?.st_size as usize != len {
+            return Err(io::Error::other("the shared memory has the wrong size"));
+        }
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        let start = unsafe { mmap(null_mut(), len, ACCESS, MapFlags::SHARED, file, 0) }?;
+        Ok(Self::new(start.cast(), len))
+    }
+
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        let start = unsafe { mmap_anonymous(null_mut(), len, ACCESS, MapFlags::PRIVATE) }?;
+        Ok(Self::new(start.cast(), len))
+    }
+
+    fn new(start: *mut u8, len: usize) -> Self {
+        Self { start: NonNull::new(start).expect("the kernel maps nothing at address zero"), len }
+    }
+
+    /// A pointer to `len` bytes at `offset`, which must lie within the mapping.
+    pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: checked just above.
+        unsafe { self.start.add(offset) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that was mapped, and whoever points into it also owns it.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}

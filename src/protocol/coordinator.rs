@@ -1,0 +1,199 @@
+//! Turns the requests of all ranks into one sequence of decisions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::fusion::Fusion;
+use super::process_set::{Closed, Join, ProcessSet};
+use super::turn::Turn;
+use super::{
+    Decision, Descriptor, Item, Key, Layout, Name, Policy, Rank, RankSet, Request, SetId, Verdict,
+    stall, validate,
+};
+use crate::error::{Error, Result, error};
+
+pub(super) struct Coordinator {
+    layout: Arc<Layout>,
+    policy: Policy,
+    /// A set comes after the one that it was made from.
+    sets: BTreeMap<SetId, ProcessSet>,
+    newest_set: SetId,
+    pub decisions: Fusion,
+    /// When a turn last closed.
+    progress: Duration,
+    quiet_until: Duration,
+}
+
+impl Coordinator {
+    pub fn new(layout: Arc<Layout>, policy: Policy) -> Self {
+        Self {
+            sets: [(SetId::WORLD, ProcessSet::world(layout.size()))].into(),
+            layout,
+            policy,
+            newest_set: SetId::WORLD,
+            decisions: Fusion::new(policy.fusion_threshold),
+            progress: Duration::ZERO,
+            quiet_until: Duration::ZERO,
+        }
+    }
+
+    /// Fails only for a request that no correct member sends.
+    pub fn request(&mut self, request: Request, now: Duration) -> Result<()> {
+        let (rank, descriptor) = (request.rank, request.descriptor.clone());
+        let Key { set: id, name } = &descriptor.key;
+        let set = self.sets.get_mut(id).filter(|set| {
+            set.participants(name).contains(rank)
+                && !set.left.contains(rank)
+                && !matches!(name, Name::Set(ranks) if !ranks.difference(&set.ranks).is_empty())
+        });
+        let Some(set) = set else {
+            return Err(error!(
+                System,
+                "rank {rank} sent {descriptor} for a process set that it is not in"
+            ));
+        };
+        if *name == Name::Join {
+            self.family(*id).for_each(|set| set.join(Join { rank, on: *id, at: now }));
+            self.review(*id, now);
+        } else if let Some(closed) = set.add(request, now) {
+            self.decide(closed, now);
+            self.drain(&descriptor.key, now);
+        }
+        Ok(())
+    }
+
+    pub fn leave(&mut self, rank: Rank, id: SetId, now: Duration) {
+        self.family(id)
+            .filter(|set| set.ranks.contains(rank))
+            .for_each(|set| set.left.insert(rank));
+        self.review(id, now);
+    }
+
+    /// Returns a warning about stalled operations when one is due, and fails at the stall timeout.
+    pub fn check_stalls(&mut self, now: Duration) -> Result<Option<String>> {
+        let report = |limit| stall::report(&self.sets, &self.layout, now, self.progress, limit);
+        if let Some(report) = report(self.policy.stall_timeout) {
+            return Err(error!(
+                Stalled,
+                "the job has stalled: {report}. All ranks must submit the same names. If ranks have \
+                 different numbers of batches, call join() after the last one. If the wait is \
+                 expected, raise RINGFUSE_STALL_TIMEOUT"
+            ));
+        }
+        let warning =
+            (now >= self.quiet_until).then(|| report(self.policy.stall_warning)).flatten();
+        if warning.is_some() {
+            self.quiet_until = now.saturating_add(self.policy.stall_warning);
+        }
+        Ok(warning)
+    }
+
+    /// The set and all that were made from it.
+    fn family(&mut self, id: SetId) -> impl DoubleEndedIterator<Item = &mut ProcessSet> {
+        self.sets.range_mut(id..).map(|(_, set)| set).filter(move |set| set.lineage.contains(&id))
+    }
+
+    /// Closes whatever no longer waits for anyone, after a rank has joined or left the set `id`.
+    ///
+    /// Joins close last, so that no turn outlives the join that stood in for a request to it.
+    fn review(&mut self, id: SetId, now: Duration) {
+        let mut open: Vec<_> = (self.family(id).flat_map(|set| set.open_turns()))
+            .map(|(turn, _)| (turn.since, turn.descriptor.clone()))
+            .collect();
+        open.sort_by_key(|(since, _)| *since);
+        for (_, descriptor) in open {
+            self.drain(&descriptor.key, now);
+        }
+        // Subsets first: their joins may rest on those of the sets that they were made from.
+        let family: Vec<SetId> = self.family(id).rev().map(|set| set.lineage[0]).collect();
+        for id in family {
+            self.review_join(id, now);
+        }
+        self.sets.retain(|_, set| set.left != set.ranks);
+    }
+
+    fn review_join(&mut self, id: SetId, now: Duration) {
+        let set = &self.sets[&id];
+        let Some(closed) = set.close_join() else { return };
+        let descriptor = Descriptor::control(id, Name::Join);
+        let (ranks, verdict) = match closed {
+            Closed::Complete(ranks) => (ranks, Verdict::Joined { last: set.last_rank() }),
+            Closed::Abandoned(ranks, gone) => {
+                (ranks, Verdict::Failed(self.abandoned(&descriptor, &gone)))
+            }
+        };
+        self.decisions.push(Decision::Settle { ranks, descriptor, verdict });
+        self.family(id).for_each(|set| set.unjoin(id));
+        self.progress = now;
+    }
+
+    fn drain(&mut self, key: &Key, now: Duration) {
+        while let Some(closed) =
+            self.sets.get_mut(&key.set).and_then(|set| set.close_turn(&key.name))
+        {
+            self.decide(closed, now);
+        }
+    }
+
+    fn decide(&mut self, closed: Closed<Turn>, now: Duration) {
+        self.progress = now;
+        let (verdict, turn) = match closed {
+            Closed::Abandoned(turn, gone) => {
+                (Verdict::Failed(self.abandoned(&turn.descriptor, &gone)), turn)
+            }
+            Closed::Complete(mut turn) => match self.accept(&mut turn) {
+                Ok(None) => return,
+                Ok(Some(verdict)) => (verdict, turn),
+                Err(error) => (Verdict::Failed(error), turn),
+            },
+        };
+        self.decisions.push(Decision::Settle {
+            ranks: turn.arrived,
+            descriptor: turn.descriptor,
+            verdict,
+        });
+    }
+
+    /// Queues a complete turn's data, or returns its verdict if it has no data.
+    fn accept(&mut self, turn: &mut Turn) -> Result<Option<Verdict>> {
+        validate::agreement(turn)?;
+        let extents = turn.take_extents();
+        let descriptor = &turn.descriptor;
+        let set = self.sets.get_mut(&descriptor.key.set).expect("a set outlives its turns");
+        validate::presence(
+            descriptor,
+            &extents,
+            set.participants(&descriptor.key.name),
+            &turn.arrived,
+        )?;
+        match &descriptor.key.name {
+            Name::Barrier | Name::Join => Ok(Some(Verdict::Released)),
+            Name::Set(ranks) => {
+                self.newest_set.0 += 1;
+                let subset = set.subset(self.newest_set, ranks.clone());
+                self.sets.insert(self.newest_set, subset);
+                Ok(Some(Verdict::SetMade(self.newest_set)))
+            }
+            Name::Tensor(_) => {
+                let bytes = validate::size(descriptor, &extents)?;
+                set.latest.clone_from(&turn.arrived);
+                let item = Item { descriptor: descriptor.clone(), extents };
+                self.decisions.fuse(&set.ranks, std::mem::take(&mut turn.arrived), item, bytes);
+                Ok(None)
+            }
+        }
+    }
+
+    fn abandoned(&self, descriptor: &Descriptor, gone: &RankSet) -> Error {
+        let exited = self.sets.get(&SetId::WORLD).is_none_or(|world| world.left.intersects(gone));
+        error!(
+            PeerExited,
+            "{descriptor} cannot finish: {} {} {}. If ranks have different numbers of batches, \
+             call join() on every rank after its last one",
+            self.layout.describe_ranks(gone),
+            gone.verb("has", "have"),
+            if exited { "exited" } else { "closed this process set" },
+        )
+    }
+}

@@ -1,0 +1,96 @@
+//! Who is in the job and where, and the tree along which control messages travel.
+//!
+//! The lowest member of each host leads it. The other members talk to their leader, and leaders
+//! talk to member 0, which is the coordinator.
+
+use std::ops::Range;
+
+use super::{Rank, RankSet};
+
+/// An engine's index. Members serve consecutive ranges of ranks.
+pub(crate) type MemberId = usize;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub ranks: Range<Rank>,
+    /// The lowest member on the same host.
+    pub host: MemberId,
+    /// The lowest member with which this one shares memory, which may be itself. It is `host`
+    /// unless TCP is used within the host, and then the member counts as a host of its own.
+    pub leader: MemberId,
+    pub hostname: String,
+    pub pid: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Layout {
+    members: Vec<Member>,
+    member_of: Vec<MemberId>,
+}
+
+impl Layout {
+    pub fn new(members: Vec<Member>) -> Self {
+        let member_of = members
+            .iter()
+            .enumerate()
+            .flat_map(|(id, member)| member.ranks.clone().map(move |_| id));
+        Self { member_of: member_of.collect(), members }
+    }
+
+    pub fn size(&self) -> usize {
+        self.member_of.len()
+    }
+
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    pub fn member_of(&self, rank: Rank) -> MemberId {
+        self.member_of[rank]
+    }
+
+    /// Equal for two ranks exactly when they share memory.
+    pub fn leader_of(&self, rank: Rank) -> MemberId {
+        self.members[self.member_of(rank)].leader
+    }
+
+    /// The members that share memory with `member`, itself included, in order.
+    pub fn neighbours(&self, member: MemberId) -> impl Iterator<Item = MemberId> + '_ {
+        let leader = self.members[member].leader;
+        (leader..self.members.len()).filter(move |&other| self.members[other].leader == leader)
+    }
+
+    pub fn parent(&self, member: MemberId) -> Option<MemberId> {
+        match self.members[member].leader {
+            leader if leader != member => Some(leader),
+            _ => (member != 0).then_some(0),
+        }
+    }
+
+    pub fn children(&self, member: MemberId) -> impl Iterator<Item = MemberId> + '_ {
+        (member + 1..self.members.len()).filter(move |&child| self.parent(child) == Some(member))
+    }
+
+    /// The ranks that the coordinator reaches through `member`, which is not member 0.
+    pub fn subtree(&self, member: MemberId) -> RankSet {
+        let members = std::iter::once(member).chain(self.children(member));
+        members.flat_map(|member| self.members[member].ranks.clone()).collect()
+    }
+
+    /// `rank 3 (node-b, pid 4711)`
+    pub fn describe(&self, member: MemberId) -> String {
+        let Member { ranks, hostname, pid, .. } = &self.members[member];
+        format!("{} ({hostname}, pid {pid})", RankSet::range(ranks.clone()))
+    }
+
+    /// Like [`describe`](Self::describe) for one rank, and only the numbers for more.
+    pub fn describe_ranks(&self, ranks: &RankSet) -> String {
+        match ranks.nth(0) {
+            Some(rank) if ranks.len() == 1 => {
+                let Member { hostname, pid, .. } = &self.members[self.member_of(rank)];
+                format!("{ranks} ({hostname}, pid {pid})")
+            }
+            _ => ranks.to_string(),
+        }
+    }
+}

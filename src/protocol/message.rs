@@ -1,0 +1,193 @@
+//! What members say to each other. `D` is how a message refers to a descriptor: in memory by
+//! pointer, and on a link by a number (see [`codec`](super::codec)).
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::{Descriptor, Extents, Rank, RankSet, SetId};
+use crate::error::Error;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Message<D = Arc<Descriptor>> {
+    /// Travels up.
+    Request(Request<D>),
+    /// Travels up: the rank will submit nothing more to this set or to those made from it.
+    Leave {
+        rank: Rank,
+        set: SetId,
+    },
+    /// Travels down.
+    Decision(Decision<D>),
+    /// Travels everywhere: the job is over, for this reason.
+    Abort(#[serde(with = "mirror::error")] Error),
+    Heartbeat,
+    /// A child's last message once its subtree is done, and the parent's answer.
+    Goodbye,
+}
+
+/// A rank's statement that it is ready for an operation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Request<D = Arc<Descriptor>> {
+    pub rank: Rank,
+    pub descriptor: D,
+    pub extents: Extents,
+}
+
+/// One place in the global order. It answers the oldest open request of each key that it names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Decision<D = Arc<Descriptor>> {
+    Run(Batch<D>),
+    /// An operation that ends without moving data.
+    Settle {
+        ranks: RankSet,
+        descriptor: D,
+        verdict: Verdict,
+    },
+}
+
+/// Operations of one kind on one process set, fused.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Batch<D = Arc<Descriptor>> {
+    /// The ranks of the process set.
+    pub set: RankSet,
+    /// Those of them that take part. The others have joined.
+    pub contributors: RankSet,
+    pub items: SmallVec<[Item<D>; 1]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Item<D = Arc<Descriptor>> {
+    pub descriptor: D,
+    /// The contributors' extents, one after the other in rank order.
+    pub extents: Extents,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Verdict {
+    /// All have reached the barrier.
+    Released,
+    /// All have joined. `last` is a rank within the process set.
+    Joined {
+        last: usize,
+    },
+    SetMade(SetId),
+    Failed(#[serde(with = "mirror::error")] Error),
+}
+
+impl<D> Decision<D> {
+    /// The ranks whose requests this answers.
+    pub fn ranks(&self) -> &RankSet {
+        match self {
+            Self::Run(batch) => &batch.contributors,
+            Self::Settle { ranks, .. } => ranks,
+        }
+    }
+}
+
+impl<D> Message<D> {
+    /// Replaces each descriptor, in the order in which they are sent.
+    pub(super) fn try_map<T, E>(
+        self,
+        mut f: impl FnMut(D) -> Result<T, E>,
+    ) -> Result<Message<T>, E> {
+        Ok(match self {
+            Self::Request(Request { rank, descriptor, extents }) => {
+                Message::Request(Request { rank, descriptor: f(descriptor)?, extents })
+            }
+            Self::Decision(Decision::Run(Batch { set, contributors, items: old })) => {
+                let mut items = SmallVec::with_capacity(old.len());
+                for Item { descriptor, extents } in old {
+                    items.push(Item { descriptor: f(descriptor)?, extents });
+                }
+                Message::Decision(Decision::Run(Batch { set, contributors, items }))
+            }
+            Self::Decision(Decision::Settle { ranks, descriptor, verdict }) => {
+                Message::Decision(Decision::Settle { ranks, descriptor: f(descriptor)?, verdict })
+            }
+            Self::Leave { rank, set } => Message::Leave { rank, set },
+            Self::Abort(cause) => Message::Abort(cause),
+            Self::Heartbeat => Message::Heartbeat,
+            Self::Goodbye => Message::Goodbye,
+        })
+    }
+}
+
+/// How public types are sent. Deriving serde's traits on the types themselves would make the wire
+/// format a part of the public API.
+pub(super) mod mirror {
+    use serde::{Deserialize, Serialize};
+
+    use crate::op;
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(remote = "op::ReduceOptions")]
+    pub struct ReduceOptions {
+        #[serde(with = "ReduceOp")]
+        op: op::ReduceOp,
+        prescale: f64,
+        postscale: f64,
+        #[serde(with = "Compression")]
+        compression: op::Compression,
+        #[serde(with = "Divisor")]
+        divisor: op::Divisor,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(remote = "op::ReduceOp")]
+    enum ReduceOp {
+        Sum,
+        Average,
+        Min,
+        Max,
+        Product,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(remote = "op::Compression")]
+    enum Compression {
+        None,
+        F16,
+        Bf16,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(remote = "op::Divisor")]
+    enum Divisor {
+        Size,
+        Active,
+    }
+
+    pub mod error {
+        use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+        use crate::error::{Error, ErrorKind};
+
+        #[derive(Serialize, Deserialize)]
+        #[serde(remote = "ErrorKind")]
+        enum Kind {
+            InvalidArgument,
+            Mismatch,
+            Joined,
+            PeerExited,
+            Closed,
+            Config,
+            Startup,
+            PeerLost,
+            Stalled,
+            System,
+        }
+
+        #[derive(Serialize, Deserialize)]
+        struct Fields(#[serde(with = "Kind")] ErrorKind, String);
+
+        pub fn serialize<S: Serializer>(error: &Error, serializer: S) -> Result<S::Ok, S::Error> {
+            Fields(error.kind(), error.message().to_owned()).serialize(serializer)
+        }
+
+        pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
+            Fields::deserialize(deserializer).map(|Fields(kind, message)| Error::new(kind, message))
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! One member's data links to all others. TCP links are made when an algorithm first needs them,
+//! so a job that only runs rings has two for each member, however large it is.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::{Acceptor, Credential, Identity, Link, Purpose, ShmLink, dial};
+use crate::error::{Error, Result, error};
+use crate::linux::Poller;
+use crate::protocol::{Layout, MemberId};
+
+/// What it takes to reach the members on other hosts.
+pub(crate) struct TcpPeers {
+    pub acceptor: Acceptor,
+    pub addresses: Vec<SocketAddr>,
+    pub credential: Credential,
+    pub poller: Arc<Poller>,
+}
+
+pub(crate) struct Mesh {
+    layout: Arc<Layout>,
+    me: MemberId,
+    links: Vec<Option<Link>>,
+    tcp: Option<TcpPeers>,
+}
+
+impl Mesh {
+    /// `links` has an entry for each member, and a link to each neighbour on this host.
+    pub fn new(
+        layout: Arc<Layout>,
+        me: MemberId,
+        links: Vec<Option<Link>>,
+        tcp: Option<TcpPeers>,
+    ) -> Self {
+        Self { layout, me, links, tcp }
+    }
+
+    /// Makes the links to `peers` that do not exist yet. Each peer must ask for this member too.
+    ///
+    /// The higher member of a pair dials. A member finishes dialling before it accepts, so it waits
+    /// only for lower members, and the lowest waits for none.
+    pub async fn connect(&mut self, peers: impl Iterator<Item = MemberId> + Clone) -> Result<()> {
+        let Self { layout, me, links, tcp: Some(tcp) } = self else { return Ok(()) };
+        for peer in peers.clone().filter(|peer| peer < me) {
+            if links[peer].is_none() {
+                let identity = Identity { from: *me, to: peer, purpose: Purpose::Data };
+                let socket =
+                    dial(tcp.addresses[peer], &tcp.poller, &tcp.credential, identity).await;
+                let socket = socket.map_err(|why| {
+                    let [from, to] = [*me, peer].map(|member| layout.describe(member));
+                    error!(
+                        PeerLost,
+                        "{from} cannot connect to {to} at {}: {why}", tcp.addresses[peer]
+                    )
+                })?;
+                links[peer] = Some(Link::Socket(socket));
+            }
+        }
+        for peer in peers.filter(|peer| peer > me) {
+            while links[peer].is_none() {
+                let accepted = tcp.acceptor.accept().await;
+                let (identity, socket) = accepted.map_err(|why| {
+                    error!(System, "{} cannot accept a connection: {why}", layout.describe(*me))
+                })?;
+                // It may come from a member that is already at a later batch.
+                if let (Purpose::Data, Some(link @ None)) =
+                    (identity.purpose, links.get_mut(identity.from))
+                {
+                    *link = Some(Link::Socket(socket));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// See [`Link::write`].
+    pub fn write(&mut self, peer: MemberId, bytes: &[IoSlice<'_>]) -> Result<usize> {
+        self.link(peer).write(bytes, false).map_err(|why| self.broken(peer, &why))
+    }
+
+    /// See [`Link::read`].
+    pub fn read(&mut self, peer: MemberId, bytes: &mut [IoSliceMut<'_>]) -> Result<usize> {
+        self.link(peer).read(bytes).map_err(|why| self.broken(peer, &why))
+    }
+
+    /// The links to `peers`, which are other members of this host in rising order.
+    pub fn shm_links(
+        &mut self,
+        peers: impl Iterator<Item = MemberId>,
+    ) -> impl Iterator<Item = &mut ShmLink> {
+        let (mut links, mut passed) = (self.links.iter_mut(), 0);
+        peers.map(move |peer| match links.nth(peer - std::mem::replace(&mut passed, peer + 1)) {
+            Some(Some(Link::Shm(link))) => link,
+            _ => panic!("member {peer} is not on this host"),
+        })
+    }
+
+    fn link(&mut self, peer: MemberId) -> &mut Link {
+        self.links[peer].as_mut().expect("an algorithm connects before it moves data")
+    }
+
+    fn broken(&self, peer: MemberId, why: &io::Error) -> Error {
+        let [ours, theirs] = [self.me, peer].map(|member| self.layout.describe(member));
+        error!(PeerLost, "{ours} has lost its connection to {theirs}: {why}")
+    }
+}

@@ -1,0 +1,172 @@
+//! The memory that the members of one host share, and what lies where in it.
+//!
+//! It holds a doorbell for each member, a control queue each way between the leader (index 0) and
+//! each other member, and a data queue for each ordered pair.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use foldhash::HashSet;
+use parking_lot::Mutex;
+
+use super::queue::{Receiver, Sender, Slots};
+use crate::linux::Mapping;
+
+/// Two cache lines, since processors fetch them in pairs.
+const LINE: usize = 128;
+/// A message this short follows its slot's state word in one cache line. Longer ones are aligned.
+const INLINE: std::ops::Range<usize> = 8..64;
+const CONTROL: Geometry = Geometry { slots: 64, capacity: 1024 };
+const DATA_SLOTS: usize = 4;
+/// What one member's data queues may hold together. Slots shrink to keep within it.
+const DATA_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy)]
+struct Geometry {
+    slots: usize,
+    capacity: usize,
+}
+
+impl Geometry {
+    fn data(members: usize) -> Self {
+        let share = DATA_BYTES / (2 * members * DATA_SLOTS);
+        Self { slots: DATA_SLOTS, capacity: 1 << share.clamp(1 << 10, 64 << 10).ilog2() }
+    }
+
+    fn stride(self) -> usize {
+        LINE + self.capacity
+    }
+
+    fn bytes(self) -> usize {
+        self.slots * self.stride()
+    }
+}
+
+pub(crate) struct Segment {
+    mapping: Mapping,
+    members: usize,
+    /// The offsets of the queues whose ends have been handed out, with which end.
+    taken: Mutex<HashSet<(usize, bool)>>,
+}
+
+/// This member's ends of the two queues between it and a neighbour.
+pub(super) struct Duplex {
+    pub sender: Sender<Queue>,
+    pub receiver: Receiver<Queue>,
+    /// The longest message.
+    pub capacity: usize,
+}
+
+impl Segment {
+    pub fn create_file(members: usize) -> io::Result<OwnedFd> {
+        Mapping::create_file(Self::len(members))
+    }
+
+    /// Each member maps the file once, and uses only the queue ends of its own index.
+    pub fn map(file: impl AsFd, members: usize) -> io::Result<Self> {
+        Ok(Self {
+            mapping: Mapping::shared(file, Self::len(members))?,
+            members,
+            taken: Mutex::default(),
+        })
+    }
+
+    /// For a member without neighbours, which needs only its doorbell.
+    pub fn alone() -> io::Result<Self> {
+        Ok(Self { mapping: Mapping::private(LINE)?, members: 1, taken: Mutex::default() })
+    }
+
+    fn len(members: usize) -> usize {
+        Self::data_start(members) + members * members * Geometry::data(members).bytes()
+    }
+
+    fn data_start(members: usize) -> usize {
+        members * (LINE + 2 * CONTROL.bytes())
+    }
+
+    pub(super) fn doorbell(&self, member: usize) -> &AtomicU32 {
+        assert!(member < self.members);
+        // SAFETY: the word is aligned, lives as long as the mapping, and is only used atomically.
+        unsafe { self.mapping.at(member * LINE, size_of::<u32>()).cast().as_ref() }
+    }
+
+    /// One of `me` and `peer` is the leader.
+    pub(super) fn control(self: &Arc<Self>, me: usize, peer: usize) -> Duplex {
+        assert!(me.min(peer) == 0);
+        let offset = |from: usize| {
+            self.members * LINE + (2 * me.max(peer) + usize::from(from == 0)) * CONTROL.bytes()
+        };
+        self.duplex(me, peer, CONTROL, [offset(me), offset(peer)])
+    }
+
+    pub(super) fn data(self: &Arc<Self>, me: usize, peer: usize) -> Duplex {
+        let geometry = Geometry::data(self.members);
+        let offset = |from, to| {
+            Self::data_start(self.members) + (from * self.members + to) * geometry.bytes()
+        };
+        self.duplex(me, peer, geometry, [offset(me, peer), offset(peer, me)])
+    }
+
+    fn duplex(
+        self: &Arc<Self>,
+        me: usize,
+        peer: usize,
+        geometry: Geometry,
+        [outward, inward]: [usize; 2],
+    ) -> Duplex {
+        assert!(me != peer && me.max(peer) < self.members);
+        let mut taken = self.taken.lock();
+        assert!(
+            taken.insert((outward, true)) && taken.insert((inward, false)),
+            "a queue has one end of each kind"
+        );
+        let queue = |offset| Queue {
+            start: self.mapping.at(offset, geometry.bytes()),
+            geometry,
+            _segment: self.clone(),
+        };
+        // SAFETY: this mapping hands out each end once, and other members take only their own.
+        let (sender, receiver) =
+            unsafe { (Sender::new(queue(outward)), Receiver::new(queue(inward))) };
+        Duplex { sender, receiver, capacity: geometry.capacity }
+    }
+}
+
+pub(super) struct Queue {
+    start: NonNull<u8>,
+    geometry: Geometry,
+    _segment: Arc<Segment>,
+}
+
+// SAFETY: the memory belongs to no thread, and `_segment` keeps it mapped.
+unsafe impl Send for Queue {}
+
+impl Queue {
+    fn slot(&self, slot: usize) -> NonNull<u8> {
+        assert!(slot < self.geometry.slots);
+        // SAFETY: `start` points to `geometry.bytes()` bytes, which is this many strides and more.
+        unsafe { self.start.add(slot * self.geometry.stride()) }
+    }
+}
+
+impl Slots for Queue {
+    fn count(&self) -> usize {
+        self.geometry.slots
+    }
+
+    fn state(&self, slot: usize) -> &AtomicU32 {
+        // SAFETY: a slot starts on a cache line with its state word, which is only used atomically.
+        unsafe { self.slot(slot).cast().as_ref() }
+    }
+
+    unsafe fn payload(&mut self, slot: usize, len: usize) -> &mut [u8] {
+        assert!(len <= self.geometry.capacity, "a message is longer than its slot");
+        let offset = if len <= INLINE.len() { INLINE.start } else { LINE };
+        // SAFETY: the range lies in the slot, after its state word, and the caller owns the slot.
+        unsafe { NonNull::slice_from_raw_parts(self.slot(slot).add(offset), len).as_mut() }
+    }
+}
