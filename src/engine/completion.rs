@@ -82,7 +82,7 @@ impl<P: ?Sized> Completion<P> {
         let mut state = self.state.lock();
         match deadline {
             Some(deadline) => {
-                drop(self.changed.wait_while_until(&mut state, |_| !self.is_done(), deadline))
+                self.changed.wait_while_until(&mut state, |_| !self.is_done(), deadline);
             }
             None => self.changed.wait_while(&mut state, |_| !self.is_done()),
         }

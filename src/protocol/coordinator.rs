@@ -90,14 +90,20 @@ impl Coordinator {
     }
 
     /// The set and all that were made from it.
-    fn family(&mut self, id: SetId) -> impl DoubleEndedIterator<Item = &mut ProcessSet> {
+    fn family(&mut self, id: SetId) -> impl Iterator<Item = &mut ProcessSet> {
         self.sets.range_mut(id..).map(|(_, set)| set).filter(move |set| set.lineage.contains(&id))
     }
 
-    /// Closes whatever no longer waits for anyone, after a rank has joined or left the set `id`.
-    ///
-    /// Joins close last, so that no turn outlives the join that stood in for a request to it.
+    /// Closes whatever has nobody left to wait for, after a rank has joined or left the set `id`.
     fn review(&mut self, id: SetId, now: Duration) {
+        let family: Vec<SetId> = self.family(id).map(|set| set.lineage[0]).collect();
+        // A join that cannot finish must not stand in for its rank, which is about to go on.
+        for &id in &family {
+            if let Some(Closed::Abandoned(ranks, gone)) = self.sets[&id].close_join() {
+                let error = self.abandoned(&Descriptor::control(id, Name::Join), &gone);
+                self.end_join(id, ranks, Verdict::Failed(error), now);
+            }
+        }
         let mut open: Vec<_> = (self.family(id).flat_map(|set| set.open_turns()))
             .map(|(turn, _)| (turn.since, turn.descriptor.clone()))
             .collect();
@@ -105,24 +111,18 @@ impl Coordinator {
         for (_, descriptor) in open {
             self.drain(&descriptor.key, now);
         }
-        // Subsets first: their joins may rest on those of the sets that they were made from.
-        let family: Vec<SetId> = self.family(id).rev().map(|set| set.lineage[0]).collect();
-        for id in family {
-            self.review_join(id, now);
+        // A join outlives what rests on it: the turns above, and the joins of subsets.
+        for &id in family.iter().rev() {
+            if let Some(Closed::Complete(ranks)) = self.sets[&id].close_join() {
+                let last = self.sets[&id].last_rank();
+                self.end_join(id, ranks, Verdict::Joined { last }, now);
+            }
         }
         self.sets.retain(|_, set| set.left != set.ranks);
     }
 
-    fn review_join(&mut self, id: SetId, now: Duration) {
-        let set = &self.sets[&id];
-        let Some(closed) = set.close_join() else { return };
+    fn end_join(&mut self, id: SetId, ranks: RankSet, verdict: Verdict, now: Duration) {
         let descriptor = Descriptor::control(id, Name::Join);
-        let (ranks, verdict) = match closed {
-            Closed::Complete(ranks) => (ranks, Verdict::Joined { last: set.last_rank() }),
-            Closed::Abandoned(ranks, gone) => {
-                (ranks, Verdict::Failed(self.abandoned(&descriptor, &gone)))
-            }
-        };
         self.decisions.push(Decision::Settle { ranks, descriptor, verdict });
         self.family(id).for_each(|set| set.unjoin(id));
         self.progress = now;

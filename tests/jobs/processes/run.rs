@@ -1,0 +1,173 @@
+//! `ringfuse run`, and what processes under it see of each other's ends.
+
+use std::time::Duration;
+
+use ringfuse::ReduceOp;
+use rustix::process::{Signal, getppid, kill_process};
+
+use super::program::{finish, rank_program, ringfuse, summing_rank};
+use crate::support::assert_mentions;
+
+fn shell(ranks: &str, script: &str) -> super::program::Outcome {
+    finish(&mut ringfuse(&["run", "-n", ranks, "--", "sh", "-c", script]))
+}
+
+#[test]
+fn processes_reduce_on_each_transport() {
+    let program = rank_program(|| summing_rank().and_then(|()| summing_rank()));
+    for transport in ["shm", "TCP"] {
+        finish(ringfuse(&["run", "-np", "3"]).args(&program).env("RINGFUSE_TRANSPORT", transport))
+            .assert_summed(3);
+    }
+}
+
+#[test]
+fn launch_runs_one_rank_under_a_launcher() {
+    let program = rank_program(|| {
+        assert_eq!(ringfuse::launch(7, |comm| Ok::<_, ringfuse::Error>(comm.size()))?, [2]);
+        Ok(())
+    });
+    finish(ringfuse(&["run", "-n", "2", "--"]).args(&program)).assert_success();
+}
+
+#[test]
+fn the_variables_of_srun_and_torchrun_are_enough_on_one_host() {
+    let program = rank_program(|| summing_rank().map(drop));
+    let launchers = [
+        "SLURM_PROCID=$rank SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NUM_NODES=1 SLURM_JOB_ID=$PPID SLURM_STEP_ID=0",
+        "RANK=$rank WORLD_SIZE=3 LOCAL_WORLD_SIZE=3 TORCHELASTIC_RUN_ID=$PPID",
+    ];
+    for variables in launchers {
+        let script = format!(
+            "rank=$RINGFUSE_RANK; unset RINGFUSE_RANK RINGFUSE_SIZE RINGFUSE_JOB; {variables} exec \"$@\""
+        );
+        finish(ringfuse(&["run", "-n", "3", "sh", "-c", &script, "sh"]).args(&program))
+            .assert_summed(3);
+    }
+}
+
+#[test]
+fn output_is_tagged_line_by_line_and_keeps_its_stream() {
+    let outcome = shell(
+        "2",
+        "printf 'one '; printf 'line\\nunfinished'; echo \"$RINGFUSE_RANK of $RINGFUSE_SIZE\" >&2",
+    );
+    let sorted =
+        |text: &str| text.lines().map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
+    assert_eq!(
+        sorted(&outcome.assert_success().stdout),
+        sorted("[0] one line\n[0] unfinished\n[1] one line\n[1] unfinished")
+    );
+    assert_eq!(sorted(&outcome.stderr), sorted("[0] 0 of 2\n[1] 1 of 2"));
+}
+
+#[test]
+fn flags_after_the_program_are_the_programs() {
+    assert_eq!(
+        finish(&mut ringfuse(&["run", "-n", "1", "echo", "x", "-np", "3", "--help"])).stdout,
+        "[0] x -np 3 --help\n"
+    );
+}
+
+#[test]
+fn the_first_failure_ends_the_job_and_gives_its_status() {
+    let outcome = shell("3", "[ $RINGFUSE_RANK = 1 ] && exit 7; trap '' TERM; exec sleep 1000");
+    assert_eq!(outcome.code, Some(7));
+    assert_mentions(outcome.stderr, &["rank 1 (pid ", "exit status: 7"]);
+    assert_eq!(shell("2", "kill -KILL $$").code, Some(137));
+}
+
+#[test]
+fn no_rank_outlives_the_launcher() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        if comm.rank() == 0 {
+            let signal = Signal::from_named_raw(std::env::var("SIGNAL").unwrap().parse().unwrap());
+            kill_process(getppid().unwrap(), signal.unwrap()).unwrap();
+        }
+        loop {
+            std::thread::park();
+        }
+    });
+    // The ranks keep a copy of the launcher's output, which `finish` reads to its end.
+    for (signal, code) in [("15", Some(143)), ("9", None)] {
+        let mut command = std::process::Command::new("sh");
+        command.args(["-c", "exec \"$@\" 3>&1", "sh", super::program::RINGFUSE, "run", "-n", "3"]);
+        assert_eq!(finish(command.args(&program).env("SIGNAL", signal)).code, code);
+    }
+}
+
+#[test]
+fn bad_command_lines_are_explained() {
+    let missing = finish(&mut ringfuse(&["run", "-n", "2", "./no-such-program"]));
+    assert_eq!(missing.code, Some(127));
+    assert_mentions(missing.stderr, &["cannot start \"./no-such-program\""]);
+    assert_mentions(
+        finish(&mut ringfuse(&["run", "-n", "0", "true"])).stderr,
+        &["0 is not in 1..=1024"],
+    );
+}
+
+#[test]
+fn a_process_that_vanishes_in_mid_transfer_is_named_by_the_others() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        let is_victim = std::env::var("VICTIM").unwrap() == comm.rank().to_string();
+        for step in 0.. {
+            let pending = comm.allreduce_async("x", vec![0.0_f32; 1 << 20], ReduceOp::Sum);
+            if is_victim && step == 2 {
+                // Status 0, so that the launcher leaves the others to find out for themselves.
+                std::process::exit(0);
+            }
+            if let Err(error) = pending.wait() {
+                println!("seen: {error}");
+                break;
+            }
+        }
+        Ok(())
+    });
+    for (transport, victim) in [("shm", "0"), ("shm", "2"), ("tcp", "0"), ("tcp", "2")] {
+        let outcome = finish(
+            ringfuse(&["run", "-n", "4"])
+                .args(&program)
+                .env("RINGFUSE_TRANSPORT", transport)
+                .env("VICTIM", victim),
+        );
+        let seen: Vec<_> = outcome
+            .assert_success()
+            .stdout
+            .lines()
+            .filter(|line| line.contains("seen: "))
+            .collect();
+        assert_eq!(seen.len(), 3);
+        seen.iter().for_each(|line| assert_mentions(line, &[&format!("rank {victim} (")]));
+    }
+}
+
+#[test]
+fn a_busy_rank_is_alive_and_a_stopped_one_is_not() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        if comm.rank() == 1 {
+            std::thread::sleep(Duration::from_secs(4));
+        }
+        comm.barrier()?;
+        println!("passed the first barrier");
+        if comm.rank() == 1 {
+            signal_hook::low_level::raise(signal_hook::consts::SIGSTOP).unwrap();
+        }
+        comm.barrier()
+    });
+    let settings =
+        [("RINGFUSE_PEER_TIMEOUT", "2s"), ("RINGFUSE_STALL_WARNING", "1s"), ("RINGFUSE_TYPO", "1")];
+    let outcome = finish(ringfuse(&["run", "-n", "2"]).args(&program).envs(settings));
+    assert_eq!(outcome.code, Some(1));
+    assert_mentions(outcome.stdout, &["[0] passed the first barrier"]);
+    let warnings = [
+        "[0] ringfuse: warning: rank 0 has waited",
+        "to submit barrier",
+        "warning: RINGFUSE_TYPO is not a setting",
+    ];
+    assert_mentions(&outcome.stderr, &warnings);
+    assert_mentions(&outcome.stderr, &["[0] error: rank 1 (", "has been unresponsive for 2s"]);
+}

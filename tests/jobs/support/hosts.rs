@@ -1,0 +1,68 @@
+//! Several hosts on one machine: network namespaces on a bridge that has a namespace of its own.
+//! They have no names, and vanish with the test.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::Command;
+
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+
+pub struct Hosts {
+    hosts: Vec<File>,
+    _switch: File,
+}
+
+impl Hosts {
+    /// Host `n` has the address `10.77.0.(n + 1)`. `None`, with a message, without the privilege.
+    pub fn new(count: usize) -> Option<Self> {
+        let hosts = std::thread::spawn(move || Self::build(count)).join().unwrap();
+        hosts.inspect_err(|why| eprintln!("skipped: cannot make network namespaces: {why}")).ok()
+    }
+
+    fn build(count: usize) -> std::io::Result<Self> {
+        let switch = enter_new_namespace()?;
+        ip("link add switch up type bridge")?;
+        let mut hosts = Vec::new();
+        for host in 0..count {
+            hosts.push(enter_new_namespace()?);
+            ip("link set lo up")?;
+            // As on real machines, one address is the same everywhere and leads nowhere.
+            ip("link add docker0 up type bridge")?;
+            ip("address add 172.17.0.1/16 dev docker0")?;
+            ip(&format!(
+                "link add eth0 up type veth peer name port{host} netns {}",
+                path(&switch)
+            ))?;
+            ip(&format!("address add 10.77.0.{}/24 dev eth0", host + 1))?;
+            enter(&switch);
+            ip(&format!("link set port{host} master switch up"))?;
+        }
+        Ok(Self { hosts, _switch: switch })
+    }
+
+    /// Moves the calling thread, and so the threads and processes that it starts, to a host.
+    pub fn enter(&self, host: usize) {
+        enter(&self.hosts[host]);
+    }
+}
+
+#[allow(unsafe_code)]
+fn enter_new_namespace() -> std::io::Result<File> {
+    // SAFETY: only unsharing the table of file descriptors could break other threads.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+    File::open("/proc/thread-self/ns/net")
+}
+
+fn enter(namespace: &File) {
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+}
+
+fn path(namespace: &File) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd())
+}
+
+fn ip(arguments: &str) -> std::io::Result<()> {
+    let output = Command::new("ip").args(arguments.split(' ')).output()?;
+    let complaint = format!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    if output.status.success() { Ok(()) } else { Err(std::io::Error::other(complaint)) }
+}

@@ -1,0 +1,144 @@
+//! Behaviour that depends on time, or on what is ready together.
+
+use super::cluster::{Cluster, POLICY, State};
+use super::{sum, tensor};
+use crate::error::ErrorKind;
+use crate::protocol::{Decision, Descriptor, Kind, Name, SetId};
+
+/// The names in each batch that rank 0 has been given.
+fn batches(cluster: &Cluster) -> Vec<String> {
+    let name =
+        |name: &Name| if let Name::Tensor(name) = name { name.to_string() } else { unreachable!() };
+    let names = |decision: &Decision| match decision {
+        Decision::Run(batch) => {
+            batch.items.iter().map(|item| name(&item.descriptor.key.name)).collect()
+        }
+        Decision::Settle { descriptor, .. } => descriptor.to_string(),
+    };
+    cluster.decided[0].iter().map(names).collect()
+}
+
+#[test]
+fn what_is_ready_together_fuses_up_to_the_threshold() {
+    let mut cluster = Cluster::of(1);
+    for (name, bytes) in [("a", 400), ("b", 600), ("c", 1), ("d", 5000), ("e", 1), ("f", 0)] {
+        cluster.submit(0, &sum(name, bytes), &[]);
+    }
+    cluster.settle();
+    assert_eq!(batches(&cluster), ["ab", "c", "d", "ef"]);
+}
+
+#[test]
+fn interleaved_kinds_fuse_but_nothing_overtakes_its_own_name_or_a_barrier() {
+    let mut cluster = Cluster::of(1);
+    let spread = |name| tensor(SetId::WORLD, name, Kind::Broadcast { root: 0 }, &[1]);
+    let barrier = Descriptor::control(SetId::WORLD, Name::Barrier);
+    for descriptor in
+        [sum("a", 1), spread("b"), sum("c", 1), spread("d"), sum("d", 1), barrier, sum("e", 1)]
+    {
+        cluster.submit(0, &descriptor, &[]);
+    }
+    cluster.settle();
+    assert_eq!(batches(&cluster), ["ac", "bd", "d", "barrier", "e"]);
+}
+
+#[test]
+fn batches_fill_up_while_the_coordinator_is_busy() {
+    let mut cluster = Cluster::of(1);
+    for (name, busy) in [("a", false), ("b", true), ("c", true), ("d", false)] {
+        cluster.submit(0, &sum(name, 1), &[]);
+        cluster.run(0, busy);
+    }
+    assert_eq!(batches(&cluster), ["a", "bcd"]);
+}
+
+#[test]
+fn a_name_is_sent_once() {
+    let mut cluster = Cluster::of(2);
+    let descriptor = sum(&"a long name ".repeat(50), 1);
+    let [first, second] = [(); 2].map(|()| {
+        (0..2).for_each(|rank| cluster.submit(rank, &descriptor, &[]));
+        cluster.settle();
+        std::mem::take(&mut cluster.bytes_sent)
+    });
+    assert!(first > 1200 && second < 32, "{first} and {second} bytes");
+}
+
+#[test]
+fn a_name_that_changes_its_operation_is_right_with_a_table_of_two() {
+    let mut cluster = Cluster::new(&[(0, 1), (1, 1), (1, 1)], POLICY, 2 * sum("x", 1).weight(), 0);
+    let [spread, gather] = [Kind::Broadcast { root: 1 }, Kind::Allgather]
+        .map(|kind| tensor(SetId::WORLD, "x", kind, &[1]));
+    let steps = [
+        sum("x", 1),
+        sum("x", 1),
+        sum("y", 1),
+        sum("x", 1),
+        spread,
+        sum("z", 1),
+        gather.clone(),
+        sum("y", 1),
+        gather,
+    ];
+    for (step, descriptor) in steps.iter().enumerate() {
+        let rows = |rank| {
+            if step >= 6 && step % 2 == 0 { vec![if rank == 2 { step } else { 1 }] } else { vec![] }
+        };
+        (0..3).for_each(|rank| cluster.submit(rank, descriptor, &rows(rank)));
+        cluster.settle();
+        for decided in &cluster.decided {
+            let Decision::Run(batch) = &decided[step] else { panic!("step {step} failed") };
+            assert_eq!(batch.items[0].descriptor, *descriptor);
+            assert_eq!(batch.items[0].extents[..], (0..3).flat_map(rows).collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_submits_twice_never_stands_in_for_another() {
+    let mut cluster = Cluster::of(2);
+    (0..2).for_each(|_| cluster.submit(1, &sum("g", 1), &[]));
+    cluster.settle();
+    assert!(cluster.decided.iter().all(Vec::is_empty));
+}
+
+#[test]
+fn a_stall_is_a_warning_and_then_an_error_that_names_tensors_and_ranks() {
+    let mut cluster = Cluster::of(8);
+    for rank in 0..4 {
+        ["x", "y"].into_iter().for_each(|name| cluster.submit(rank, &sum(name, 1), &[]));
+    }
+    cluster.pass(59);
+    assert!(cluster.warnings.is_empty());
+    cluster.pass(30);
+    assert_eq!(
+        cluster.warnings,
+        [r#"ranks 0-3 have waited 60.0 s for ranks 4-7 to submit allreduce "x", allreduce "y""#]
+    );
+    cluster.pass(1800 - 90);
+    assert!(cluster.states.iter().all(|state| *state == State::Running));
+    cluster.pass(1);
+    for state in &cluster.states {
+        let State::Ended(Err(cause)) = state else { panic!("{state:?}") };
+        assert!(
+            cause.kind() == ErrorKind::Stalled
+                && cause.message().contains("ranks 4-7 to submit allreduce \"x\"")
+        );
+    }
+}
+
+#[test]
+fn waiting_in_join_is_a_stall_only_without_progress() {
+    let mut cluster = Cluster::of(2);
+    cluster.submit(0, &Descriptor::control(SetId::WORLD, Name::Join), &[]);
+    for _ in 0..100 {
+        cluster.pass(50);
+        cluster.submit(1, &sum("x", 1), &[]);
+    }
+    assert!(cluster.warnings.is_empty());
+    cluster.pass(60);
+    assert_eq!(
+        cluster.warnings,
+        ["rank 0 has waited 60.0 s for rank 1 (node-0, pid 101) to submit join"]
+    );
+}
