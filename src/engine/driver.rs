@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use super::core::Ended;
 use super::inbox::Inbox;
+use super::patience::Patience;
 use super::{Completion, Core, Operation, Scope};
 use crate::bootstrap::Wiring;
 use crate::config::Settings;
@@ -24,29 +25,6 @@ use crate::error::{Error, Result};
 use crate::linux::Watch;
 use crate::protocol::{Policy, Request};
 use crate::transport::{Bell, Rest};
-
-/// How long a driver with nothing to do spins, and then how long it yields, before it sleeps.
-#[derive(Clone, Copy)]
-struct Patience {
-    spin: Duration,
-    sleep: Duration,
-}
-
-impl Patience {
-    const fn micros(spin: u64, sleep: u64) -> Self {
-        Self { spin: Duration::from_micros(spin), sleep: Duration::from_micros(sleep) }
-    }
-
-    /// Returns false if the driver has been `idle` long enough to sleep.
-    fn pause(self, idle: Duration) -> bool {
-        if idle < self.spin {
-            std::hint::spin_loop();
-        } else if idle < self.sleep {
-            std::thread::yield_now();
-        }
-        idle < self.sleep
-    }
-}
 
 pub(crate) struct Driver {
     inbox: Inbox,
@@ -67,12 +45,7 @@ impl Driver {
         let &Settings { fusion_threshold, peer_timeout, stall_warning, stall_timeout, .. } =
             settings;
         let policy = Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout };
-        // A thread spins only on a core that no other thread of the job needs.
-        let [caller, background] = match wiring.cores_per_rank {
-            0 => [Patience::micros(0, 200), Patience::micros(0, 20)],
-            1 => [Patience::micros(20, 500), Patience::micros(0, 20)],
-            _ => [Patience::micros(20, 500), Patience::micros(20, 100)],
-        };
+        let [caller, background] = Patience::of_caller_and_background(wiring.cores_per_rank);
         Ok(Self {
             inbox: Inbox::default(),
             claimed: AtomicBool::new(false),
@@ -149,6 +122,7 @@ impl Driver {
         if self.bell.doorbell().is_armed(Rest::Waiting) {
             self.bell.doorbell().disarm();
         }
+        self.caller.take_place(&self.bell);
         let mut drive = || {
             let mut last_moved = None;
             while !is_over() {
@@ -164,6 +138,7 @@ impl Driver {
                         core.poll_sockets(left.min(core.until_tick()));
                     }
                     self.bell.doorbell().disarm();
+                    self.caller.take_place(&self.bell);
                 }
             }
             self.vacate(core)

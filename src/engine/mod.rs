@@ -11,6 +11,7 @@ mod core;
 mod driver;
 mod executor;
 mod inbox;
+mod patience;
 mod scope;
 
 use std::sync::atomic::AtomicBool;

@@ -15,3 +15,20 @@ pub(crate) fn unpin() {
     // Where this is forbidden the job is slower, and no less correct.
     let _ = sched_setaffinity(None, &all);
 }
+
+pub(crate) fn current() -> usize {
+    rustix::thread::sched_getcpu()
+}
+
+/// Moves the calling thread to an allowed processor that `is_free`, if there is one. The thread
+/// may run wherever it could before.
+pub(crate) fn move_to(is_free: impl Fn(usize) -> bool) {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut free = CpuSet::new();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&cpu| allowed.is_set(cpu) && is_free(cpu))
+        .for_each(|cpu| free.set(cpu));
+    if free.count() > 0 && sched_setaffinity(None, &free).is_ok() {
+        let _ = sched_setaffinity(None, &allowed);
+    }
+}

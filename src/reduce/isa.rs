@@ -10,6 +10,8 @@ pub(super) trait Isa: Copy {
     /// Calls `kernel` from a function that is compiled for this instruction set. Only what is
     /// inlined into it benefits, so kernels are `#[inline(always)]` throughout.
     fn run(self, kernel: impl FnOnce());
+    /// A hint that any address may be given to.
+    fn prefetch_for_write(self, _address: *const u8) {}
     fn widen_f16(self, block: [f16; BLOCK]) -> [f32; BLOCK];
     fn narrow_f16(self, block: [f32; BLOCK]) -> [f16; BLOCK];
 }
@@ -78,6 +80,15 @@ mod avx2 {
             }
             // SAFETY: only `detect` makes an `Avx2`, after finding both features.
             unsafe { with_features(kernel) }
+        }
+
+        #[inline(always)]
+        fn prefetch_for_write(self, address: *const u8) {
+            // SAFETY: every processor with AVX2 either has the instruction or ignores it, and no
+            // address makes it fault.
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
         }
 
         #[inline(always)]

@@ -1,14 +1,17 @@
 //! The loops. They work on bytes with any alignment, a block at a time; a short last block is
 //! padded with zeros, so that every element goes through the same arithmetic.
 
-use std::ops::Range;
-
-use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
+use bytemuck::{Zeroable, bytes_of, bytes_of_mut, pod_read_unaligned};
 
 use super::Operand;
 use super::isa::{Baseline, Isa, detect};
 use super::number::{BLOCK, Cast, Number, Stored, map};
 use crate::op::ReduceOp;
+
+/// How far ahead a fold claims the cache lines that it will update. Most belong to another core,
+/// and reading them first would cost a second trip there for the write.
+const PREFETCH_BYTES: usize = 2048;
+const LINE: usize = 64;
 
 /// The constants of one fold.
 #[derive(Clone, Copy, Debug)]
@@ -61,11 +64,26 @@ pub(super) fn fold<W: Stored>(operands: &mut [Operand<'_>], fold: &Fold) {
 
 #[inline(always)]
 pub(super) fn fold_on<W: Stored>(isa: impl Isa, operands: &mut [Operand<'_>], fold: &Fold) {
+    // Among integers only an average is finished here. Knowing that keeps the rest in registers.
+    let usual = if W::Number::FLOAT { *fold } else { Fold { divisor: 1.0, factor: 1.0, ..*fold } };
     match fold.op {
-        ReduceOp::Sum | ReduceOp::Average => fold_with::<W>(isa, operands, fold, Number::add),
-        ReduceOp::Min => fold_with::<W>(isa, operands, fold, Number::least),
-        ReduceOp::Max => fold_with::<W>(isa, operands, fold, Number::greatest),
-        ReduceOp::Product => fold_with::<W>(isa, operands, fold, Number::multiply),
+        ReduceOp::Average if !W::Number::FLOAT => fold_with::<W>(isa, operands, fold, Number::add),
+        ReduceOp::Sum | ReduceOp::Average => match operands {
+            // The same loop, compiled once more for the case that sets the speed of training.
+            [Operand::Update(a), Operand::Update(b)] if W::Number::FLOAT => {
+                let b = &mut b[..a.len()];
+                fold_with::<W>(
+                    isa,
+                    &mut [Operand::Update(a), Operand::Update(b)],
+                    &usual,
+                    Number::add,
+                );
+            }
+            _ => fold_with::<W>(isa, operands, &usual, Number::add),
+        },
+        ReduceOp::Min => fold_with::<W>(isa, operands, &usual, Number::least),
+        ReduceOp::Max => fold_with::<W>(isa, operands, &usual, Number::greatest),
+        ReduceOp::Product => fold_with::<W>(isa, operands, &usual, Number::multiply),
     }
 }
 
@@ -78,28 +96,25 @@ fn fold_with<W: Stored>(
 ) {
     let Fold { weights, divisor, factor, .. } = *fold;
     let weights = if W::HALF { weights } else { [1.0; 2] };
-    for_blocks(
-        operands[0].bytes().len() / size_of::<W>(),
-        #[inline(always)]
-        |block| {
-            let mut total = scale(load::<W>(isa, operands[0].bytes(), &block), weights[0]);
-            for operand in &operands[1..] {
-                let values = scale(load::<W>(isa, operand.bytes(), &block), weights[1]);
-                for index in 0..BLOCK {
-                    total[index] = combine(total[index], values[index]);
-                }
+    let len = operands[0].bytes().len() / size_of::<W>();
+    for block in 0..len.div_ceil(BLOCK) {
+        let mut total = scale(load_operand::<W>(isa, &operands[0], block), weights[0]);
+        for operand in &operands[1..] {
+            let values = scale(load_operand::<W>(isa, operand, block), weights[1]);
+            for index in 0..BLOCK {
+                total[index] = combine(total[index], values[index]);
             }
-            if divisor != 1.0 {
-                total = map(total, |value| value.divide(divisor));
+        }
+        if divisor != 1.0 {
+            total = Number::divide(total, divisor);
+        }
+        let result = W::narrow(isa, scale(total, factor));
+        for operand in &mut *operands {
+            if let Operand::Update(bytes) = operand {
+                store(result, bytes, block);
             }
-            let result = W::narrow(isa, scale(total, factor));
-            for operand in &mut *operands {
-                if let Operand::Update(bytes) = operand {
-                    store(&result, bytes, &block);
-                }
-            }
-        },
-    );
+        }
+    }
 }
 
 #[inline(always)]
@@ -109,51 +124,61 @@ fn convert<S: Stored, D: Stored>(
     to: &mut [u8],
     change: impl Fn([S::Number; BLOCK]) -> [D::Number; BLOCK],
 ) {
-    for_blocks(
-        from.len() / size_of::<S>(),
-        #[inline(always)]
-        |block| {
-            store(&D::narrow(isa, change(load::<S>(isa, from, &block))), to, &block);
-        },
-    );
-}
-
-/// The first element of a block, and how many it has.
-struct Block(usize, usize);
-
-impl Block {
-    #[inline(always)]
-    fn bytes<T>(&self) -> Range<usize> {
-        self.0 * size_of::<T>()..(self.0 + self.1) * size_of::<T>()
-    }
-}
-
-/// `body` is inlined twice: with a constant length for whole blocks, and once more for the rest.
-#[inline(always)]
-fn for_blocks(len: usize, mut body: impl FnMut(Block)) {
-    for index in 0..len / BLOCK {
-        body(Block(index * BLOCK, BLOCK));
-    }
-    if !len.is_multiple_of(BLOCK) {
-        body(Block(len - len % BLOCK, len % BLOCK));
+    for block in 0..(from.len() / size_of::<S>()).div_ceil(BLOCK) {
+        store(D::narrow(isa, change(load::<S>(isa, from, block))), to, block);
     }
 }
 
 #[inline(always)]
-fn load<T: Stored>(isa: impl Isa, bytes: &[u8], block: &Block) -> [T::Number; BLOCK] {
-    let mut values = <[T; BLOCK]>::zeroed();
-    bytes_of_mut(&mut values)[..block.1 * size_of::<T>()]
-        .copy_from_slice(&bytes[block.bytes::<T>()]);
-    T::widen(isa, values)
+fn load_operand<T: Stored>(
+    isa: impl Isa,
+    operand: &Operand<'_>,
+    block: usize,
+) -> [T::Number; BLOCK] {
+    if let Operand::Update(bytes) = operand {
+        let ahead = bytes.as_ptr().wrapping_add(block * size_of::<[T; BLOCK]>() + PREFETCH_BYTES);
+        for line in 0..size_of::<[T; BLOCK]>().div_ceil(LINE) {
+            isa.prefetch_for_write(ahead.wrapping_add(line * LINE));
+        }
+    }
+    load::<T>(isa, operand.bytes(), block)
 }
 
 #[inline(always)]
-fn store<T: Stored>(values: &[T; BLOCK], bytes: &mut [u8], block: &Block) {
-    bytes[block.bytes::<T>()].copy_from_slice(&bytes_of(values)[..block.1 * size_of::<T>()]);
+fn load<T: Stored>(isa: impl Isa, bytes: &[u8], block: usize) -> [T::Number; BLOCK] {
+    let size = size_of::<[T; BLOCK]>();
+    let rest = &bytes[block * size..];
+    let mut padded;
+    let whole = match rest.get(..size) {
+        Some(whole) => whole,
+        None => {
+            padded = <[T; BLOCK]>::zeroed();
+            copy_short(rest, bytes_of_mut(&mut padded));
+            bytes_of(&padded)
+        }
+    };
+    T::widen(isa, pod_read_unaligned(whole))
+}
+
+#[inline(always)]
+fn store<T: Stored>(values: [T; BLOCK], bytes: &mut [u8], block: usize) {
+    let size = size_of::<[T; BLOCK]>();
+    let rest = &mut bytes[block * size..];
+    match rest.get_mut(..size) {
+        Some(whole) => whole.copy_from_slice(bytes_of(&values)),
+        // The braces make a copy, so that only this path needs the values in memory.
+        None => copy_short(bytes_of(&{ values }), rest),
+    }
+}
+
+#[cold]
+fn copy_short(from: &[u8], to: &mut [u8]) {
+    let len = from.len().min(to.len());
+    to[..len].copy_from_slice(&from[..len]);
 }
 
 /// A factor of 1 is skipped: it would round a 64-bit integer to f64.
 #[inline(always)]
 fn scale<T: Number>(block: [T; BLOCK], factor: f64) -> [T; BLOCK] {
-    if factor == 1.0 { block } else { map(block, |value| value.scale(factor)) }
+    if factor == 1.0 { block } else { T::scale(block, factor) }
 }

@@ -117,11 +117,12 @@ impl Reduction {
             (ReduceOp::Average, Divisor::Active) => contributors,
             _ => 1,
         };
-        let [fold_factor, decode_factor] = match kernels.wire_size == kernels.element_size {
+        let float = matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64);
+        let [fold_factor, decode_factor] = match float && kernels.wire_size == kernels.element_size
+        {
             true => [options.postscale, 1.0],
             false => [1.0, options.postscale],
         };
-        let float = matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64);
         let ReduceOptions { op, prescale, .. } = *options;
         Self { kernels, op, contributors, divisor, prescale, fold_factor, decode_factor, float }
     }
@@ -136,7 +137,7 @@ impl Reduction {
 
     /// Whether elements are their own wire values, so that encoding and decoding only copy.
     pub fn is_plain(&self) -> bool {
-        self.wire_size() == self.element_size() && self.prescale == 1.0
+        self.wire_size() == self.element_size() && self.prescale == 1.0 && self.decode_factor == 1.0
     }
 
     pub fn encode(&self, elements: &[u8], wire: &mut [u8]) {
@@ -148,7 +149,7 @@ impl Reduction {
     }
 
     pub fn decode(&self, wire: &[u8], elements: &mut [u8]) {
-        if self.wire_size() == self.element_size() {
+        if self.wire_size() == self.element_size() && self.decode_factor == 1.0 {
             elements.copy_from_slice(wire);
         } else {
             (self.kernels.decode)(wire, elements, self.decode_factor);

@@ -10,18 +10,22 @@ pub(super) const BLOCK: usize = 32;
 
 /// A type in which arithmetic is done.
 pub(super) trait Number: Pod {
+    const FLOAT: bool = false;
+
     fn add(self, other: Self) -> Self;
     fn multiply(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
-    fn scale(self, factor: f64) -> Self;
+    fn scale(block: [Self; BLOCK], factor: f64) -> [Self; BLOCK];
     /// For an integer type, `divisor` is a whole number.
-    fn divide(self, divisor: f64) -> Self;
+    fn divide(block: [Self; BLOCK], divisor: f64) -> [Self; BLOCK];
 }
 
 macro_rules! floats {
     ($($type:ty),+) => {$(
         impl Number for $type {
+            const FLOAT: bool = true;
+
             #[inline(always)]
             fn add(self, other: Self) -> Self {
                 self + other
@@ -39,12 +43,12 @@ macro_rules! floats {
                 if (self > other) | self.is_nan() { self } else { other }
             }
             #[inline(always)]
-            fn scale(self, factor: f64) -> Self {
-                self * factor as Self
+            fn scale(block: [Self; BLOCK], factor: f64) -> [Self; BLOCK] {
+                map(block, |value| value * factor as Self)
             }
             #[inline(always)]
-            fn divide(self, divisor: f64) -> Self {
-                self / divisor as Self
+            fn divide(block: [Self; BLOCK], divisor: f64) -> [Self; BLOCK] {
+                map(block, |value| value / divisor as Self)
             }
         }
     )+};
@@ -69,13 +73,14 @@ macro_rules! integers {
             fn greatest(self, other: Self) -> Self {
                 self.max(other)
             }
-            #[inline(always)]
-            fn scale(self, factor: f64) -> Self {
-                (self as f64 * factor) as Self
+            // These two have no vector instructions, so inlining them would only bloat the kernels.
+            #[inline(never)]
+            fn scale(block: [Self; BLOCK], factor: f64) -> [Self; BLOCK] {
+                map(block, |value| (value as f64 * factor) as Self)
             }
-            #[inline(always)]
-            fn divide(self, divisor: f64) -> Self {
-                self / divisor as Self
+            #[inline(never)]
+            fn divide(block: [Self; BLOCK], divisor: f64) -> [Self; BLOCK] {
+                map(block, |value| value / divisor as Self)
             }
         }
     )+};

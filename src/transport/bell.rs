@@ -54,7 +54,21 @@ impl Bell {
     }
 
     pub fn doorbell(&self) -> Doorbell<'_> {
-        Doorbell(self.segment.doorbell(self.index))
+        Doorbell(&self.segment.status(self.index).doorbell)
+    }
+
+    /// Tells the neighbours on which processor this member's caller runs.
+    pub fn show_processor(&self, cpu: usize) {
+        let shown = &self.segment.status(self.index).processor;
+        // They read this cache line all the time, so it is written only for a change.
+        if shown.load(Relaxed) != cpu as u32 + 1 {
+            shown.store(cpu as u32 + 1, Relaxed);
+        }
+    }
+
+    pub fn has_neighbour_on(&self, cpu: usize) -> bool {
+        let mut neighbours = (0..self.segment.members()).filter(|&index| index != self.index);
+        neighbours.any(|index| self.segment.status(index).processor.load(Relaxed) == cpu as u32 + 1)
     }
 
     /// Wakes the member if it sleeps, after news for it has been published.

@@ -1,6 +1,6 @@
 //! The memory that the members of one host share, and what lies where in it.
 //!
-//! It holds a doorbell for each member, a control queue each way between the leader (index 0) and
+//! It holds a [`Status`] for each member, a control queue each way between the leader (index 0) and
 //! each other member, and a data queue for each ordered pair.
 #![allow(unsafe_code)]
 
@@ -46,6 +46,14 @@ impl Geometry {
     }
 }
 
+/// What a member shows its neighbours.
+#[repr(C)]
+pub(super) struct Status {
+    pub doorbell: AtomicU32,
+    /// One more than the processor on which its caller last waited, or 0.
+    pub processor: AtomicU32,
+}
+
 pub(crate) struct Segment {
     mapping: Mapping,
     members: usize,
@@ -88,10 +96,14 @@ impl Segment {
         members * (LINE + 2 * CONTROL.bytes())
     }
 
-    pub(super) fn doorbell(&self, member: usize) -> &AtomicU32 {
+    pub(super) fn members(&self) -> usize {
+        self.members
+    }
+
+    pub(super) fn status(&self, member: usize) -> &Status {
         assert!(member < self.members);
-        // SAFETY: the word is aligned, lives as long as the mapping, and is only used atomically.
-        unsafe { self.mapping.at(member * LINE, size_of::<u32>()).cast().as_ref() }
+        // SAFETY: it is aligned, lives as long as the mapping, and consists of atomics.
+        unsafe { self.mapping.at(member * LINE, size_of::<Status>()).cast().as_ref() }
     }
 
     /// One of `me` and `peer` is the leader.

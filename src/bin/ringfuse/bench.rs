@@ -16,6 +16,8 @@ const SAMPLES: usize = 9;
 /// A single tensor below this size is reduced `SHORT_CALLS` times in each sample.
 const SHORT_BYTES: u64 = 16 << 20;
 const SHORT_CALLS: u32 = 20;
+/// Values repeat after a prime number of elements, so that a misplaced chunk shows.
+const PERIOD: usize = 251;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -143,17 +145,16 @@ fn step(
 }
 
 fn fill(tensors: &mut [Vec<f32>], rank: usize) {
-    for tensor in tensors {
-        for (index, value) in tensor.iter_mut().enumerate() {
-            *value = (index % 251 + rank + 1) as f32;
-        }
+    let pattern: Vec<f32> = (0..PERIOD).map(|index| (index + rank + 1) as f32).collect();
+    for part in tensors.iter_mut().flat_map(|tensor| tensor.chunks_mut(PERIOD)) {
+        part.copy_from_slice(&pattern[..part.len()]);
     }
 }
 
 fn check(tensors: &[Vec<f32>], size: usize) -> Result<(), String> {
     for (number, tensor) in tensors.iter().enumerate() {
         for (index, &value) in tensor.iter().enumerate() {
-            let expected = (size * (index % 251) + size * (size + 1) / 2) as f32;
+            let expected = (size * (index % PERIOD) + size * (size + 1) / 2) as f32;
             // Beyond 2^24, which takes thousands of ranks, f32 sums are rounded.
             let tolerance = if expected > 16_777_216.0 { expected * 1e-4 } else { 0.0 };
             if value.is_nan() || (value - expected).abs() > tolerance {
