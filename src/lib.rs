@@ -76,3 +76,7 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::op::{Compression, Divisor, ReduceOp, ReduceOptions};
 pub use self::pending::Pending;
 pub use self::start::{init, launch};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -77,7 +77,8 @@ impl Communicator {
     ///
     /// The order of `ranks` does not matter: the lowest becomes rank 0 of the set. Sets may overlap,
     /// and ranks may submit to them in different orders. Messages name ranks by their number in the
-    /// whole job.
+    /// whole job. The list is what matches this call with the others', so a list that is refused
+    /// fails on this rank alone.
     ///
     /// ```
     /// use ringfuse::ReduceOp;

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::clock::Clock;
 use super::control::{ControlLink, Incoming};
@@ -134,7 +134,10 @@ impl Core {
             match event {
                 Event::Decided(decision) => self.executor.enqueue(decision),
                 Event::Warning(text) => warn(&text),
-                Event::Failed(cause) => return Err(self.fail(inbox, &cause)),
+                Event::Failed(cause) => {
+                    self.linger();
+                    return Err(self.fail(inbox, &cause));
+                }
                 Event::Finished => return Err(Ended),
             }
         }
@@ -187,6 +190,15 @@ impl Core {
             self.control[transmit.link].enqueue(transmit.message, transmit.urgent);
         }
         self.control.iter_mut().fold(false, |moved, link| moved | link.flush())
+    }
+
+    /// Gives the cause of a failure a moment to get out from behind earlier messages.
+    fn linger(&mut self) {
+        let deadline = Instant::now() + GRACE;
+        while !self.control.iter().all(ControlLink::is_flushed) && Instant::now() < deadline {
+            self.poll_sockets(Duration::from_millis(1));
+            self.transmit();
+        }
     }
 
     fn fail(&mut self, inbox: &Inbox, cause: &Error) -> Ended {

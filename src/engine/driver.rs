@@ -125,13 +125,14 @@ impl Driver {
         self.caller.take_place(&self.bell);
         let mut drive = || {
             let mut last_moved = None;
-            while !is_over() {
+            // One turn even if the time is up, or polling would only keep others from the seat.
+            let mut is_first = true;
+            while std::mem::take(&mut is_first) || !is_over() {
                 if core.turn(&self.inbox)? {
                     last_moved = None;
                 } else if !self.caller.pause(core.now() - *last_moved.get_or_insert(core.now())) {
                     muted = muted || self.watch.mute(true).is_ok();
-                    self.bell.doorbell().arm(Rest::Waiting);
-                    if !core.turn(&self.inbox)? {
+                    if self.may_sleep(core, Rest::Waiting)? {
                         let left = deadline.map_or(Duration::MAX, |deadline| {
                             deadline.saturating_duration_since(Instant::now())
                         });
@@ -150,6 +151,13 @@ impl Driver {
         result
     }
 
+    /// Arms the doorbell and looks for news once more. That look may swallow the wake-up of a ring
+    /// which brought nothing of use yet, so the doorbell must still be armed afterwards.
+    fn may_sleep(&self, core: &mut Core, rest: Rest) -> Result<bool, Ended> {
+        self.bell.doorbell().arm(rest);
+        Ok(!core.turn(&self.inbox)? && self.bell.doorbell().is_armed(rest))
+    }
+
     /// Leaves the engine at rest, or else to the background thread.
     fn vacate(&self, core: &mut Core) -> Result<(), Ended> {
         let doorbell = self.bell.doorbell();
@@ -163,8 +171,7 @@ impl Driver {
             if core.is_moving_data() {
                 break;
             }
-            doorbell.arm(core.rest());
-            if !core.turn(&self.inbox)? {
+            if self.may_sleep(core, core.rest())? {
                 return Ok(());
             }
         }
@@ -210,8 +217,7 @@ impl Driver {
             } else if core.rest() == Rest::Idle
                 || !self.background.pause(core.now() - *last_moved.get_or_insert(core.now()))
             {
-                doorbell.arm(core.rest());
-                if !core.turn(&self.inbox)? {
+                if self.may_sleep(core, core.rest())? {
                     break;
                 }
                 doorbell.disarm();

@@ -89,10 +89,7 @@ impl Executor {
         let open =
             self.open.drain().flat_map(|(_, (first, later))| std::iter::once(first).chain(later));
         for operation in self.running.drain(..).chain(open) {
-            // One waker or destructor that panics must not leave the other callers waiting.
-            let finish =
-                std::panic::AssertUnwindSafe(|| inbox.finish(operation, Err(cause.clone())));
-            let _ = std::panic::catch_unwind(finish);
+            inbox.finish(operation, Err(cause.clone()));
         }
     }
 

@@ -1,5 +1,7 @@
 //! What callers hand to the engine. The driver polls it without taking a lock.
 
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,7 +12,15 @@ use super::{Operation, Reply, Scope};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Name, Request, SetId};
 
-#[expect(clippy::large_enum_variant, reason = "nearly every command is the large one")]
+thread_local! {
+    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether an engine is running the program's code on this thread, and so cannot be waited for.
+pub(super) fn is_in_callback() -> bool {
+    IN_CALLBACK.get()
+}
+
 pub(super) enum Command {
     Submit(Request, Operation),
     Leave(SetId),
@@ -79,7 +89,11 @@ impl Inbox {
         {
             self.blamed_peer.store(true, Relaxed);
         }
-        operation.finish(result);
+        // This runs a waker or a destructor of the program's. If that panics, the result has been
+        // stored all the same, and other callers must not be left waiting.
+        let outer = IN_CALLBACK.replace(true);
+        let _ = catch_unwind(AssertUnwindSafe(|| operation.finish(result)));
+        IN_CALLBACK.set(outer);
     }
 
     /// Whether an operation of this rank has failed because another rank had gone.

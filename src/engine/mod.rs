@@ -84,6 +84,10 @@ impl Engine {
     /// it. Fails if the job has.
     pub fn close(&self) -> Result<()> {
         self.driver.leave(&self.world);
+        if inbox::is_in_callback() {
+            // A waker has dropped the task that owned the communicator. The engine ends by itself.
+            return Ok(());
+        }
         // A second caller waits on the lock for as long as the first one waits for the thread.
         let mut thread = self.thread.lock();
         if let Some(thread) = thread.take() {

@@ -177,7 +177,7 @@ impl Coordinator {
             }
             Name::Tensor(_) => {
                 let bytes = validate::size(descriptor, &extents)?;
-                set.latest.clone_from(&turn.arrived);
+                set.note_contributors(&turn.arrived);
                 let item = Item { descriptor: descriptor.clone(), extents };
                 self.decisions.fuse(&set.ranks, std::mem::take(&mut turn.arrived), item, bytes);
                 Ok(None)

@@ -18,7 +18,9 @@ pub(super) struct ProcessSet {
     joins: Vec<Join>,
     joined: RankSet,
     /// The contributors to the latest operation on tensors. They hold the newest weights.
-    pub latest: RankSet,
+    latest: RankSet,
+    /// Whether that operation came before the last join ended.
+    latest_is_old: bool,
     turns: HashMap<Name, Turns>,
 }
 
@@ -51,7 +53,8 @@ impl ProcessSet {
 
     fn new(lineage: Vec<SetId>, ranks: RankSet) -> Self {
         let (left, joined, latest) = Default::default();
-        Self { ranks, lineage, left, joins: Vec::new(), joined, latest, turns: HashMap::default() }
+        let (joins, turns) = Default::default();
+        Self { ranks, lineage, left, joins, joined, latest, latest_is_old: true, turns }
     }
 
     /// A rank may have joined or left this set since it asked for the new one.
@@ -135,6 +138,16 @@ impl ProcessSet {
         })
     }
 
+    /// Operations that are in flight together close in no particular order, so of those in one
+    /// epoch, the one that more ranks missed counts as the later.
+    pub fn note_contributors(&mut self, contributors: &RankSet) {
+        if std::mem::take(&mut self.latest_is_old) || !self.latest.intersects(contributors) {
+            self.latest.clone_from(contributors);
+        } else if self.latest != *contributors {
+            self.latest = self.latest.intersection(contributors);
+        }
+    }
+
     /// Ignored for a rank that is not in this set, or has left it.
     pub fn join(&mut self, join: Join) {
         if self.ranks.contains(join.rank) && !self.left.contains(join.rank) {
@@ -145,6 +158,7 @@ impl ProcessSet {
 
     /// Forgets the joins that were made on the set `on`.
     pub fn unjoin(&mut self, on: SetId) {
+        self.latest_is_old = true;
         self.joins.retain(|join| join.on != on);
         self.joined = self.joins.iter().map(|join| join.rank).collect();
     }

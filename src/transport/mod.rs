@@ -24,6 +24,7 @@ pub(crate) use socket::{Listener, Socket};
 pub(crate) use step::{Progress, Step, drive};
 
 /// A reliable, ordered stream of bytes in each direction.
+#[expect(clippy::large_enum_variant, reason = "a box would cost every poll a dereference")]
 pub(crate) enum Link {
     Shm(ShmLink),
     Socket(Socket),

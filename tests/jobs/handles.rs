@@ -179,3 +179,40 @@ fn foreign_memory_lives_until_its_operation_has_ended() {
         Ok(())
     });
 }
+
+#[test]
+fn polling_with_no_timeout_moves_the_data() {
+    on_each_transport(2, |comm| {
+        let mut pending = comm.allreduce_async("x", vec![1_u32; 40 * LEN], ReduceOp::Sum);
+        loop {
+            match pending.wait_timeout(Duration::ZERO) {
+                Ok(sums) => break assert!(sums?.iter().all(|&sum| sum == 2)),
+                Err(still_pending) => pending = still_pending,
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_waker_that_panics_harms_no_other_operation() {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            resume_unwind(Box::new(()));
+        }
+    }
+    job(Config::new(), 2, |comm| {
+        let waker = Waker::from(Arc::new(Panics));
+        if comm.rank() == 1 {
+            comm.barrier()?;
+        }
+        let mut pending = comm.allreduce_async("x", vec![1], ReduceOp::Sum);
+        if comm.rank() == 0 {
+            assert!(pin!(&mut pending).poll(&mut Context::from_waker(&waker)).is_pending());
+            comm.barrier()?;
+        }
+        assert_eq!(pending.wait()?, [2]);
+        comm.barrier()
+    });
+}

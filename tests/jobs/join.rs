@@ -163,3 +163,21 @@ fn submitting_while_joined_is_a_local_error() {
         Ok(())
     });
 }
+
+#[test]
+fn the_last_rank_has_missed_none_of_the_operations_in_flight() {
+    job(Config::new(), 3, |comm| {
+        let side = comm.process_set(0..3)?;
+        let set = comm.process_set(0..3)?;
+        let names = [&["a", "b", "c", "d"][..], &["d"], &[]][comm.rank()];
+        let submit = |name: &&str| set.allreduce_async(name, vec![1], ReduceOp::Sum);
+        let _pending: Vec<_> = names.iter().map(submit).collect();
+        let mut joined = None;
+        for turn in 0..3 {
+            joined = joined.or_else(|| (turn == comm.rank()).then(|| set.join_async()));
+            side.barrier()?;
+        }
+        assert_eq!(joined.unwrap().wait()?.last_rank(), 0);
+        Ok(())
+    });
+}
