@@ -40,6 +40,8 @@ pub enum ErrorKind {
     Stalled,
     /// The operating system refused a resource, or ringfuse met a bug of its own. The job is over.
     System,
+    /// CUDA or NCCL is missing or has failed. The job is over.
+    Device,
 }
 
 impl Error {

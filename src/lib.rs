@@ -34,6 +34,7 @@
 //! # Features
 //!
 //! - `cli` (default): the `ringfuse` command. A library needs none of it.
+//! - `cuda`: the `cuda` module, for tensors on NVIDIA GPUs. It builds with no CUDA installed.
 //! - `mpi`: under mpirun or srun, MPI starts the job on any number of hosts with no settings.
 
 // Each module imports only from those above it.
@@ -43,6 +44,9 @@ mod element;
 mod linux;
 mod op;
 mod warning;
+
+#[cfg_attr(not(feature = "cuda"), path = "device/absent.rs")]
+mod device;
 
 mod buffer;
 mod config;
@@ -65,6 +69,9 @@ mod pending;
 mod communicator;
 
 mod start;
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
 
 pub use half::{bf16, f16};
 

@@ -101,6 +101,15 @@ impl ReduceOptions {
     pub const fn divisor(self, divisor: Divisor) -> Self {
         Self { divisor, ..self }
     }
+
+    /// What the sum of `contributors` ranks of a set of `size` is divided by.
+    pub(crate) fn divisor_for(&self, contributors: usize, size: usize) -> usize {
+        match (self.op, self.divisor) {
+            (ReduceOp::Average, Divisor::Size) => size,
+            (ReduceOp::Average, Divisor::Active) => contributors,
+            _ => 1,
+        }
+    }
 }
 
 impl From<ReduceOp> for ReduceOptions {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::engine::{Completion, Driver, Reply};
+use crate::engine::{Completion, Driver, Launch, Reply};
 use crate::error::{Error, Result};
 use crate::names::Hold;
 
@@ -36,19 +36,46 @@ use crate::names::Hold;
 pub struct Pending<T, B = T> {
     completion: Arc<Completion<Mutex<Option<B>>>>,
     driver: Arc<Driver>,
-    hold: Option<Hold>,
-    /// `None` once the result has been taken.
-    finish: Option<Box<dyn FnOnce(Reply, B) -> T + Send + Sync>>,
+    submitted: Submitted,
+    /// `None` once the result has been taken. It is told whether a device is still at work.
+    finish: Option<Finish<T, B>>,
+}
+
+type Finish<T, B> = Box<dyn FnOnce(Reply, B, bool) -> T + Send + Sync>;
+
+/// What a caller keeps of an operation until it has the result.
+#[derive(Default)]
+pub(crate) struct Submitted {
+    pub hold: Option<Hold>,
+    pub launch: Option<Launch>,
+}
+
+impl Submitted {
+    pub fn end(self, result: Result<Reply>) -> Result<Reply> {
+        drop(self.hold);
+        if let (Err(_), Some(launch)) = (&result, self.launch) {
+            launch.payload.order_after_failure();
+        }
+        result
+    }
 }
 
 impl<T, B> Pending<T, B> {
+    /// `touch` has the buffers note a use on their streams, for cudarc's own ordering of streams.
     pub(crate) fn new(
         completion: Arc<Completion<Mutex<Option<B>>>>,
         driver: Arc<Driver>,
-        hold: Option<Hold>,
+        submitted: Submitted,
+        touch: impl FnOnce(&mut B) + Send + Sync + 'static,
         finish: impl FnOnce(Reply, B) -> T + Send + Sync + 'static,
     ) -> Self {
-        Self { completion, driver, hold, finish: Some(Box::new(finish)) }
+        let finish = |reply, mut buffer: B, is_in_flight| {
+            if is_in_flight {
+                touch(&mut buffer);
+            }
+            finish(reply, buffer)
+        };
+        Self { completion, driver, submitted, finish: Some(Box::new(finish)) }
     }
 
     /// Whether waiting would return at once.
@@ -67,7 +94,7 @@ impl<T, B> Pending<T, B> {
     /// the job, an allreduce or a broadcast may have overwritten any part of it.
     pub fn wait_or_recover(mut self) -> Result<T, (Error, B)> {
         self.driver.wait(&self.completion, None);
-        self.conclude(self.completion.take().expect("a handle gives its result once"))
+        self.conclude(self.completion.take().expect("a handle gives its result once"), false)
     }
 
     /// Blocks for at most `timeout`. If that runs out, returns the handle, still pending.
@@ -90,16 +117,34 @@ impl<T, B> Pending<T, B> {
         if self.is_done() { Ok(self.wait()) } else { Err(self) }
     }
 
-    /// Only for an operation that is done: before that, the engine may be using the buffer.
-    fn conclude(&mut self, result: Result<Reply>) -> Result<T, (Error, B)> {
-        self.hold = None;
+    /// Ends the handle as soon as the operation is on a device's stream.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn wait_for_launch(mut self) -> Result<T> {
+        if let Some(launch) = &self.submitted.launch {
+            self.driver.wait(launch, None);
+            if self.driver.failure().is_none()
+                && let Some(outputs) = launch.payload.order_after_launch()
+            {
+                return self
+                    .conclude(Ok(Reply::Outputs(outputs)), true)
+                    .map_err(|(error, _)| error);
+            }
+        }
+        self.wait()
+    }
+
+    /// Only for an operation that is done, or for which the buffer's streams wait: before that, the
+    /// engine may be using the buffer.
+    fn conclude(&mut self, result: Result<Reply>, is_in_flight: bool) -> Result<T, (Error, B)> {
+        let _context = self.submitted.launch.as_ref().map(|launch| launch.payload.keep_context());
+        let result = std::mem::take(&mut self.submitted).end(result);
         let (finish, buffer) = self
             .finish
             .take()
             .zip(self.completion.payload.lock().take())
             .expect("there is one result");
         match result {
-            Ok(reply) => Ok(finish(reply, buffer)),
+            Ok(reply) => Ok(finish(reply, buffer, is_in_flight)),
             Err(error) => Err((error, buffer)),
         }
     }
@@ -111,7 +156,7 @@ impl<T, B> Future for Pending<T, B> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         assert!(self.finish.is_some(), "a handle gives its result once");
         match self.completion.take_or_register(context.waker()) {
-            Some(result) => Poll::Ready(self.conclude(result).map_err(|(error, _)| error)),
+            Some(result) => Poll::Ready(self.conclude(result, false).map_err(|(error, _)| error)),
             None => Poll::Pending,
         }
     }

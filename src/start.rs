@@ -57,12 +57,9 @@ pub fn launch<T: Send, E: From<Error> + Send>(
 impl Config {
     /// [`init`] with these settings.
     pub fn init(&self) -> Result<Communicator> {
-        let (settings, meeting) = self.prepare()?;
-        let meeting = match meeting {
-            Some(meeting) => meeting,
-            None => Meeting::of_threads(1, &Arc::default())?.remove(0),
-        };
-        Engine::start(meeting, &settings).map(Communicator::of_job)
+        let (settings, meeting) = self.meet()?;
+        let engine = Engine::start(meeting, &settings, Vec::new())?;
+        Ok(Communicator::of_job(engine.clone(), engine.ranks.start))
     }
 
     /// [`launch`] with these settings.
@@ -73,13 +70,14 @@ impl Config {
     ) -> Result<Vec<T>, E> {
         let (settings, meeting) = self.prepare()?;
         if let Some(meeting) = meeting {
-            return collect(vec![run_rank(Engine::start(meeting, &settings)?, &body)]);
+            return collect(vec![run_rank(Engine::start(meeting, &settings, Vec::new())?, &body)]);
         }
         let called_off = Arc::new(OnceLock::new());
         let meetings = Meeting::of_threads(ranks, &called_off)?;
         let call_off = |cause: Error| called_off.get_or_init(|| cause).clone();
-        let rank =
-            |meeting| Ok(run_rank(Engine::start(meeting, &settings).map_err(call_off)?, &body));
+        let rank = |meeting| {
+            Ok(run_rank(Engine::start(meeting, &settings, Vec::new()).map_err(call_off)?, &body))
+        };
         let outcomes: Result<Vec<_>> = std::thread::scope(|scope| {
             let spawn = |meeting: Meeting| {
                 let thread = std::thread::Builder::new()
@@ -97,6 +95,14 @@ impl Config {
                 .collect()
         });
         collect(outcomes?)
+    }
+
+    /// The launcher's meeting, or else one of this process alone.
+    pub(crate) fn meet(&self) -> Result<(Settings, Meeting)> {
+        match self.prepare()? {
+            (settings, Some(meeting)) => Ok((settings, meeting)),
+            (settings, None) => Ok((settings, Meeting::of_threads(1, &Arc::default())?.remove(0))),
+        }
     }
 
     fn prepare(&self) -> Result<(Settings, Option<Meeting>)> {
@@ -121,7 +127,8 @@ fn run_rank<T, E: From<Error>>(
     body: &impl Fn(Communicator) -> Result<T, E>,
 ) -> Outcome<T, E> {
     // This function keeps the engine, so that the body's communicator is dropped without waiting.
-    let result = catch_unwind(AssertUnwindSafe(|| body(Communicator::of_job(engine.clone()))));
+    let comm = Communicator::of_job(engine.clone(), engine.ranks.start);
+    let result = catch_unwind(AssertUnwindSafe(|| body(comm)));
     let mut outcome =
         Outcome { result, is_secondary: engine.driver.has_blamed_peer(), at: Instant::now() };
     match outcome.result {

@@ -8,12 +8,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::roster::Roster;
-use super::{Operands, Output};
+use super::{Operands, Output, result_shapes};
 use crate::buffer::{Region, Shape, Storage};
 use crate::collective::{self, Block, Data, Team, Tensor, row_share};
-use crate::element::DType;
 use crate::error::{Result, error};
-use crate::protocol::{Batch, Item, Kind, Layout, Rank, Signature};
+use crate::protocol::{Batch, Item, Kind, Layout, Rank};
 use crate::reduce::Reduction;
 use crate::transport::Mesh;
 
@@ -37,14 +36,14 @@ impl Host {
         let Self { mesh, roster, scratch, .. } = self;
         let team = Team {
             mesh,
-            members: &roster.members,
+            ranks: &roster.ranks,
             me: roster.me,
             on_one_host: roster.on_one_host,
             scratch,
         };
         let call = Call { batch, roster, rank: self.rank };
         // The rarer kinds are boxed, which keeps the future of an allreduce small.
-        match *signature(&batch.items[0]).0 {
+        match *batch.items[0].signature().0 {
             Kind::Allreduce(_) => call.allreduce(team, operands).await,
             Kind::Reducescatter(_) => Box::pin(call.reducescatter(team, operands)).await,
             Kind::Allgather => Box::pin(call.allgather(team, operands)).await,
@@ -90,15 +89,8 @@ impl Call<'_> {
         let (place, size) = (self.roster.places[self.roster.me], self.batch.set.len());
         let mut tensors = Vec::new();
         for (item, Operands { buffers, outputs }) in self.batch.items.iter().zip(operands) {
-            let (reduction, (_, _, shapes)) = (self.reduction(item), signature(item));
-            for shape in shapes {
-                outputs.push(self.allocate(
-                    item,
-                    row_share(shape[0], place, size).len(),
-                    &shape[1..],
-                    Vec::new(),
-                )?);
-            }
+            let (reduction, (_, _, shapes)) = (self.reduction(item), item.signature());
+            *outputs = self.allocate(item)?;
             for ((buffer, output), shape) in buffers.iter().zip(outputs).zip(shapes) {
                 let first =
                     row_share(shape[0], place, size).start * shape[1..].iter().product::<usize>();
@@ -118,14 +110,7 @@ impl Call<'_> {
         let mut own = Vec::new();
         let mut blocks = self.per_participant();
         for (item, Operands { buffers, outputs }) in self.batch.items.iter().zip(operands) {
-            let (_, _, shapes) = signature(item);
-            for (index, row) in shapes.iter().enumerate() {
-                outputs.push(self.gathering(
-                    item,
-                    row,
-                    item.extents.iter().skip(index).step_by(shapes.len()),
-                )?);
-            }
+            *outputs = self.allocate(item)?;
             own.extend(buffers.iter().map(Region::bytes));
             outputs.iter_mut().for_each(|output| self.deal(item, output, &mut blocks));
         }
@@ -133,10 +118,10 @@ impl Call<'_> {
     }
 
     async fn alltoall(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {
-        let (place, size) = (self.roster.places[self.roster.me], self.batch.set.len());
+        let size = self.batch.set.len();
         let (mut outgoing, mut incoming) = (self.per_participant(), self.per_participant());
         for (item, Operands { buffers, outputs }) in self.batch.items.iter().zip(operands) {
-            let row = &signature(item).2[0];
+            let row = &item.signature().2[0];
             let splits =
                 &item.extents[self.batch.contributors.position(self.rank) * size..][..size];
             let mut rest = buffers[0].bytes();
@@ -145,38 +130,20 @@ impl Call<'_> {
                 outgoing[participant]
                     .push(rest.split_off(..bytes).expect("the splits add up to the rows"));
             }
-            outputs.push(self.gathering(
-                item,
-                row,
-                item.extents.iter().skip(place).step_by(size),
-            )?);
+            *outputs = self.allocate(item)?;
             self.deal(item, &mut outputs[0], &mut incoming);
         }
         collective::alltoall(team, &outgoing, &mut incoming).await
     }
 
     fn reduction(self, item: &Item) -> Reduction {
-        let (kind, dtype, _) = signature(item);
+        let (kind, dtype, _) = item.signature();
         let options = kind.options().expect("a batch has one kind");
-        Reduction::new(dtype, options, self.roster.members.len(), self.batch.set.len())
+        Reduction::new(dtype, options, self.roster.ranks.len(), self.batch.set.len())
     }
 
     fn per_participant<T>(self) -> Vec<Vec<T>> {
-        self.roster.members.iter().map(|_| Vec::new()).collect()
-    }
-
-    /// Room for the rows of all contributors, whose counts are given in rank order.
-    fn gathering<'a>(
-        self,
-        item: &Item,
-        row: &[usize],
-        rows: impl Iterator<Item = &'a usize>,
-    ) -> Result<Output> {
-        let mut counts = vec![0; self.batch.set.len()];
-        for (&participant, &rows) in self.roster.by_rank.iter().zip(rows) {
-            counts[self.roster.places[participant]] = rows;
-        }
-        self.allocate(item, counts.iter().sum(), row, counts)
+        self.roster.ranks.iter().map(|_| Vec::new()).collect()
     }
 
     /// Adds each participant's rows of `output` to its block.
@@ -190,34 +157,23 @@ impl Call<'_> {
         }
     }
 
-    fn allocate(
-        self,
-        item: &Item,
-        rows: usize,
-        row: &[usize],
-        counts: Vec<usize>,
-    ) -> Result<Output> {
-        let shape: Shape = std::iter::once(rows).chain(row.iter().copied()).collect();
-        let storage =
-            Storage::zeroed(signature(item).1, shape.iter().product()).ok_or_else(|| {
-                error!(
-                    System,
-                    "{}: rank {} has no memory for a result of shape {shape:?}",
-                    item.descriptor,
-                    self.rank
-                )
-            })?;
-        Ok(Output { storage, shape, counts })
-    }
-}
-
-fn signature(item: &Item) -> (&Kind, DType, &[Shape]) {
-    match &item.descriptor.signature {
-        Signature::Tensors { kind, dtype, shapes } => (kind, *dtype, shapes),
-        _ => unreachable!("only tensors are batched"),
+    fn allocate(self, item: &Item) -> Result<Vec<Output>> {
+        let output = |(shape, counts): (Shape, _)| {
+            let storage =
+                Storage::zeroed(item.signature().1, shape.iter().product()).ok_or_else(|| {
+                    error!(
+                        System,
+                        "{}: rank {} has no memory for a result of shape {shape:?}",
+                        item.descriptor,
+                        self.rank
+                    )
+                })?;
+            Ok(Output { storage, shape, counts })
+        };
+        result_shapes(self.batch, item, self.rank).map(output).collect()
     }
 }
 
 fn row_bytes(item: &Item, row: &[usize]) -> usize {
-    signature(item).1.size() * row.iter().product::<usize>()
+    item.signature().1.size() * row.iter().product::<usize>()
 }

@@ -1,13 +1,13 @@
 //! The contributors to a batch, in the order in which algorithms number them.
 
-use crate::protocol::{Batch, Layout, MemberId, Rank, RankSet};
+use crate::protocol::{Batch, Layout, Rank, RankSet};
 
 #[derive(Default)]
 pub(super) struct Roster {
     set: RankSet,
     contributors: RankSet,
     /// By host, and within a host by rank.
-    pub members: Vec<MemberId>,
+    pub ranks: Vec<Rank>,
     /// Each participant's rank within the process set.
     pub places: Vec<usize>,
     /// The participants in rank order.
@@ -29,13 +29,13 @@ impl Roster {
         *self = Self {
             set: batch.set.clone(),
             contributors: batch.contributors.clone(),
-            members: ranks.iter().map(|&rank| layout.member_of(rank)).collect(),
             places: ranks.iter().map(|&rank| batch.set.position(rank)).collect(),
             me: by_rank[batch.contributors.position(rank)],
             by_rank,
             on_one_host: ranks
                 .iter()
                 .all(|&other| layout.leader_of(other) == layout.leader_of(rank)),
+            ranks,
         };
     }
 }

@@ -11,7 +11,7 @@ use super::host::{Neighbourhood, Presence, Token, can_share_memory, find_host};
 use super::network::Route;
 use super::rendezvous::Rendezvous;
 use super::wait::{Deadline, block_on, unless};
-use super::{Meeting, Venue};
+use super::{Meeting, Venue, check_rank};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result, error};
 use crate::linux::{Poller, cpus};
@@ -30,7 +30,8 @@ pub(crate) struct Wiring {
     pub bell: Bell,
     /// To the parent and the children, in no order.
     pub control: Vec<(MemberId, Link)>,
-    pub mesh: Mesh,
+    /// One for each of this member's ranks.
+    pub meshes: Vec<Mesh>,
     /// Whether any link of the job is a TCP connection.
     pub spans_hosts: bool,
     /// Whole cores for each rank on this machine: 0 if ranks outnumber cores.
@@ -41,6 +42,7 @@ pub(crate) struct Wiring {
 struct Hello {
     hostname: String,
     pid: u32,
+    ranks: usize,
     cpus: Vec<u16>,
     token: Token,
     /// Why this rank cannot share memory, if it cannot.
@@ -48,8 +50,9 @@ struct Hello {
     settings: Vec<(String, String)>,
 }
 
-/// Blocks until all ranks are connected, or fails within about the start timeout.
-pub(crate) fn connect(meeting: Meeting, settings: &Settings) -> Result<Wiring> {
+/// Blocks until all members are connected, or fails within about the start timeout. This one
+/// serves `ranks` ranks. Until those are numbered, a member's own number is called its rank.
+pub(crate) fn connect(meeting: Meeting, ranks: usize, settings: &Settings) -> Result<Wiring> {
     let me = meeting.rank;
     let poller = Arc::new(Poller::new().map_err(failed(me))?);
     let mut rendezvous = Rendezvous::new(&meeting);
@@ -59,8 +62,15 @@ pub(crate) fn connect(meeting: Meeting, settings: &Settings) -> Result<Wiring> {
     };
     let start = async {
         let route = rendezvous.open(meeting.venue, &poller, settings.start_timeout).await?;
-        let assembly =
-            Assembly { me, settings, poller: &poller, rendezvous: &rendezvous, route, secret };
+        let assembly = Assembly {
+            me,
+            ranks,
+            settings,
+            poller: &poller,
+            rendezvous: &rendezvous,
+            route,
+            secret,
+        };
         let wiring = Deadline::after(settings.start_timeout).bound(assembly.run()).await;
         wiring.unwrap_or_else(|| Err(error!(Startup, "all ranks started, but rank {me} was not connected to them within RINGFUSE_START_TIMEOUT")))
     };
@@ -75,6 +85,7 @@ pub(crate) fn connect(meeting: Meeting, settings: &Settings) -> Result<Wiring> {
 
 struct Assembly<'a> {
     me: MemberId,
+    ranks: usize,
     settings: &'a Settings,
     poller: &'a Arc<Poller>,
     rendezvous: &'a Rendezvous,
@@ -89,6 +100,8 @@ impl Assembly<'_> {
         let presence = Presence::new(poller).map_err(failed(me))?;
         let hellos = rendezvous.allgather(self.hello(presence.token)).await?;
         check_agreement(&hellos)?;
+        let size = hellos.iter().map(|hello| hello.ranks).sum();
+        check_rank(0, size)?;
 
         let sharing = self.sharing(&hellos)?;
         let tokens: Vec<Token> = hellos.iter().map(|hello| hello.token).collect();
@@ -99,16 +112,19 @@ impl Assembly<'_> {
         };
         let may_need_tcp =
             hellos.len() > 1 && (self.secret.is_some() || sharing.len() < hellos.len());
-        let (listener, endpoint) =
-            may_need_tcp.then(|| route.listen(0, poller)).transpose().map_err(failed(me))?.unzip();
-        let places = rendezvous.allgather((host, endpoint)).await?;
+        let listen =
+            (0..if may_need_tcp { self.ranks } else { 0 }).map(|_| route.listen(0, poller));
+        let (listeners, endpoints): (Vec<_>, Vec<_>) =
+            listen.collect::<io::Result<_>>().map_err(failed(me))?;
+        let places = rendezvous.allgather((host, endpoints)).await?;
 
-        let mut leaders = BTreeMap::new();
-        let members = hellos.iter().zip(&places).enumerate().map(|(rank, (hello, &(host, _)))| {
-            let leader =
-                if sharing.contains(rank) { *leaders.entry(host).or_insert(rank) } else { rank };
+        let (mut leaders, mut next) = (BTreeMap::new(), 0);
+        let members = hellos.iter().zip(&places).enumerate().map(|(id, (hello, &(host, _)))| {
+            let leader = if sharing.contains(id) { *leaders.entry(host).or_insert(id) } else { id };
+            let first = next;
+            next += hello.ranks;
             Member {
-                ranks: rank..rank + 1,
+                ranks: first..next,
                 host,
                 leader,
                 hostname: hello.hostname.clone(),
@@ -128,28 +144,32 @@ impl Assembly<'_> {
         // Rank 0's token is new for each job and each generation of it, and binds the key to them.
         let credential =
             Credential::new(self.secret.as_deref().unwrap_or_default()).within(&hellos[0].token.0);
-        let mut tcp = listener.filter(|_| !elsewhere.is_empty()).map(|listener| TcpPeers {
-            acceptor: Acceptor::new(listener, credential.clone(), me, layout.size()),
-            addresses: places
-                .iter()
-                .filter_map(|&(_, endpoint)| Some(route.resolve(endpoint?)))
-                .collect(),
-            credential,
+        let own = layout.members()[me].ranks.clone();
+        let endpoints = places.iter().flat_map(|(_, endpoints)| endpoints);
+        let addresses: Vec<_> = endpoints.map(|&endpoint| route.resolve(endpoint)).collect();
+        let peers = |(rank, listener)| TcpPeers {
+            acceptor: Acceptor::new(listener, credential.clone(), rank, size),
+            addresses: addresses.clone(),
+            credential: credential.clone(),
             poller: poller.clone(),
-        });
+        };
+        let mut tcp: Vec<_> =
+            own.clone().zip(listeners).filter(|_| !elsewhere.is_empty()).map(peers).collect();
 
         let links = async {
             let mut neighbourhood =
                 presence.share_memory(&layout, me, &tokens, poller).await.map_err(failed(me))?;
-            if let Some(tcp) = tcp.as_mut().filter(|_| layout.leader_of(me) == me) {
+            if let Some(tcp) = tcp.first_mut().filter(|_| layout.members()[me].leader == me) {
                 link_hosts(&layout, me, tcp, &mut neighbourhood.control).await?;
             }
             Ok(neighbourhood)
         };
         let Neighbourhood { chime, bell, control, data } = rendezvous.watch(links).await?;
         rendezvous.allgather(()).await?;
-        let (spans_hosts, cores_per_rank) = (tcp.is_some(), cores_per_rank(&hellos, me));
-        let mesh = Mesh::new(layout.clone(), me, data, tcp);
+        let (spans_hosts, cores_per_rank) = (!elsewhere.is_empty(), cores_per_rank(&hellos, me));
+        let mut tcp = tcp.into_iter();
+        let mesh = |(rank, links)| Mesh::new(layout.clone(), rank, links, tcp.next());
+        let meshes = own.zip(data).map(mesh).collect();
         Ok(Wiring {
             layout,
             me,
@@ -157,7 +177,7 @@ impl Assembly<'_> {
             chime,
             bell,
             control,
-            mesh,
+            meshes,
             spans_hosts,
             cores_per_rank,
         })
@@ -167,6 +187,7 @@ impl Assembly<'_> {
         Hello {
             hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             pid: std::process::id(),
+            ranks: self.ranks,
             cpus: cpus::allowed(),
             token,
             no_shared_memory: can_share_memory().err().map(|why| why.to_string()),

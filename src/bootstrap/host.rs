@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rendezvous::accept_same_user;
 use crate::linux::{self, Poller, unix};
-use crate::protocol::{Layout, MemberId};
+use crate::protocol::{Layout, MemberId, Rank};
 use crate::transport::{Bell, Chime, Link, Listener, Segment, ShmLink, Socket, Step, drive};
 
 /// Random bytes that name a member's local sockets.
@@ -37,13 +37,13 @@ pub(super) struct Neighbourhood {
     pub chime: Arc<Chime>,
     pub bell: Bell,
     pub control: Vec<(MemberId, Link)>,
-    /// An entry for each member of the job.
-    pub data: Vec<Option<Link>>,
+    /// For each of this member's ranks, an entry for each rank of the job.
+    pub data: Vec<Vec<Option<Link>>>,
 }
 
 /// Sandboxes may forbid shared memory.
 pub(super) fn can_share_memory() -> io::Result<()> {
-    Segment::map(Segment::create_file(1)?, 1).map(drop)
+    Segment::map(Segment::create_file(1, 1)?, 1, 1).map(drop)
 }
 
 /// The lowest member on this host, given the tokens of all members below this one.
@@ -75,6 +75,7 @@ impl Presence {
         poller: &Arc<Poller>,
     ) -> io::Result<Neighbourhood> {
         let neighbours: Vec<MemberId> = layout.neighbours(me).collect();
+        let ranks: Vec<Rank> = layout.neighbouring_ranks(me).collect();
         let index_of = |member| {
             neighbours
                 .binary_search(&member)
@@ -90,9 +91,9 @@ impl Presence {
             leader.write_all(&(me as u32).to_le_bytes()).await?;
             let file = receive_file(&leader).await?;
             lifelines.push((0, leader));
-            Segment::map(file, neighbours.len())?
+            Segment::map(file, neighbours.len(), ranks.len())?
         } else if neighbours.len() > 1 {
-            let file = Segment::create_file(neighbours.len())?;
+            let file = Segment::create_file(neighbours.len(), ranks.len())?;
             while lifelines.len() < neighbours.len() - 1 {
                 let socket = accept_same_user(&self.listener).await?;
                 let mut member = [0; 4];
@@ -102,9 +103,9 @@ impl Presence {
                 unix::send_file(&socket, file.as_fd())?;
                 lifelines.push((index_of(u32::from_le_bytes(member) as usize)?, socket));
             }
-            Segment::map(file, neighbours.len())?
+            Segment::map(file, neighbours.len(), ranks.len())?
         } else {
-            Segment::alone()?
+            Segment::alone(ranks.len())?
         });
 
         let own = index_of(me)?;
@@ -125,9 +126,15 @@ impl Presence {
                 )
             })
             .collect();
-        let mut data: Vec<Option<Link>> = tokens.iter().map(|_| None).collect();
-        for (index, &member) in neighbours.iter().enumerate().filter(|(index, _)| *index != own) {
-            data[member] = Some(Link::Shm(ShmLink::data(&segment, own, index, bell(index))));
+        let mut data = Vec::new();
+        for (from, _) in ranks.iter().enumerate().filter(|(_, rank)| layout.member_of(**rank) == me)
+        {
+            let mut links: Vec<Option<Link>> = (0..layout.size()).map(|_| None).collect();
+            for (to, &rank) in ranks.iter().enumerate().filter(|(to, _)| *to != from) {
+                let bell = bell(index_of(layout.member_of(rank))?);
+                links[rank] = Some(Link::Shm(ShmLink::data(&segment, from, to, bell)));
+            }
+            data.push(links);
         }
         Ok(Neighbourhood { bell: bell(own), chime: self.chime, control, data })
     }

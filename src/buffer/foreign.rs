@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 
-use super::{Buffer, Readable, Storage, Writable};
+use super::{Buffer, Location, Readable, Storage, Writable};
 use crate::element::Element;
 
 /// Host memory that another framework owns, used without a copy.
@@ -44,17 +44,17 @@ impl<T: Element> Buffer for Foreign<T> {
 }
 
 impl<T: Element> Readable<T, Vec<T>> for Foreign<T> {
-    fn elements(&self) -> NonNull<[T]> {
-        self.elements
+    fn locate(&self) -> Location<T> {
+        Location::Host(self.elements)
     }
 
-    fn adopt(storage: Storage) -> Vec<T> {
+    fn adopt(&self, storage: Storage) -> Vec<T> {
         storage.into_vec()
     }
 }
 
 impl<T: Element> Writable<T> for Foreign<T> {
-    fn elements_mut(&mut self) -> NonNull<[T]> {
-        self.elements
+    fn locate_mut(&mut self) -> Location<T> {
+        self.locate()
     }
 }

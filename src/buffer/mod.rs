@@ -12,6 +12,7 @@ pub use gathered::Gathered;
 pub(crate) use region::{Region, Storage};
 pub use shaped::Shaped;
 
+use crate::device::Span;
 use crate::element::Element;
 
 /// The dimensions of a tensor, outermost first.
@@ -24,7 +25,8 @@ pub(crate) type Shape = smallvec::SmallVec<[usize; 4]>;
 pub trait Buffer: Readable<Self::Element, Self::Owned> {
     /// The type of the elements.
     type Element: Element;
-    /// The container of a result whose size differs from the input's: a `Vec` for host memory.
+    /// The container of a result whose size differs from the input's: a `Vec` for host memory, and a
+    /// `CudaSlice` for a GPU's.
     type Owned: Send + 'static;
 }
 
@@ -33,21 +35,26 @@ pub trait BufferMut: Buffer + Writable<Self::Element> {}
 
 impl<B: Buffer + Writable<B::Element> + ?Sized> BufferMut for B {}
 
+pub enum Location<T> {
+    Host(NonNull<[T]>),
+    Device(Span),
+}
+
 /// Seals [`Buffer`]. The elements stay valid while the buffer is neither moved nor changed.
 pub trait Readable<T, Owned> {
-    fn elements(&self) -> NonNull<[T]>;
+    fn locate(&self) -> Location<T>;
 
     /// `None` for a one-dimensional buffer.
     fn dimensions(&self) -> Option<&[usize]> {
         None
     }
 
-    fn adopt(storage: Storage) -> Owned;
+    fn adopt(&self, storage: Storage) -> Owned;
 }
 
 /// Seals [`BufferMut`].
 pub trait Writable<T> {
-    fn elements_mut(&mut self) -> NonNull<[T]>;
+    fn locate_mut(&mut self) -> Location<T>;
 }
 
 macro_rules! slice_like {
@@ -58,18 +65,18 @@ macro_rules! slice_like {
         }
 
         impl<T: Element $(, const $length: usize)?> Readable<T, Vec<T>> for $type {
-            fn elements(&self) -> NonNull<[T]> {
-                NonNull::from(&self[..])
+            fn locate(&self) -> Location<T> {
+                Location::Host(NonNull::from(&self[..]))
             }
 
-            fn adopt(storage: Storage) -> Vec<T> {
+            fn adopt(&self, storage: Storage) -> Vec<T> {
                 storage.into_vec()
             }
         }
 
         impl<T: Element $(, const $length: usize)?> Writable<T> for $type {
-            fn elements_mut(&mut self) -> NonNull<[T]> {
-                NonNull::from(&mut self[..])
+            fn locate_mut(&mut self) -> Location<T> {
+                Location::Host(NonNull::from(&mut self[..]))
             }
         }
     )+};
@@ -85,16 +92,16 @@ macro_rules! reference {
         }
 
         impl<B: Buffer + ?Sized> Readable<B::Element, B::Owned> for $type {
-            fn elements(&self) -> NonNull<[B::Element]> {
-                B::elements(self)
+            fn locate(&self) -> Location<B::Element> {
+                B::locate(self)
             }
 
             fn dimensions(&self) -> Option<&[usize]> {
                 B::dimensions(self)
             }
 
-            fn adopt(storage: Storage) -> B::Owned {
-                B::adopt(storage)
+            fn adopt(&self, storage: Storage) -> B::Owned {
+                B::adopt(self, storage)
             }
         }
     )+};
@@ -103,7 +110,7 @@ macro_rules! reference {
 reference!(&B, &mut B);
 
 impl<B: BufferMut + ?Sized> Writable<B::Element> for &mut B {
-    fn elements_mut(&mut self) -> NonNull<[B::Element]> {
-        B::elements_mut(self)
+    fn locate_mut(&mut self) -> Location<B::Element> {
+        B::locate_mut(self)
     }
 }

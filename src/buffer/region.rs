@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use bytemuck::allocation::{cast_vec, try_zeroed_vec};
 use bytemuck::cast_slice_mut;
 
-use super::{Buffer, BufferMut};
+use crate::device::Allocation;
 use crate::element::{DType, Element};
 
 /// A caller's buffer, lent to the engine for one operation.
@@ -21,33 +21,24 @@ unsafe impl Send for Region {}
 impl Region {
     /// # Safety
     ///
-    /// Until the region is dropped, `buffer` must stay where it is and must not change.
-    pub unsafe fn read<B: Buffer + ?Sized>(buffer: &B) -> Self {
-        Self { bytes: as_bytes(buffer.elements()), writable: false }
-    }
-
-    /// # Safety
-    ///
-    /// Until the region is dropped, `buffer` must stay where it is and must not be used.
-    pub unsafe fn write<B: BufferMut + ?Sized>(buffer: &mut B) -> Self {
-        Self { bytes: as_bytes(buffer.elements_mut()), writable: true }
+    /// Until the region is dropped, the elements must stay where they are and must not change. If
+    /// it is `writable`, they must be so, and nothing else may use them.
+    pub unsafe fn new<T: Element>(elements: NonNull<[T]>, writable: bool) -> Self {
+        let bytes = NonNull::slice_from_raw_parts(elements.cast(), elements.len() * size_of::<T>());
+        Self { bytes, writable }
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the constructors' contract keeps the memory valid and free of other writers.
+        // SAFETY: the constructor's contract keeps the memory valid and free of other writers.
         unsafe { self.bytes.as_ref() }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         assert!(self.writable, "an operation writes only to a buffer that was lent for writing");
-        // SAFETY: the contract of `write` makes this the only access, and any bytes are a valid
+        // SAFETY: the constructor's contract makes this the only access, and any bytes are a valid
         // value of any element type.
         unsafe { self.bytes.as_mut() }
     }
-}
-
-fn as_bytes<T>(elements: NonNull<[T]>) -> NonNull<[u8]> {
-    NonNull::slice_from_raw_parts(elements.cast(), elements.len() * size_of::<T>())
 }
 
 /// A result that the engine allocates. It has its elements' alignment, so that it can become their
@@ -58,6 +49,7 @@ pub enum Storage {
     Width2(Vec<u16>),
     Width4(Vec<u32>),
     Width8(Vec<u64>),
+    Device(Allocation),
 }
 
 impl Storage {
@@ -78,6 +70,7 @@ impl Storage {
             Self::Width2(words) => cast_slice_mut(words),
             Self::Width4(words) => cast_slice_mut(words),
             Self::Width8(words) => cast_slice_mut(words),
+            Self::Device(_) => unreachable!("the host writes only to its own memory"),
         }
     }
 
@@ -87,6 +80,7 @@ impl Storage {
             Self::Width2(words) => cast_vec(words),
             Self::Width4(words) => cast_vec(words),
             Self::Width8(words) => cast_vec(words),
+            Self::Device(_) => unreachable!("a result lies where its input does"),
         }
     }
 }

@@ -1,6 +1,4 @@
-use std::ptr::NonNull;
-
-use super::{Buffer, BufferMut, Readable, Shape, Storage, Writable};
+use super::{Buffer, BufferMut, Location, Readable, Shape, Storage, Writable};
 
 /// A buffer with a row-major shape.
 ///
@@ -65,21 +63,21 @@ impl<B: Buffer> Buffer for Shaped<B> {
 }
 
 impl<B: Buffer> Readable<B::Element, B::Owned> for Shaped<B> {
-    fn elements(&self) -> NonNull<[B::Element]> {
-        self.buffer.elements()
+    fn locate(&self) -> Location<B::Element> {
+        self.buffer.locate()
     }
 
     fn dimensions(&self) -> Option<&[usize]> {
         Some(&self.shape)
     }
 
-    fn adopt(storage: Storage) -> B::Owned {
-        B::adopt(storage)
+    fn adopt(&self, storage: Storage) -> B::Owned {
+        self.buffer.adopt(storage)
     }
 }
 
 impl<B: BufferMut> Writable<B::Element> for Shaped<B> {
-    fn elements_mut(&mut self) -> NonNull<[B::Element]> {
-        self.buffer.elements_mut()
+    fn locate_mut(&mut self) -> Location<B::Element> {
+        self.buffer.locate_mut()
     }
 }

@@ -29,14 +29,11 @@ impl<'a> Exchange<'a> {
     }
 
     pub async fn run(mut self, team: &mut Team<'_>) -> Result<()> {
-        let members = team.members;
+        let ranks = team.ranks;
         let mut sends: Vec<_> =
-            self.sends.iter_mut().map(|(peer, parts)| (members[*peer], &mut parts[..])).collect();
-        let mut receives: Vec<_> = self
-            .receives
-            .iter_mut()
-            .map(|(peer, parts)| (members[*peer], &mut parts[..]))
-            .collect();
+            self.sends.iter_mut().map(|(peer, parts)| (ranks[*peer], &mut parts[..])).collect();
+        let mut receives: Vec<_> =
+            self.receives.iter_mut().map(|(peer, parts)| (ranks[*peer], &mut parts[..])).collect();
         drive(|| {
             let (mut done, mut moved) = (true, false);
             for (peer, parts) in sends.iter_mut().filter(|(_, parts)| !parts.is_empty()) {

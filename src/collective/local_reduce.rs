@@ -47,11 +47,11 @@ struct Peer<'a> {
 }
 
 pub(super) async fn run(team: Team<'_>, mut partition: Partition<'_, '_>) -> Result<()> {
-    let Team { mesh, members, me, scratch, .. } = team;
-    let owners = (0..members.len()).filter(|&owner| owner != me);
+    let Team { mesh, ranks, me, scratch, .. } = team;
+    let owners = (0..ranks.len()).filter(|&owner| owner != me);
     let mut capacity = LONE_CAPACITY;
     let mut peers = SmallVec::<[Peer<'_>; 3]>::new();
-    for (owner, link) in owners.clone().zip(mesh.shm_links(owners.map(|owner| members[owner]))) {
+    for (owner, link) in owners.clone().zip(mesh.shm_links(owners.map(|owner| ranks[owner]))) {
         capacity = link.capacity();
         peers.push(Peer {
             link,

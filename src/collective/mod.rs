@@ -16,17 +16,17 @@ pub(crate) use partition::{Data, Tensor, row_share};
 
 use self::partition::{Partition, Shares};
 use crate::error::Result;
-use crate::protocol::MemberId;
+use crate::protocol::Rank;
 use crate::transport::Mesh;
 
 /// Up to this many bytes sent by each rank, one hop matters more than traffic.
 const ONE_HOP_BYTES: usize = 8 << 10;
 
-/// The participants of one batch. Algorithms know them by their index in `members`.
+/// The participants of one batch. Algorithms know them by their index in `ranks`.
 pub(crate) struct Team<'a> {
     pub mesh: &'a mut Mesh,
     /// Those of one host are adjacent, so that a ring enters and leaves each host once.
-    pub members: &'a [MemberId],
+    pub ranks: &'a [Rank],
     pub me: usize,
     pub on_one_host: bool,
     /// Working memory, which is kept from batch to batch.
@@ -35,7 +35,7 @@ pub(crate) struct Team<'a> {
 
 impl Team<'_> {
     fn len(&self) -> usize {
-        self.members.len()
+        self.ranks.len()
     }
 
     /// The participant `steps` places before this one on the ring.
@@ -51,8 +51,8 @@ impl Team<'_> {
         &mut self,
         peers: impl IntoIterator<Item = usize, IntoIter: Clone>,
     ) -> Result<()> {
-        let members = self.members;
-        self.mesh.connect(peers.into_iter().map(|peer| members[peer])).await
+        let ranks = self.ranks;
+        self.mesh.connect(peers.into_iter().map(|peer| ranks[peer])).await
     }
 }
 

@@ -14,7 +14,7 @@ use std::io::{IoSlice, IoSliceMut};
 use super::partition::{Chunk, Cursor, Partition, Piece, Shares};
 use super::{Team, aligned};
 use crate::error::Result;
-use crate::protocol::MemberId;
+use crate::protocol::Rank;
 use crate::reduce::Operand;
 use crate::transport::{Mesh, Step, drive};
 
@@ -23,7 +23,7 @@ const LANES: usize = 4;
 
 /// The progress of sending, or of receiving.
 struct Direction {
-    peer: MemberId,
+    peer: Rank,
     /// For each hop, how far its segment has come.
     cursors: Vec<Cursor>,
     /// How many transfers are complete.
@@ -62,7 +62,7 @@ pub(super) async fn run(mut team: Team<'_>, partition: Partition<'_, '_>) -> Res
     let hops =
         (team.len() - 1) * if matches!(partition.shares, Shares::Rows { .. }) { 1 } else { 2 };
     let [sending, receiving] = [(next, 1), (previous, 2)].map(|(peer, lag)| Direction {
-        peer: team.members[peer],
+        peer: team.ranks[peer],
         cursors: (0..hops).map(|hop| Cursor::start(team.before(hop + lag))).collect(),
         done: 0,
         current: None,

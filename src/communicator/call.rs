@@ -19,13 +19,14 @@ pub(super) struct Call<'a> {
 pub(super) struct Outline {
     dtype: DType,
     shapes: SmallVec<[Shape; 1]>,
+    pub on_device: bool,
     /// What is wrong with the first tensor that has something wrong.
     fault: Option<String>,
 }
 
 impl Outline {
     pub fn new(dtype: DType) -> Self {
-        Self { dtype, shapes: SmallVec::new(), fault: None }
+        Self { dtype, shapes: SmallVec::new(), on_device: false, fault: None }
     }
 
     /// `dimensions` is `None` for a one-dimensional tensor.
@@ -68,7 +69,7 @@ impl<'a> Call<'a> {
 
     /// What to tell the coordinator, or why the call is refused, on a communicator of `size` ranks.
     pub fn describe(&self, outline: Outline, size: usize) -> Result<(Signature, Extents), String> {
-        let Outline { dtype, mut shapes, fault } = outline;
+        let Outline { dtype, mut shapes, on_device, fault } = outline;
         fault.map_or(Ok(()), Err)?;
         if shapes.len() > limits::GROUP_TENSORS {
             return Err(format!(
@@ -99,7 +100,7 @@ impl<'a> Call<'a> {
             Kind::Allgather => shapes.iter_mut().map(|shape| shape.remove(0)).collect(),
             Kind::Alltoall => self.split(shapes[0].remove(0), size)?,
         };
-        Ok((Signature::Tensors { kind: self.kind, dtype, shapes }, extents))
+        Ok((Signature::Tensors { kind: self.kind, dtype, shapes, on_device }, extents))
     }
 
     fn split(&self, rows: usize, size: usize) -> Result<Extents, String> {

@@ -13,18 +13,19 @@ use parking_lot::Mutex;
 use super::Communicator;
 use super::call::{Call, Outline};
 use crate::backend::{Operands, Output};
-use crate::buffer::{Buffer, BufferMut, Region};
-use crate::element::Sealed;
-use crate::engine::{Completion, Operation, Reply};
+use crate::buffer::{Buffer, BufferMut, Location, Region, Shape};
+use crate::device::Span;
+use crate::element::{Element, Sealed};
+use crate::engine::{Completion, Launch, Operation, Reply};
 use crate::error::{Result, error};
-use crate::names::Hold;
-use crate::pending::Pending;
+use crate::pending::{Pending, Submitted};
 use crate::protocol::{Extents, Request, Signature, limits};
 
 /// Buffers that are borrowed for `'a`.
 pub(super) struct Loan<'a> {
     outline: Outline,
     operands: Operands,
+    spans: Vec<Span>,
     borrow: PhantomData<&'a mut ()>,
 }
 
@@ -32,10 +33,7 @@ impl<'a> Loan<'a> {
     pub fn read<B: Buffer + ?Sized + 'a>(buffers: impl IntoIterator<Item = &'a B>) -> Self {
         let mut loan = Self::empty::<B>();
         for buffer in buffers {
-            loan.outline.add(buffer.elements().len(), buffer.dimensions());
-            // SAFETY: the buffer is borrowed for as long as the loan, and both ways to submit a
-            // loan extend that to the end of the operation.
-            loan.operands.buffers.push(unsafe { Region::read(buffer) });
+            loan.add(buffer.locate(), buffer.dimensions(), false);
         }
         loan
     }
@@ -43,18 +41,30 @@ impl<'a> Loan<'a> {
     pub fn write<B: BufferMut + ?Sized + 'a>(buffers: impl IntoIterator<Item = &'a mut B>) -> Self {
         let mut loan = Self::empty::<B>();
         for buffer in buffers {
-            loan.outline.add(buffer.elements().len(), buffer.dimensions());
-            // SAFETY: as in `read`, and this borrow is exclusive.
-            loan.operands.buffers.push(unsafe { Region::write(buffer) });
+            let shape = buffer.dimensions().map(Shape::from);
+            loan.add(buffer.locate_mut(), shape.as_deref(), true);
         }
         loan
     }
 
     fn empty<B: Buffer + ?Sized>() -> Self {
-        Self {
-            outline: Outline::new(B::Element::DTYPE),
-            operands: Operands::default(),
-            borrow: PhantomData,
+        let (operands, spans, borrow) = Default::default();
+        Self { outline: Outline::new(B::Element::DTYPE), operands, spans, borrow }
+    }
+
+    fn add<T: Element>(&mut self, location: Location<T>, shape: Option<&[usize]>, writable: bool) {
+        match location {
+            Location::Host(elements) => {
+                self.outline.add(elements.len(), shape);
+                // SAFETY: the buffer is borrowed for as long as the loan, exclusively if it is
+                // writable, and both ways to submit a loan extend that to the end of the operation.
+                self.operands.buffers.push(unsafe { Region::new(elements, writable) });
+            }
+            Location::Device(span) => {
+                self.outline.add(span.len(), shape);
+                self.outline.on_device = true;
+                self.spans.push(span);
+            }
         }
     }
 }
@@ -62,9 +72,10 @@ impl<'a> Loan<'a> {
 impl Communicator {
     pub(super) fn run(&self, call: Call<'_>, loan: Loan<'_>) -> Result<Vec<Output>> {
         let completion = Completion::new(());
-        let _hold = self.submit(call, loan, completion.clone())?;
+        let submitted = self.submit(call, loan, completion.clone())?;
         self.0.engine.driver.wait(&completion, None);
-        completion.take().expect("a wait without a deadline ends with the result").map(outputs)
+        let result = completion.take().expect("a wait without a deadline ends with the result");
+        submitted.end(result).map(outputs)
     }
 
     /// `lend` borrows the tensors from `buffers`, and `finish` makes the result.
@@ -72,7 +83,7 @@ impl Communicator {
         &self,
         call: Call<'_>,
         buffers: B,
-        lend: impl FnOnce(&mut B) -> Loan<'_>,
+        lend: impl Fn(&mut B) -> Loan<'_> + Send + Sync + 'static,
         finish: impl FnOnce(Vec<Output>, B) -> T + Send + Sync + 'static,
     ) -> Pending<T, B> {
         // The buffers are borrowed only once they are in their final place, since an array's
@@ -85,13 +96,19 @@ impl Communicator {
             Ok(_) => driver.nudge(),
             Err(error) => completion.complete(Err(error.clone())),
         }
-        Pending::new(completion, driver, submitted.ok(), |reply, buffers| {
+        let touch = move |buffers: &mut B| drop(lend(buffers));
+        Pending::new(completion, driver, submitted.unwrap_or_default(), touch, |reply, buffers| {
             finish(outputs(reply), buffers)
         })
     }
 
     /// After an error the engine holds nothing of the loan.
-    fn submit(&self, call: Call<'_>, loan: Loan<'_>, completion: Arc<Completion>) -> Result<Hold> {
+    fn submit(
+        &self,
+        call: Call<'_>,
+        loan: Loan<'_>,
+        completion: Arc<Completion>,
+    ) -> Result<Submitted> {
         let Call { name, kind, .. } = call;
         if name.len() > limits::NAME_BYTES {
             // No rank can submit this name, so there is no turn to take.
@@ -102,11 +119,15 @@ impl Communicator {
                 limits::NAME_BYTES
             ));
         }
-        let (signature, extents, refusal) = match call.describe(loan.outline, self.size()) {
-            Ok((signature, extents)) => (signature, extents, None),
+        let described =
+            call.describe(loan.outline, self.size()).and_then(|(signature, extents)| {
+                Ok((signature, extents, self.hand_over(&loan.spans)?))
+            });
+        let (signature, extents, launch, refusal) = match described {
+            Ok((signature, extents, launch)) => (signature, extents, launch, None),
             Err(why) => {
                 let refusal = error!(InvalidArgument, "{kind} {name:?}: {why}");
-                (Signature::Refused(refusal.message().into()), Extents::new(), Some(refusal))
+                (Signature::Refused(refusal.message().into()), Extents::new(), None, Some(refusal))
             }
         };
         let Some(hold) = self.0.names.lock().hold(name, signature) else {
@@ -117,15 +138,24 @@ impl Communicator {
             ));
         };
         let (driver, scope) = (&self.0.engine.driver, &self.0.place.scope);
+        let device = launch.as_ref().map_or(0, |launch| launch.payload.device() as u16);
         let request =
-            Request { rank: self.0.engine.rank, descriptor: hold.descriptor().clone(), extents };
+            Request { rank: scope.rank, descriptor: hold.descriptor().clone(), extents, device };
         if let Some(refusal) = refusal {
             driver.submit(scope, request, Operation::refused())?;
             driver.nudge();
             return Err(refusal);
         }
-        driver.submit(scope, request, Operation::new(loan.operands, completion))?;
-        Ok(hold)
+        driver.submit(scope, request, Operation::new(loan.operands, launch.clone(), completion))?;
+        Ok(Submitted { hold: Some(hold), launch })
+    }
+
+    fn hand_over(&self, spans: &[Span]) -> Result<Option<Launch>, String> {
+        if spans.is_empty() {
+            return Ok(None);
+        }
+        let handover = self.engine().gpus.admit(spans, self.served_device())?;
+        Ok(Some(Completion::new(Arc::new(handover))))
     }
 }
 

@@ -16,7 +16,7 @@ pub use synchronisation::Joined;
 use crate::engine::{Driver, Engine, Scope};
 use crate::error::Result;
 use crate::names::Names;
-use crate::protocol::{RankSet, SetId};
+use crate::protocol::{Rank, RankSet, SetId};
 
 /// One rank's connection to a job, or to a [process set](Self::process_set) within one.
 ///
@@ -77,8 +77,9 @@ impl Drop for Membership {
 }
 
 impl Communicator {
-    pub(crate) fn of_job(engine: Arc<Engine>) -> Self {
-        let place = Arc::new(Place { scope: engine.world.clone(), driver: engine.driver.clone() });
+    pub(crate) fn of_job(engine: Arc<Engine>, rank: Rank) -> Self {
+        let place =
+            Arc::new(Place { scope: engine.world(rank).clone(), driver: engine.driver.clone() });
         Self::new(place, RankSet::range(0..engine.layout.size()), None, engine)
     }
 
@@ -92,9 +93,21 @@ impl Communicator {
         Self(Arc::new(Membership { place, ranks, names, _parent: parent, engine }))
     }
 
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    fn global_rank(&self) -> Rank {
+        self.0.place.scope.rank
+    }
+
+    pub(crate) fn served_device(&self) -> Option<usize> {
+        self.0.engine.device(self.global_rank())
+    }
+
     /// This rank's number within the communicator, from 0.
     pub fn rank(&self) -> usize {
-        self.0.ranks.position(self.0.engine.rank)
+        self.0.ranks.position(self.global_rank())
     }
 
     /// The number of ranks, whether or not they have joined.
@@ -104,7 +117,7 @@ impl Communicator {
 
     /// This rank's number among the communicator's ranks on its host.
     pub fn local_rank(&self) -> usize {
-        self.local_ranks().take_while(|&rank| rank < self.0.engine.rank).count()
+        self.local_ranks().take_while(|&rank| rank < self.global_rank()).count()
     }
 
     /// The number of the communicator's ranks on this host.
@@ -113,9 +126,9 @@ impl Communicator {
     }
 
     fn local_ranks(&self) -> impl Iterator<Item = usize> {
-        let Engine { layout, rank, .. } = &*self.0.engine;
+        let (layout, rank) = (&self.0.engine.layout, self.global_rank());
         let host = |rank| layout.members()[layout.member_of(rank)].host;
-        self.0.ranks.iter().filter(move |&other| host(other) == host(*rank))
+        self.0.ranks.iter().filter(move |&other| host(other) == host(rank))
     }
 
     /// Leaves the communicator and the process sets made from it. What this rank has submitted
@@ -123,13 +136,14 @@ impl Communicator {
     ///
     /// For the whole job this blocks until this rank's operations have ended. Rank 0, which
     /// coordinates, and the lowest rank of each host, which relays, also stay until the ranks that
-    /// need them have closed. It fails if the job has failed. Closing again changes nothing.
+    /// need them have closed. Of the ranks that share an engine, one for each GPU, only the last to
+    /// close blocks. It fails if the job has failed. Closing again changes nothing.
     pub fn close(&self) -> Result<()> {
         let Membership { place, engine, .. } = &*self.0;
-        if place.scope.id == SetId::WORLD {
+        engine.driver.leave(&place.scope);
+        if place.scope.id == SetId::WORLD && engine.have_all_left() {
             return engine.close();
         }
-        engine.driver.leave(&place.scope);
         engine.driver.failure().map_or(Ok(()), Err)
     }
 }

@@ -90,7 +90,7 @@ impl Communicator {
         buffer: &B,
     ) -> Result<Gathered<B::Owned>> {
         let mut outputs = self.run(Call::new(name, Kind::Allgather), Loan::read([buffer]))?;
-        Ok(gathered::<B>(outputs.remove(0)))
+        Ok(gathered((outputs.remove(0), buffer)))
     }
 
     /// Starts an [`allgather`](Self::allgather).
@@ -104,7 +104,7 @@ impl Communicator {
             call,
             buffer,
             |buffer| Loan::read([&*buffer]),
-            |mut outputs, _| gathered::<B>(outputs.remove(0)),
+            |mut outputs, buffer| gathered((outputs.remove(0), &buffer)),
         )
     }
 
@@ -116,7 +116,7 @@ impl Communicator {
         buffers: &[B],
     ) -> Result<Vec<Gathered<B::Owned>>> {
         let outputs = self.run(Call::new(name, Kind::Allgather), Loan::read(buffers))?;
-        Ok(outputs.into_iter().map(gathered::<B>).collect())
+        Ok(outputs.into_iter().zip(buffers).map(gathered).collect())
     }
 
     /// Starts a [`grouped_allgather`](Self::grouped_allgather).
@@ -130,7 +130,7 @@ impl Communicator {
             call,
             buffers,
             |buffers| Loan::read(&*buffers),
-            |outputs, _| outputs.into_iter().map(gathered::<B>).collect(),
+            |outputs, buffers| outputs.into_iter().zip(&buffers).map(gathered).collect(),
         )
     }
 
@@ -157,7 +157,7 @@ impl Communicator {
     ) -> Result<Gathered<B::Owned>> {
         let mut outputs =
             self.run(Call { name, kind: Kind::Alltoall, splits }, Loan::read([buffer]))?;
-        Ok(gathered::<B>(outputs.remove(0)))
+        Ok(gathered((outputs.remove(0), buffer)))
     }
 
     /// Starts an [`alltoall`](Self::alltoall).
@@ -172,11 +172,11 @@ impl Communicator {
             call,
             buffer,
             |buffer| Loan::read([&*buffer]),
-            |mut outputs, _| gathered::<B>(outputs.remove(0)),
+            |mut outputs, buffer| gathered((outputs.remove(0), &buffer)),
         )
     }
 }
 
-fn gathered<B: Buffer + ?Sized>(output: Output) -> Gathered<B::Owned> {
-    Gathered::new(Shaped::new(B::adopt(output.storage), output.shape), output.counts)
+fn gathered<B: Buffer + ?Sized>((output, input): (Output, &B)) -> Gathered<B::Owned> {
+    Gathered::new(Shaped::new(input.adopt(output.storage), output.shape), output.counts)
 }

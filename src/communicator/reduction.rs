@@ -15,7 +15,7 @@ use crate::protocol::Kind;
 /// `op` is a [`ReduceOp`](crate::ReduceOp) or a [`ReduceOptions`]. A rank that has joined counts as
 /// zeros in a sum or an average, and is left out of the other reductions.
 ///
-/// Results have the same bits on all ranks. They also have the same bits in every run with the same
+/// On the host, results have the same bits on all ranks. They also have the same bits in every run with the same
 /// ranks on the same hosts, whatever the timing and the fusion threshold.
 impl Communicator {
     /// Replaces `buffer` with the element-wise reduction of all ranks' buffers.
@@ -113,7 +113,7 @@ impl Communicator {
     ) -> Result<Shaped<B::Owned>> {
         let mut outputs =
             self.run(Call::new(name, Kind::Reducescatter(op.into())), Loan::read([buffer]))?;
-        Ok(share::<B>(outputs.remove(0)))
+        Ok(share((outputs.remove(0), buffer)))
     }
 
     /// Starts a [`reducescatter`](Self::reducescatter).
@@ -128,7 +128,7 @@ impl Communicator {
             call,
             buffer,
             |buffer| Loan::read([&*buffer]),
-            |mut outputs, _| share::<B>(outputs.remove(0)),
+            |mut outputs, buffer| share((outputs.remove(0), &buffer)),
         )
     }
 
@@ -142,7 +142,7 @@ impl Communicator {
     ) -> Result<Vec<Shaped<B::Owned>>> {
         let outputs =
             self.run(Call::new(name, Kind::Reducescatter(op.into())), Loan::read(buffers))?;
-        Ok(outputs.into_iter().map(share::<B>).collect())
+        Ok(outputs.into_iter().zip(buffers).map(share).collect())
     }
 
     /// Starts a [`grouped_reducescatter`](Self::grouped_reducescatter).
@@ -157,11 +157,11 @@ impl Communicator {
             call,
             buffers,
             |buffers| Loan::read(&*buffers),
-            |outputs, _| outputs.into_iter().map(share::<B>).collect(),
+            |outputs, buffers| outputs.into_iter().zip(&buffers).map(share).collect(),
         )
     }
 }
 
-fn share<B: Buffer + ?Sized>(output: Output) -> Shaped<B::Owned> {
-    Shaped::new(B::adopt(output.storage), output.shape)
+fn share<B: Buffer + ?Sized>((output, input): (Output, &B)) -> Shaped<B::Owned> {
+    Shaped::new(input.adopt(output.storage), output.shape)
 }

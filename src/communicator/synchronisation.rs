@@ -8,7 +8,7 @@ use super::{Communicator, Place};
 use crate::backend::Operands;
 use crate::engine::{Completion, Operation, Reply};
 use crate::error::{Result, error};
-use crate::pending::Pending;
+use crate::pending::{Pending, Submitted};
 use crate::protocol::{Descriptor, Extents, Name, RankSet, Request};
 
 /// The result of [`Communicator::join`].
@@ -178,20 +178,21 @@ impl Communicator {
         let completion = Completion::new(Mutex::new(Some(())));
         let submitted = name.and_then(|name| {
             let request = Request {
-                rank: self.0.engine.rank,
+                rank: scope.rank,
                 descriptor: Descriptor::control(scope.id, name),
                 extents: Extents::new(),
+                device: 0,
             };
             driver.submit(
                 scope,
                 request,
-                Operation::new(Operands::default(), completion.clone()).with_effect(effect),
+                Operation::new(Operands::default(), None, completion.clone()).with_effect(effect),
             )
         });
         if let Err(error) = submitted {
             completion.complete(Err(error));
         }
-        Pending::new(completion, driver, None, |reply, ()| finish(reply))
+        Pending::new(completion, driver, Submitted::default(), |_| (), |reply, ()| finish(reply))
     }
 
     fn nudged<T>(&self, pending: T) -> T {

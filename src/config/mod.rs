@@ -4,6 +4,7 @@ mod environment;
 mod settings;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -86,6 +87,7 @@ pub struct Config {
     rank: Option<usize>,
     size: Option<usize>,
     job: Option<String>,
+    nccl_library: Option<PathBuf>,
 }
 
 impl Config {
@@ -159,6 +161,11 @@ impl Config {
     /// A name that tells this job from others that start on the same host at the same time.
     pub fn job(self, name: impl Into<String>) -> Self {
         Self { job: Some(name.into()), ..self }
+    }
+
+    /// The file from which NCCL is loaded. The default is the system's `libnccl.so.2`.
+    pub fn nccl_library(self, path: impl Into<PathBuf>) -> Self {
+        Self { nccl_library: Some(path.into()), ..self }
     }
 }
 

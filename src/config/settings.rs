@@ -1,6 +1,7 @@
 //! The table of settings: each one's variable, syntax and default.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -25,6 +26,17 @@ pub(crate) struct Settings {
     pub rank: Option<usize>,
     pub size: Option<usize>,
     pub job: Option<String>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub gpu: GpuSettings,
+}
+
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+pub(crate) struct GpuSettings {
+    pub nccl_library: Option<PathBuf>,
+    /// Variables of CUDA and NCCL under which a job could hang.
+    pub is_launch_blocking: bool,
+    pub is_nccl_blocking: bool,
 }
 
 impl Settings {
@@ -33,6 +45,7 @@ impl Settings {
         let config = config.clone();
         let mut table = Table { environment, known: Vec::new() };
         let text = |value: &str| Ok::<_, String>(value.to_owned());
+        let is_on = |name| environment.get(name).is_some_and(|value| value != "0");
         let settings = Self {
             transport: table.get("TRANSPORT", config.transport, str::parse)?.unwrap_or_default(),
             fusion_threshold: table
@@ -48,6 +61,11 @@ impl Settings {
             rank: table.get("RANK", config.rank, count)?,
             size: table.get("SIZE", config.size, count)?,
             job: table.get("JOB", config.job, text)?,
+            gpu: GpuSettings {
+                nccl_library: table.get("NCCL_LIBRARY", config.nccl_library, str::parse)?,
+                is_launch_blocking: is_on("CUDA_LAUNCH_BLOCKING"),
+                is_nccl_blocking: is_on("NCCL_COMM_BLOCKING"),
+            },
         };
         Ok((settings, table.unknown()))
     }

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::backend::gpu::Handover;
 use crate::backend::{Operands, Output};
 use crate::error::Result;
 use crate::protocol::SetId;
@@ -91,20 +92,24 @@ impl<P: ?Sized> Completion<P> {
 
 type Effect = Box<dyn FnOnce(&Result<Reply>) + Send>;
 
+/// Done when an operation on a device is on its stream, or has ended without getting there.
+pub(crate) type Launch = Arc<Completion<Arc<Handover>>>;
+
 pub(crate) struct Operation {
     pub(super) operands: Operands,
+    pub(super) launch: Option<Launch>,
     /// `None` for a refused call, which takes its turn while nobody waits for it.
     completion: Option<Arc<Completion>>,
     effect: Option<Effect>,
 }
 
 impl Operation {
-    pub fn new(operands: Operands, completion: Arc<Completion>) -> Self {
-        Self { operands, completion: Some(completion), effect: None }
+    pub fn new(operands: Operands, launch: Option<Launch>, completion: Arc<Completion>) -> Self {
+        Self { operands, launch, completion: Some(completion), effect: None }
     }
 
     pub fn refused() -> Self {
-        Self { operands: Operands::default(), completion: None, effect: None }
+        Self { operands: Operands::default(), launch: None, completion: None, effect: None }
     }
 
     /// Has `effect` run just before the caller can see the result, even if the handle is gone.
@@ -112,8 +117,21 @@ impl Operation {
         Self { effect: Some(Box::new(effect)), ..self }
     }
 
+    pub(super) fn announce_launch(&self) {
+        if let Some(launch) = &self.launch {
+            launch.complete(Ok(Reply::Outputs(Vec::new())));
+        }
+    }
+
+    /// Its buffers and results, whatever becomes of it and its handle.
+    #[cfg(feature = "cuda")]
+    pub(super) fn keep_alive(&self) -> impl Send + use<> {
+        (self.completion.clone(), self.launch.clone())
+    }
+
     pub(super) fn finish(self, result: Result<Reply>) {
-        let Self { operands, completion, effect } = self;
+        self.announce_launch();
+        let Self { operands, completion, effect, .. } = self;
         drop(operands);
         if let Some(effect) = effect {
             effect(&result);

@@ -8,11 +8,13 @@ use super::clock::Clock;
 use super::control::{ControlLink, Incoming};
 use super::executor::Executor;
 use super::inbox::{Command, Inbox};
+use super::offload::Offload;
 use crate::backend::Host;
+use crate::backend::gpu::Gpus;
 use crate::bootstrap::Wiring;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::linux::Poller;
-use crate::protocol::{Event, Node, Policy, Rank, SetId};
+use crate::protocol::{Batch, Decision, Event, Node, Policy, Rank, RankSet, SetId};
 use crate::transport::{Chime, Rest};
 use crate::warning::warn;
 
@@ -31,35 +33,41 @@ pub(super) struct Core {
     node: Node,
     /// In the order of the node's neighbours.
     control: Vec<ControlLink>,
-    executor: Executor,
+    /// One for each of this member's ranks, in order.
+    executors: Vec<Executor>,
+    offload: Offload,
     poller: Arc<Poller>,
     chime: Arc<Chime>,
     clock: Clock,
-    rank: Rank,
+    first_rank: Rank,
     /// If not, sockets bring only wake-ups and deaths, and a turn need not ask the kernel.
     spans_hosts: bool,
-    has_left: bool,
+    /// The ranks that have not left the job.
+    staying: RankSet,
     /// A data link's error, and when it becomes the job's.
     suspicion: Option<(Error, Duration)>,
 }
 
 impl Core {
-    pub fn new(wiring: Wiring, policy: Policy) -> Self {
-        let Wiring { layout, me, poller, chime, mut control, mesh, spans_hosts, .. } = wiring;
-        let rank = layout.members()[me].ranks.start;
+    pub fn new(wiring: Wiring, gpus: Arc<Gpus>, policy: Policy) -> Self {
+        let Wiring { layout, me, poller, chime, bell, mut control, meshes, spans_hosts, .. } =
+            wiring;
+        let ranks = layout.members()[me].ranks.clone();
+        let executor = |(rank, mesh)| Executor::new(rank, Host::new(layout.clone(), rank, mesh));
         let node = Node::new(layout.clone(), me, policy);
         control.sort_by_key(|(member, _)| *member);
         assert!(node.neighbours().eq(control.iter().map(|(member, _)| *member)));
         Self {
             node,
             control: control.into_iter().map(|(_, link)| ControlLink::new(link)).collect(),
-            executor: Executor::new(Host::new(layout, rank, mesh)),
+            executors: ranks.clone().zip(meshes).map(executor).collect(),
+            offload: Offload::new(gpus, layout, me, policy, bell),
             poller,
             chime,
             clock: Clock::new(policy.tick()),
-            rank,
+            first_rank: ranks.start,
             spans_hosts,
-            has_left: false,
+            staying: RankSet::range(ranks),
             suspicion: None,
         }
     }
@@ -70,7 +78,7 @@ impl Core {
     /// This never unwinds: a blocking caller must not return while its buffer is still in use.
     pub fn turn(&mut self, inbox: &Inbox) -> Result<bool, Ended> {
         catch_unwind(AssertUnwindSafe(|| self.try_turn(inbox))).unwrap_or_else(|_| {
-            let cause = error!(System, "the engine of rank {} panicked", self.rank);
+            let cause = error!(System, "the engine of rank {} panicked", self.first_rank);
             let _ = catch_unwind(AssertUnwindSafe(|| {
                 self.node.abort(cause.clone());
                 self.transmit()
@@ -89,19 +97,28 @@ impl Core {
 
     /// Fails the job, at the next turn, over a system call that should always work.
     pub fn break_down(&mut self, why: &std::io::Error) {
-        self.node.abort(error!(System, "rank {} cannot wait for its sockets: {why}", self.rank));
+        self.node
+            .abort(error!(System, "rank {} cannot wait for its sockets: {why}", self.first_rank));
     }
 
     /// How lightly the engine must sleep.
     pub fn rest(&self) -> Rest {
-        let idle = self.executor.is_idle()
-            && !self.has_left
+        let idle = self.is_idle()
+            && !self.staying.is_empty()
             && self.control.iter().all(ControlLink::is_flushed);
         if idle { Rest::Idle } else { Rest::Waiting }
     }
 
     pub fn is_moving_data(&self) -> bool {
-        self.executor.backlog() > 0
+        self.host_backlog() > 0
+    }
+
+    fn host_backlog(&self) -> usize {
+        self.executors.iter().map(Executor::backlog).max().unwrap_or(0)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.executors.iter().all(Executor::is_idle) && self.offload.backlog() == 0
     }
 
     pub fn now(&self) -> Duration {
@@ -124,15 +141,21 @@ impl Core {
         if let Some((cause, _)) = self.suspicion.take_if(|(_, due)| now >= *due) {
             self.node.abort(cause);
         }
-        self.node.flush(self.executor.backlog() >= BATCHES_AHEAD);
-        if self.has_left && self.executor.is_idle() {
+        let reported = self.offload.advance(&mut self.node, now);
+        moved |= self.weigh(reported, now);
+        let (on_host, on_devices) = (self.host_backlog(), self.offload.backlog());
+        self.node.flush(|next| match next {
+            Decision::Run(Batch { clique: Some(_), .. }) => on_devices >= BATCHES_AHEAD,
+            _ => on_host >= BATCHES_AHEAD,
+        });
+        if self.staying.is_empty() && self.is_idle() && !self.offload.is_needed() {
             self.node.retire();
         }
         moved |= self.transmit();
         while let Some(event) = self.node.poll_event() {
             moved = true;
             match event {
-                Event::Decided(decision) => self.executor.enqueue(decision),
+                Event::Decided(decision) => self.assign(decision, inbox),
                 Event::Warning(text) => warn(&text),
                 Event::Failed(cause) => {
                     self.linger();
@@ -141,14 +164,45 @@ impl Core {
                 Event::Finished => return Err(Ended),
             }
         }
-        match self.executor.advance(inbox) {
-            Ok(advanced) => return Ok(moved || advanced),
+        for index in 0..self.executors.len() {
+            let advanced = self.executors[index].advance(inbox, self.offload.ended());
+            moved |= self.weigh(advanced, now);
+        }
+        Ok(moved)
+    }
+
+    /// Returns whether a backend has moved. Its error becomes the job's, at once or after the grace.
+    fn weigh(&mut self, advanced: Result<bool>, now: Duration) -> bool {
+        match advanced {
+            Ok(moved) => return moved,
             Err(cause) if cause.kind() == ErrorKind::PeerLost => {
-                self.suspicion = Some((cause, now + GRACE))
+                self.suspicion.get_or_insert((cause, now + GRACE));
             }
             Err(cause) => self.node.abort(cause),
         }
-        Ok(true)
+        true
+    }
+
+    fn assign(&mut self, decision: Decision, inbox: &Inbox) {
+        let executors = self.executors.iter_mut();
+        match decision {
+            Decision::Clique(clique, directive) => self.offload.direct(clique, directive, inbox),
+            Decision::Run(batch) if batch.clique.is_some() => {
+                self.offload.run(batch, &mut self.executors)
+            }
+            Decision::Run(batch) => {
+                let mut own =
+                    executors.filter(|executor| batch.contributors.contains(executor.rank));
+                let first = own.next().expect("a decision goes only to members that it concerns");
+                own.for_each(|executor| executor.run(batch.clone()));
+                first.run(batch);
+            }
+            Decision::Settle { ranks, descriptor, verdict } => {
+                for executor in executors.filter(|executor| ranks.contains(executor.rank)) {
+                    executor.settle(&descriptor.key, verdict.clone(), self.offload.given());
+                }
+            }
+        }
     }
 
     fn take_commands(&mut self, inbox: &Inbox, now: Duration) -> bool {
@@ -157,14 +211,17 @@ impl Core {
             moved = true;
             match command {
                 Command::Submit(request, operation) => {
-                    self.executor.open(request.descriptor.key.clone(), operation);
+                    self.executors[request.rank - self.first_rank]
+                        .open(request.descriptor.key.clone(), operation);
                     self.node.submit(request, now);
                 }
                 // Leaving the job covers every process set, and nothing may follow the goodbye.
-                Command::Leave(_) if self.has_left => {}
-                Command::Leave(set) => {
-                    self.has_left = set == SetId::WORLD;
-                    self.node.leave(self.rank, set, now);
+                Command::Leave(rank, _) if !self.staying.contains(rank) => {}
+                Command::Leave(rank, set) => {
+                    if set == SetId::WORLD {
+                        self.staying = self.staying.difference(&RankSet::single(rank));
+                    }
+                    self.node.leave(rank, set, now);
                 }
                 Command::Abort(cause) => self.node.abort(cause),
             }
@@ -203,7 +260,8 @@ impl Core {
 
     fn fail(&mut self, inbox: &Inbox, cause: &Error) -> Ended {
         inbox.fail(cause);
-        self.executor.fail(inbox, cause);
+        self.executors.iter_mut().for_each(|executor| executor.fail(inbox, cause));
+        self.offload.fail(inbox, cause);
         Ended
     }
 }

@@ -8,6 +8,7 @@
 //! it. So news never waits for a driver.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ use super::core::Ended;
 use super::inbox::Inbox;
 use super::patience::Patience;
 use super::{Completion, Core, Operation, Scope};
+use crate::backend::gpu::Gpus;
 use crate::bootstrap::Wiring;
 use crate::config::Settings;
 use crate::error::{Error, Result};
@@ -41,7 +43,7 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(wiring: Wiring, settings: &Settings) -> io::Result<Self> {
+    pub(super) fn new(wiring: Wiring, gpus: Arc<Gpus>, settings: &Settings) -> io::Result<Self> {
         let &Settings { fusion_threshold, peer_timeout, stall_warning, stall_timeout, .. } =
             settings;
         let policy = Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout };
@@ -55,7 +57,7 @@ impl Driver {
             spans_hosts: wiring.spans_hosts,
             caller,
             background,
-            seat: Mutex::new(Some(Box::new(Core::new(wiring, policy)))).into(),
+            seat: Mutex::new(Some(Box::new(Core::new(wiring, gpus, policy)))).into(),
         })
     }
 

@@ -1,5 +1,5 @@
-//! This rank's operations, from their request to their result. Decisions are carried out one at a
-//! time, in the order in which they came.
+//! One rank's operations, from their request to their result. Decisions on the host are carried out
+//! one at a time, in the order in which they came.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -12,34 +12,37 @@ use super::inbox::Inbox;
 use super::{Operation, Reply};
 use crate::backend::{Host, Operands};
 use crate::error::{Error, Result};
-use crate::protocol::{Decision, Key, Verdict};
+use crate::protocol::{Batch, Key, Rank, Verdict};
 use crate::transport::Progress;
 
 type Finished = (Box<Host>, SmallVec<[Operands; 1]>, Result<()>);
 
+enum Step {
+    Run(Batch),
+    /// It waits for this many of the member's tasks on devices, so that a barrier or a join also
+    /// vouches for the operations that nobody has waited for on the host.
+    Settle(Verdict, u64),
+}
+
 pub(super) struct Executor {
+    pub rank: Rank,
     /// Operations whose turn has not come, the oldest of each key first.
     open: HashMap<Key, (Operation, VecDeque<Operation>)>,
-    decisions: VecDeque<Decision>,
+    steps: VecDeque<Step>,
+    /// The operations of the running batch, and then those of the steps.
+    decided: VecDeque<Operation>,
     /// `None` while the running batch has it, and for good after a batch has failed.
     host: Option<Box<Host>>,
-    /// It holds the buffers of `running`, so it must be dropped before those are finished.
+    /// It holds buffers of `decided`, so it must be dropped before those are finished.
     batch: Option<Pin<Box<dyn Future<Output = Finished> + Send>>>,
-    running: VecDeque<Operation>,
     progress: Progress,
 }
 
 impl Executor {
-    pub fn new(host: Host) -> Self {
-        let (open, decisions, running) = Default::default();
-        Self {
-            open,
-            decisions,
-            host: Some(Box::new(host)),
-            batch: None,
-            running,
-            progress: Progress::new(),
-        }
+    pub fn new(rank: Rank, host: Host) -> Self {
+        let (open, steps, decided) = Default::default();
+        let (host, progress) = (Some(Box::new(host)), Progress::new());
+        Self { rank, open, steps, decided, host, batch: None, progress }
     }
 
     pub fn open(&mut self, key: Key, operation: Operation) {
@@ -49,23 +52,43 @@ impl Executor {
         }
     }
 
-    pub fn enqueue(&mut self, decision: Decision) {
-        self.decisions.push_back(decision);
+    /// The operation that a decision on this key answers.
+    pub fn take(&mut self, key: &Key) -> Operation {
+        let (key, (first, mut later)) =
+            self.open.remove_entry(key).expect("a decision answers a request");
+        if let Some(next) = later.pop_front() {
+            self.open.insert(key, (next, later));
+        }
+        first
+    }
+
+    pub fn run(&mut self, batch: Batch) {
+        for item in &batch.items {
+            let operation = self.take(&item.descriptor.key);
+            self.decided.push_back(operation);
+        }
+        self.steps.push_back(Step::Run(batch));
+    }
+
+    pub fn settle(&mut self, key: &Key, verdict: Verdict, device_tasks: u64) {
+        let operation = self.take(key);
+        self.decided.push_back(operation);
+        self.steps.push_back(Step::Settle(verdict, device_tasks));
     }
 
     /// How many decisions have not been carried out.
     pub fn backlog(&self) -> usize {
-        self.decisions.len() + usize::from(!self.running.is_empty())
+        self.steps.len() + usize::from(self.host.is_none())
     }
 
     pub fn is_idle(&self) -> bool {
-        self.open.is_empty() && self.backlog() == 0
+        self.open.is_empty() && self.decided.is_empty()
     }
 
     /// Does a bounded amount of work, and returns whether there was any. After an error nothing
     /// more runs, and the operations wait for [`fail`](Self::fail).
-    pub fn advance(&mut self, inbox: &Inbox) -> Result<bool> {
-        let started = self.start_next(inbox);
+    pub fn advance(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> Result<bool> {
+        let started = self.start_next(inbox, ended_device_tasks);
         let Some(batch) = &mut self.batch else { return Ok(started) };
         let (host, operands, result) = match self.progress.poll(batch.as_mut()) {
             Ok(finished) => finished,
@@ -76,8 +99,7 @@ impl Executor {
         self.host = Some(host);
         for Operands { buffers, outputs } in operands {
             drop(buffers);
-            let operation = self.running.pop_front().expect("operands come from operations");
-            inbox.finish(operation, Ok(Reply::Outputs(outputs)));
+            self.finish_next(inbox, Ok(Reply::Outputs(outputs)));
         }
         Ok(true)
     }
@@ -88,33 +110,31 @@ impl Executor {
         self.batch = None;
         let open =
             self.open.drain().flat_map(|(_, (first, later))| std::iter::once(first).chain(later));
-        for operation in self.running.drain(..).chain(open) {
+        for operation in self.decided.drain(..).chain(open) {
             inbox.finish(operation, Err(cause.clone()));
         }
     }
 
-    fn start_next(&mut self, inbox: &Inbox) -> bool {
-        if self.host.is_none() {
-            return false;
-        }
-        match self.decisions.pop_front() {
+    fn start_next(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> bool {
+        let may_start = |step: &mut Step| {
+            self.host.is_some()
+                && !matches!(*step, Step::Settle(_, tasks) if tasks > ended_device_tasks)
+        };
+        match self.steps.pop_front_if(may_start) {
             None => return false,
-            Some(Decision::Settle { descriptor, verdict, .. }) => {
+            Some(Step::Settle(verdict, _)) => {
                 let result = match verdict {
                     Verdict::Released => Ok(Reply::Outputs(Vec::new())),
                     Verdict::Joined { last } => Ok(Reply::Joined { last }),
                     Verdict::SetMade(id) => Ok(Reply::SetMade(id)),
                     Verdict::Failed(error) => Err(error),
                 };
-                inbox.finish(self.take(&descriptor.key), result);
+                self.finish_next(inbox, result);
             }
-            Some(Decision::Run(batch)) => {
-                let mut operands = SmallVec::with_capacity(batch.items.len());
-                for item in &batch.items {
-                    let mut operation = self.take(&item.descriptor.key);
-                    operands.push(std::mem::take(&mut operation.operands));
-                    self.running.push_back(operation);
-                }
+            Some(Step::Run(batch)) => {
+                let operations = self.decided.range_mut(..batch.items.len());
+                let mut operands: SmallVec<_> =
+                    operations.map(|operation| std::mem::take(&mut operation.operands)).collect();
                 let mut host = self.host.take().expect("checked above");
                 self.batch = Some(Box::pin(async move {
                     let result = host.run(&batch, &mut operands).await;
@@ -125,12 +145,7 @@ impl Executor {
         true
     }
 
-    fn take(&mut self, key: &Key) -> Operation {
-        let (key, (first, mut later)) =
-            self.open.remove_entry(key).expect("a decision answers a request");
-        if let Some(next) = later.pop_front() {
-            self.open.insert(key, (next, later));
-        }
-        first
+    fn finish_next(&mut self, inbox: &Inbox, result: Result<Reply>) {
+        inbox.finish(self.decided.pop_front().expect("a step has its operations"), result);
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Operation, Reply, Scope};
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::{Name, Request, SetId};
+use crate::protocol::{Name, Rank, Request, SetId};
 
 thread_local! {
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
@@ -23,7 +23,7 @@ pub(super) fn is_in_callback() -> bool {
 
 pub(super) enum Command {
     Submit(Request, Operation),
-    Leave(SetId),
+    Leave(Rank, SetId),
     Abort(Error),
 }
 
@@ -55,7 +55,7 @@ impl Inbox {
     pub fn leave(&self, scope: &Scope) {
         let failure = self.failure.lock();
         if !scope.left.swap(true, Relaxed) && failure.is_none() {
-            self.commands.push(Command::Leave(scope.id));
+            self.commands.push(Command::Leave(scope.rank, scope.id));
         }
     }
 

@@ -11,9 +11,12 @@ mod core;
 mod driver;
 mod executor;
 mod inbox;
+#[cfg_attr(not(feature = "cuda"), path = "no_offload.rs")]
+mod offload;
 mod patience;
 mod scope;
 
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -21,10 +24,11 @@ use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 
-pub(crate) use self::completion::{Completion, Operation, Reply};
+pub(crate) use self::completion::{Completion, Launch, Operation, Reply};
 use self::core::Core;
 pub(crate) use self::driver::Driver;
 pub(crate) use self::scope::Scope;
+use crate::backend::gpu::Gpus;
 use crate::bootstrap::{self, Meeting};
 use crate::config::Settings;
 use crate::error::{Result, error};
@@ -35,18 +39,23 @@ use crate::protocol::{Layout, Rank};
 pub(crate) struct Engine {
     pub driver: Arc<Driver>,
     pub layout: Arc<Layout>,
-    pub rank: Rank,
-    /// This rank's standing in the whole job.
-    pub world: Arc<Scope>,
+    pub gpus: Arc<Gpus>,
+    pub ranks: Range<Rank>,
+    /// Each rank's device. Empty for a single rank that serves any.
+    devices: Vec<usize>,
+    /// Each rank's standing in the whole job.
+    worlds: Vec<Arc<Scope>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     closed_cleanly: Arc<AtomicBool>,
 }
 
 impl Engine {
-    /// Blocks until all ranks have started.
-    pub fn start(meeting: Meeting, settings: &Settings) -> Result<Arc<Self>> {
+    /// Starts a rank for each of `devices`, or one if there are none, and blocks until all ranks
+    /// have started.
+    pub fn start(meeting: Meeting, settings: &Settings, devices: Vec<usize>) -> Result<Arc<Self>> {
         let closed_cleanly = Arc::new(AtomicBool::new(false));
-        let started = Self::connect(meeting, settings, closed_cleanly.clone()).map(Arc::new);
+        let started =
+            Self::connect(meeting, settings, devices, closed_cleanly.clone()).map(Arc::new);
         // Finalising MPI waits for all ranks, so none may still be waiting for this one.
         let engine = started.as_ref().map_or(Weak::new(), Arc::downgrade);
         bootstrap::before_finalize(move || match engine.upgrade() {
@@ -59,13 +68,16 @@ impl Engine {
     fn connect(
         meeting: Meeting,
         settings: &Settings,
+        devices: Vec<usize>,
         closed_cleanly: Arc<AtomicBool>,
     ) -> Result<Self> {
-        let (rank, may_be_pinned) = (meeting.rank, meeting.may_be_pinned);
-        let wiring = bootstrap::connect(meeting, settings)?;
-        let layout = wiring.layout.clone();
+        let may_be_pinned = meeting.may_be_pinned;
+        let wiring = bootstrap::connect(meeting, devices.len().max(1), settings)?;
+        let (layout, gpus) = (wiring.layout.clone(), Arc::new(Gpus::new(settings)));
+        let ranks = layout.members()[wiring.me].ranks.clone();
+        let rank = ranks.start;
         let cannot_start = |why| error!(System, "rank {rank} cannot start its engine: {why}");
-        let driver = Arc::new(Driver::new(wiring, settings).map_err(cannot_start)?);
+        let driver = Arc::new(Driver::new(wiring, gpus.clone(), settings).map_err(cannot_start)?);
         let background = driver.clone();
         let thread =
             std::thread::Builder::new().name(format!("ringfuse-{rank}")).spawn(move || {
@@ -77,13 +89,26 @@ impl Engine {
                 background.run_in_background();
             });
         let thread = Mutex::new(Some(thread.map_err(cannot_start)?));
-        Ok(Self { driver, layout, rank, world: Arc::new(Scope::world()), thread, closed_cleanly })
+        let worlds = ranks.clone().map(|rank| Arc::new(Scope::world(rank))).collect();
+        Ok(Self { driver, layout, gpus, ranks, devices, worlds, thread, closed_cleanly })
     }
 
-    /// Leaves the job, and returns once this rank's operations have ended and no other rank needs
+    pub fn world(&self, rank: Rank) -> &Arc<Scope> {
+        &self.worlds[rank - self.ranks.start]
+    }
+
+    pub fn device(&self, rank: Rank) -> Option<usize> {
+        self.devices.get(rank - self.ranks.start).copied()
+    }
+
+    pub fn have_all_left(&self) -> bool {
+        self.worlds.iter().all(|world| world.has_left())
+    }
+
+    /// Leaves the job, and returns once this member's operations have ended and no other one needs
     /// it. Fails if the job has.
     pub fn close(&self) -> Result<()> {
-        self.driver.leave(&self.world);
+        self.worlds.iter().for_each(|world| self.driver.leave(world));
         if inbox::is_in_callback() {
             // A waker has dropped the task that owned the communicator. The engine ends by itself.
             return Ok(());
@@ -101,7 +126,7 @@ impl Engine {
 
     /// Fails the job on all ranks. `what` is what this rank did, such as "panicked".
     pub fn abort(&self, what: &str) {
-        let who = self.layout.describe(self.layout.member_of(self.rank));
+        let who = self.layout.describe(self.layout.member_of(self.ranks.start));
         self.driver.abort(error!(PeerLost, "{who} {what}"));
     }
 }

@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::{Result, error};
-use crate::protocol::{Descriptor, SetId};
+use crate::protocol::{Descriptor, Rank, SetId};
 
 /// The flags are set and tested under the inbox's lock, which orders them with submissions.
 pub(crate) struct Scope {
+    pub rank: Rank,
     pub id: SetId,
     parent: Option<Arc<Scope>>,
     pub(super) joined: AtomicBool,
@@ -16,12 +17,17 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
-    pub(super) fn world() -> Self {
-        Self { id: SetId::WORLD, parent: None, joined: false.into(), left: false.into() }
+    pub(super) fn world(rank: Rank) -> Self {
+        Self { rank, id: SetId::WORLD, parent: None, joined: false.into(), left: false.into() }
     }
 
     pub fn subset(self: Arc<Self>, id: SetId) -> Self {
-        Self { id, parent: Some(self), ..Self::world() }
+        let rank = self.rank;
+        Self { id, parent: Some(self), ..Self::world(rank) }
+    }
+
+    pub(super) fn has_left(&self) -> bool {
+        self.left.load(Relaxed)
     }
 
     /// The join has ended. Its completion publishes this to whoever waited for it.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::clique::Cliques;
 use super::fusion::Fusion;
 use super::process_set::{Closed, Join, ProcessSet};
 use super::turn::Turn;
@@ -20,6 +21,7 @@ pub(super) struct Coordinator {
     sets: BTreeMap<SetId, ProcessSet>,
     newest_set: SetId,
     pub decisions: Fusion,
+    pub cliques: Cliques,
     /// When a turn last closed.
     progress: Duration,
     quiet_until: Duration,
@@ -33,6 +35,7 @@ impl Coordinator {
             policy,
             newest_set: SetId::WORLD,
             decisions: Fusion::new(policy.fusion_threshold),
+            cliques: Cliques::default(),
             progress: Duration::ZERO,
             quiet_until: Duration::ZERO,
         }
@@ -59,6 +62,7 @@ impl Coordinator {
         } else if let Some(closed) = set.add(request, now) {
             self.decide(closed, now);
             self.drain(&descriptor.key, now);
+            self.release_cliques(*id);
         }
         Ok(())
     }
@@ -118,7 +122,21 @@ impl Coordinator {
                 self.end_join(id, ranks, Verdict::Joined { last }, now);
             }
         }
+        family.into_iter().for_each(|id| self.release_cliques(id));
         self.sets.retain(|_, set| set.left != set.ranks);
+    }
+
+    /// A rank that has left waits for its cliques to be dissolved, after its last operation.
+    fn release_cliques(&mut self, id: SetId) {
+        let set = &self.sets[&id];
+        if !set.left.is_empty() {
+            self.cliques.release(
+                id,
+                &set.left,
+                |rank| !set.has_request_of(rank),
+                &mut self.decisions,
+            );
+        }
     }
 
     fn end_join(&mut self, id: SetId, ranks: RankSet, verdict: Verdict, now: Duration) {
@@ -158,7 +176,7 @@ impl Coordinator {
     /// Queues a complete turn's data, or returns its verdict if it has no data.
     fn accept(&mut self, turn: &mut Turn) -> Result<Option<Verdict>> {
         validate::agreement(turn)?;
-        let extents = turn.take_extents();
+        let (extents, devices) = (turn.take_extents(), turn.take_devices());
         let descriptor = &turn.descriptor;
         let set = self.sets.get_mut(&descriptor.key.set).expect("a set outlives its turns");
         validate::presence(
@@ -179,7 +197,16 @@ impl Coordinator {
                 let bytes = validate::size(descriptor, &extents)?;
                 set.note_contributors(&turn.arrived);
                 let item = Item { descriptor: descriptor.clone(), extents };
-                self.decisions.fuse(&set.ranks, std::mem::take(&mut turn.arrived), item, bytes);
+                let contributors = std::mem::take(&mut turn.arrived);
+                let clique = devices.map(|devices| {
+                    self.cliques.choose(
+                        descriptor.key.set,
+                        &contributors,
+                        devices,
+                        &mut self.decisions,
+                    )
+                });
+                self.decisions.fuse(&set.ranks, contributors, clique, item, bytes);
                 Ok(None)
             }
         }

@@ -79,7 +79,7 @@ pub(crate) enum Signature {
     /// The name says it all: a barrier, a join or a new process set.
     Control,
     /// One tensor, or a group of them.
-    Tensors { kind: Kind, dtype: DType, shapes: SmallVec<[Shape; 1]> },
+    Tensors { kind: Kind, dtype: DType, shapes: SmallVec<[Shape; 1]>, on_device: bool },
     /// The rank refused the call for this reason. The call takes its turn all the same, so that
     /// the other ranks fail too and later calls stay aligned.
     Refused(Arc<str>),

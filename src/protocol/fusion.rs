@@ -6,7 +6,7 @@ use std::mem::discriminant;
 use foldhash::HashSet;
 use smallvec::smallvec;
 
-use super::{Batch, Decision, Descriptor, Item, Key, Kind, RankSet, Signature};
+use super::{Batch, Clique, Decision, Item, Key, Kind, RankSet};
 
 /// How many decisions an operation may overtake to reach a batch that it fits.
 const LOOK_BACK: usize = 8;
@@ -38,13 +38,21 @@ impl Fusion {
     }
 
     /// Queues a ready operation that moves `bytes`.
-    pub fn fuse(&mut self, set: &RankSet, contributors: RankSet, item: Item, bytes: usize) {
+    pub fn fuse(
+        &mut self,
+        set: &RankSet,
+        contributors: RankSet,
+        clique: Option<Clique>,
+        item: Item,
+        bytes: usize,
+    ) {
         let message_bytes = item.descriptor.weight() + 8 * item.extents.len();
         let reach = if self.threshold == 0 { 0 } else { LOOK_BACK };
         for queued in self.queue.iter_mut().rev().take(reach) {
             let Decision::Run(batch) = &mut queued.decision else { break };
             if batch.contributors == contributors
-                && can_share(&batch.items[0].descriptor, &item.descriptor)
+                && batch.clique == clique
+                && can_share(&batch.items[0], &item, clique.is_some())
             {
                 if queued.bytes.saturating_add(bytes) > self.threshold
                     || queued.message_bytes + message_bytes > MESSAGE_BYTES
@@ -65,7 +73,7 @@ impl Fusion {
                 break;
             }
         }
-        let batch = Batch { set: set.clone(), contributors, items: smallvec![item] };
+        let batch = Batch { set: set.clone(), contributors, clique, items: smallvec![item] };
         self.push_sized(Decision::Run(batch), bytes, message_bytes);
     }
 
@@ -88,15 +96,15 @@ impl Fusion {
     }
 }
 
-/// A batch is a gather list, so its tensors may differ in type and in reduction.
-fn can_share(a: &Descriptor, b: &Descriptor) -> bool {
-    let (Signature::Tensors { kind: a_kind, .. }, Signature::Tensors { kind: b_kind, .. }) =
-        (&a.signature, &b.signature)
-    else {
-        return false;
-    };
-    a.key.set == b.key.set
+/// A host batch is a gather list, so its tensors may differ in type and in reduction. On devices
+/// one call reduces them all.
+fn can_share(a: &Item, b: &Item, on_device: bool) -> bool {
+    let ((a_kind, a_dtype, _), (b_kind, b_dtype, _)) = (a.signature(), b.signature());
+    a.descriptor.key.set == b.descriptor.key.set
         && match a_kind {
+            Kind::Allreduce(_) | Kind::Reducescatter(_) if on_device => {
+                (a_kind, a_dtype) == (b_kind, b_dtype)
+            }
             Kind::Broadcast { .. } => a_kind == b_kind,
             _ => discriminant(a_kind) == discriminant(b_kind),
         }

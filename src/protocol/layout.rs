@@ -49,6 +49,11 @@ impl Layout {
         self.member_of[rank]
     }
 
+    /// The ranks that share memory with `member`, its own included, in order.
+    pub fn neighbouring_ranks(&self, member: MemberId) -> impl Iterator<Item = Rank> + '_ {
+        self.neighbours(member).flat_map(|member| self.members[member].ranks.clone())
+    }
+
     /// Equal for two ranks exactly when they share memory.
     pub fn leader_of(&self, rank: Rank) -> MemberId {
         self.members[self.member_of(rank)].leader
@@ -81,6 +86,10 @@ impl Layout {
     pub fn describe(&self, member: MemberId) -> String {
         let Member { ranks, hostname, pid, .. } = &self.members[member];
         format!("{} ({hostname}, pid {pid})", RankSet::range(ranks.clone()))
+    }
+
+    pub fn describe_rank(&self, rank: Rank) -> String {
+        self.describe_ranks(&RankSet::single(rank))
     }
 
     /// Like [`describe`](Self::describe) for one rank, and only the numbers for more.

@@ -1,6 +1,9 @@
 //! Limits on size, far above real use. They bound what a peer can make a member allocate.
 
 pub(crate) const RANKS: usize = 1 << 16;
+/// The ranks of one process.
+#[cfg(feature = "cuda")]
+pub(crate) const LOCAL_RANKS: usize = 256;
 pub(crate) const NAME_BYTES: usize = 1024;
 pub(crate) const DIMENSIONS: usize = 64;
 pub(crate) const GROUP_TENSORS: usize = 1 << 16;

@@ -6,7 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Descriptor, Extents, Rank, RankSet, SetId};
+use super::{
+    Bulletin, Clique, Descriptor, Directive, Extents, Kind, Rank, RankSet, SetId, Signature,
+};
+use crate::buffer::Shape;
+use crate::element::DType;
 use crate::error::Error;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +22,8 @@ pub(crate) enum Message<D = Arc<Descriptor>> {
         rank: Rank,
         set: SetId,
     },
+    /// Travels up.
+    Bulletin(Clique, Bulletin),
     /// Travels down.
     Decision(Decision<D>),
     /// Travels everywhere: the job is over, for this reason.
@@ -33,6 +39,8 @@ pub(crate) struct Request<D = Arc<Descriptor>> {
     pub rank: Rank,
     pub descriptor: D,
     pub extents: Extents,
+    /// Which of its host's devices has the tensors, if they are on one.
+    pub device: u16,
 }
 
 /// One place in the global order. It answers the oldest open request of each key that it names.
@@ -45,6 +53,7 @@ pub(crate) enum Decision<D = Arc<Descriptor>> {
         descriptor: D,
         verdict: Verdict,
     },
+    Clique(Clique, Directive),
 }
 
 /// Operations of one kind on one process set, fused.
@@ -54,6 +63,8 @@ pub(crate) struct Batch<D = Arc<Descriptor>> {
     pub set: RankSet,
     /// Those of them that take part. The others have joined.
     pub contributors: RankSet,
+    /// `None` on the host.
+    pub clique: Option<Clique>,
     pub items: SmallVec<[Item<D>; 1]>,
 }
 
@@ -76,11 +87,33 @@ pub(crate) enum Verdict {
     Failed(#[serde(with = "mirror::error")] Error),
 }
 
+impl Item {
+    pub fn signature(&self) -> (&Kind, DType, &[Shape]) {
+        match &self.descriptor.signature {
+            Signature::Tensors { kind, dtype, shapes, .. } => (kind, *dtype, shapes),
+            _ => unreachable!("only tensors are batched"),
+        }
+    }
+
+    /// Each contributor's rows of one tensor of an allgather.
+    pub fn gathered_rows(&self, tensor: usize) -> impl Iterator<Item = usize> {
+        self.extents.iter().copied().skip(tensor).step_by(self.signature().2.len())
+    }
+}
+
+impl<D> Batch<D> {
+    /// The contributors and, on devices, the ranks of their clique that have joined.
+    pub fn participants(&self) -> &RankSet {
+        self.clique.as_ref().map_or(&self.contributors, |clique| &clique.ranks)
+    }
+}
+
 impl<D> Decision<D> {
-    /// The ranks whose requests this answers.
+    /// The ranks that must act on it.
     pub fn ranks(&self) -> &RankSet {
         match self {
-            Self::Run(batch) => &batch.contributors,
+            Self::Run(batch) => batch.participants(),
+            Self::Clique(clique, _) => &clique.ranks,
             Self::Settle { ranks, .. } => ranks,
         }
     }
@@ -93,19 +126,23 @@ impl<D> Message<D> {
         mut f: impl FnMut(D) -> Result<T, E>,
     ) -> Result<Message<T>, E> {
         Ok(match self {
-            Self::Request(Request { rank, descriptor, extents }) => {
-                Message::Request(Request { rank, descriptor: f(descriptor)?, extents })
+            Self::Request(Request { rank, descriptor, extents, device }) => {
+                Message::Request(Request { rank, descriptor: f(descriptor)?, extents, device })
             }
-            Self::Decision(Decision::Run(Batch { set, contributors, items: old })) => {
+            Self::Decision(Decision::Run(Batch { set, contributors, clique, items: old })) => {
                 let mut items = SmallVec::with_capacity(old.len());
                 for Item { descriptor, extents } in old {
                     items.push(Item { descriptor: f(descriptor)?, extents });
                 }
-                Message::Decision(Decision::Run(Batch { set, contributors, items }))
+                Message::Decision(Decision::Run(Batch { set, contributors, clique, items }))
             }
             Self::Decision(Decision::Settle { ranks, descriptor, verdict }) => {
                 Message::Decision(Decision::Settle { ranks, descriptor: f(descriptor)?, verdict })
             }
+            Self::Decision(Decision::Clique(clique, directive)) => {
+                Message::Decision(Decision::Clique(clique, directive))
+            }
+            Self::Bulletin(clique, bulletin) => Message::Bulletin(clique, bulletin),
             Self::Leave { rank, set } => Message::Leave { rank, set },
             Self::Abort(cause) => Message::Abort(cause),
             Self::Heartbeat => Message::Heartbeat,
@@ -177,6 +214,7 @@ pub(super) mod mirror {
             PeerLost,
             Stalled,
             System,
+            Device,
         }
 
         #[derive(Serialize, Deserialize)]

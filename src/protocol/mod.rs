@@ -6,6 +6,7 @@
 //! reliable and ordered, so all ranks see decisions in the one order in which they were made.
 #![forbid(unsafe_code)]
 
+mod clique;
 mod codec;
 mod coordinator;
 mod descriptor;
@@ -20,6 +21,9 @@ mod stall;
 mod turn;
 mod validate;
 
+#[cfg(feature = "cuda")]
+pub(crate) use clique::CliqueId;
+pub(crate) use clique::{Bulletin, Clique, Directive};
 pub(crate) use codec::{Decoder, Encoder};
 pub(crate) use descriptor::{Descriptor, Extents, Key, Kind, Name, SetId, Signature};
 pub(crate) use layout::{Layout, Member, MemberId};

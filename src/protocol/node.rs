@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::coordinator::Coordinator;
-use super::{Decision, Layout, MemberId, Message, Name, Rank, RankSet, Request, SetId};
+use super::{
+    Bulletin, Clique, Decision, Layout, MemberId, Message, Name, Rank, RankSet, Request, SetId,
+};
 use crate::error::{Error, error};
 
 /// The settings that the protocol uses.
@@ -134,6 +136,16 @@ impl Node {
         }
     }
 
+    /// Passes news of a clique towards the coordinator.
+    pub fn tell(&mut self, clique: Clique, bulletin: Bulletin) {
+        let Some(coordinator) = &mut self.coordinator else {
+            return self.send(PARENT, Message::Bulletin(clique, bulletin), true);
+        };
+        if let Some(directive) = coordinator.cliques.hear(&clique, bulletin) {
+            self.distribute(Decision::Clique(clique, directive));
+        }
+    }
+
     /// Says that this member's ranks have all left the job, and that their operations have ended.
     pub fn retire(&mut self) {
         if self.phase == Phase::Running {
@@ -166,6 +178,7 @@ impl Node {
             Message::Leave { rank, set } if neighbour.subtree.contains(rank) => {
                 self.leave(rank, set, now)
             }
+            Message::Bulletin(clique, bulletin) if !from_parent => self.tell(clique, bulletin),
             Message::Decision(decision) if from_parent => self.distribute(decision),
             Message::Abort(cause) => {
                 neighbour.open = false;
@@ -233,15 +246,15 @@ impl Node {
         }
     }
 
-    /// Releases what the coordinator has decided since the last call. While this member is `busy`
-    /// with earlier batches, those that need it stay back and go on filling up.
-    pub fn flush(&mut self, busy: bool) {
+    /// Releases what the coordinator has decided since the last call. While this member `is_busy`
+    /// with earlier batches of their kind, those that need it stay back and go on filling up.
+    pub fn flush(&mut self, is_busy: impl Fn(&Decision) -> bool) {
         while self.phase != Phase::Ended
             && let Some(coordinator) = &mut self.coordinator
             && coordinator
                 .decisions
                 .front()
-                .is_some_and(|next| !(busy && next.ranks().intersects(&self.ranks)))
+                .is_some_and(|next| !(is_busy(next) && next.ranks().intersects(&self.ranks)))
             && let Some(decision) = coordinator.decisions.pop()
         {
             self.distribute(decision);
@@ -260,8 +273,9 @@ impl Node {
         for link in 0..self.neighbours.len() {
             let Neighbour { own, subtree, .. } = &self.neighbours[link];
             if subtree.intersects(decision.ranks()) {
-                let only_relays = !own.intersects(decision.ranks());
-                self.send(link, Message::Decision(decision.clone()), only_relays);
+                let is_expected =
+                    own.intersects(decision.ranks()) && !matches!(decision, Decision::Clique(..));
+                self.send(link, Message::Decision(decision.clone()), !is_expected);
             }
         }
         if self.ranks.intersects(decision.ranks()) {

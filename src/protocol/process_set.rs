@@ -138,6 +138,11 @@ impl ProcessSet {
         })
     }
 
+    /// Whether an operation that `rank` has submitted is still waiting for others.
+    pub fn has_request_of(&self, rank: Rank) -> bool {
+        self.turns.values().any(|turns| turns.first.arrived.contains(rank))
+    }
+
     /// Operations that are in flight together close in no particular order, so of those in one
     /// epoch, the one that more ranks missed counts as the later.
     pub fn note_contributors(&mut self, contributors: &RankSet) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Descriptor, Extents, Rank, RankSet, Request};
+use super::{Descriptor, Extents, Rank, RankSet, Request, Signature};
 
 pub(super) struct Turn {
     pub arrived: RankSet,
@@ -16,6 +16,7 @@ pub(super) struct Turn {
     dissent: Vec<(Arc<Descriptor>, RankSet)>,
     dissenters: RankSet,
     extents: Vec<(Rank, Extents)>,
+    devices: Vec<(Rank, u16)>,
     /// When the first request came.
     pub since: Duration,
 }
@@ -28,17 +29,21 @@ impl Turn {
             dissent: Vec::new(),
             dissenters: RankSet::default(),
             extents: Vec::new(),
+            devices: Vec::new(),
             since: now,
         };
         turn.add(request);
         turn
     }
 
-    pub fn add(&mut self, Request { rank, descriptor, extents }: Request) {
+    pub fn add(&mut self, Request { rank, descriptor, extents, device }: Request) {
         const VARIANTS: usize = 8;
         self.arrived.insert(rank);
         if !extents.is_empty() {
             self.extents.push((rank, extents));
+        }
+        if matches!(descriptor.signature, Signature::Tensors { on_device: true, .. }) {
+            self.devices.push((rank, device));
         }
         if descriptor != self.descriptor {
             self.dissenters.insert(rank);
@@ -64,6 +69,13 @@ impl Turn {
         variants.push((&self.descriptor, self.arrived.difference(&self.dissenters)));
         variants.sort_by_key(|(_, ranks)| ranks.nth(0));
         variants
+    }
+
+    /// Each rank's device in rank order, or `None` on the host.
+    pub fn take_devices(&mut self) -> Option<Vec<u16>> {
+        self.devices.sort_unstable();
+        (!self.devices.is_empty())
+            .then(|| self.devices.drain(..).map(|(_, device)| device).collect())
     }
 
     /// All ranks' extents in rank order.

@@ -45,7 +45,7 @@ fn contrast(a: &Signature, b: &Signature) -> [String; 2] {
 /// Everything in a signature, as phrases. The kind and the number of tensors come first, because
 /// what follows depends on them.
 fn aspects(signature: &Signature) -> Box<dyn Iterator<Item = String> + '_> {
-    let Signature::Tensors { kind, dtype, shapes } = signature else {
+    let Signature::Tensors { kind, dtype, shapes, on_device } = signature else {
         return Box::new(std::iter::empty());
     };
     let count = match shapes.len() {
@@ -70,7 +70,8 @@ fn aspects(signature: &Signature) -> Box<dyn Iterator<Item = String> + '_> {
         Kind::Broadcast { root } => vec![format!("gave root {root}")],
         Kind::Allgather | Kind::Alltoall => Vec::new(),
     };
-    Box::new([format!("called {kind}"), count].into_iter().chain(tensors).chain(parameters))
+    let memory = format!("sent {} memory", if *on_device { "GPU" } else { "host" });
+    Box::new([format!("called {kind}"), count, memory].into_iter().chain(tensors).chain(parameters))
 }
 
 /// Checks that the operation needs nothing from the ranks of `set` that have joined.
@@ -119,7 +120,9 @@ pub(super) fn presence(
 
 /// The bytes that the operation moves, for fusion: its tensors' size, after gathering if it gathers.
 pub(super) fn size(descriptor: &Descriptor, extents: &[usize]) -> Result<usize> {
-    let Signature::Tensors { kind, dtype, shapes } = &descriptor.signature else { return Ok(0) };
+    let Signature::Tensors { kind, dtype, shapes, .. } = &descriptor.signature else {
+        return Ok(0);
+    };
     if extents.len() > limits::EXTENTS {
         let (count, limit) = (extents.len(), limits::EXTENTS);
         return Err(error!(

@@ -13,7 +13,7 @@ use half::{bf16, f16};
 use self::kernel::Fold;
 use self::number::{Cast, Stored};
 use crate::element::DType;
-use crate::op::{Compression, Divisor, ReduceOp, ReduceOptions};
+use crate::op::{Compression, ReduceOp, ReduceOptions};
 
 /// One rank's wire values in a fold.
 pub(crate) enum Operand<'a> {
@@ -112,11 +112,7 @@ impl Reduction {
     /// For `contributors` ranks of a set of `size`; the rest have joined.
     pub fn new(dtype: DType, options: &ReduceOptions, contributors: usize, size: usize) -> Self {
         let kernels = Kernels::choose(dtype, options);
-        let divisor = match (options.op, options.divisor) {
-            (ReduceOp::Average, Divisor::Size) => size,
-            (ReduceOp::Average, Divisor::Active) => contributors,
-            _ => 1,
-        };
+        let divisor = options.divisor_for(contributors, size);
         let float = matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64);
         let [fold_factor, decode_factor] = match float && kernels.wire_size == kernels.element_size
         {

@@ -1,5 +1,5 @@
-//! One member's data links to all others. TCP links are made when an algorithm first needs them,
-//! so a job that only runs rings has two for each member, however large it is.
+//! One rank's data links to all others. TCP links are made when an algorithm first needs them,
+//! so a job that only runs rings has two for each rank, however large it is.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
@@ -8,9 +8,9 @@ use std::sync::Arc;
 use super::{Acceptor, Credential, Identity, Link, Purpose, ShmLink, dial};
 use crate::error::{Error, Result, error};
 use crate::linux::Poller;
-use crate::protocol::{Layout, MemberId};
+use crate::protocol::{Layout, Rank};
 
-/// What it takes to reach the members on other hosts.
+/// What it takes to reach the ranks on other hosts.
 pub(crate) struct TcpPeers {
     pub acceptor: Acceptor,
     pub addresses: Vec<SocketAddr>,
@@ -20,27 +20,27 @@ pub(crate) struct TcpPeers {
 
 pub(crate) struct Mesh {
     layout: Arc<Layout>,
-    me: MemberId,
+    me: Rank,
     links: Vec<Option<Link>>,
     tcp: Option<TcpPeers>,
 }
 
 impl Mesh {
-    /// `links` has an entry for each member, and a link to each neighbour on this host.
+    /// `links` has an entry for each rank, and a link to each neighbour on this host.
     pub fn new(
         layout: Arc<Layout>,
-        me: MemberId,
+        me: Rank,
         links: Vec<Option<Link>>,
         tcp: Option<TcpPeers>,
     ) -> Self {
         Self { layout, me, links, tcp }
     }
 
-    /// Makes the links to `peers` that do not exist yet. Each peer must ask for this member too.
+    /// Makes the links to `peers` that do not exist yet. Each peer must ask for this rank too.
     ///
-    /// The higher member of a pair dials. A member finishes dialling before it accepts, so it waits
-    /// only for lower members, and the lowest waits for none.
-    pub async fn connect(&mut self, peers: impl Iterator<Item = MemberId> + Clone) -> Result<()> {
+    /// The higher rank of a pair dials. A rank finishes dialling before it accepts, so it waits
+    /// only for lower ranks, and the lowest waits for none.
+    pub async fn connect(&mut self, peers: impl Iterator<Item = Rank> + Clone) -> Result<()> {
         let Self { layout, me, links, tcp: Some(tcp) } = self else { return Ok(()) };
         for peer in peers.clone().filter(|peer| peer < me) {
             if links[peer].is_none() {
@@ -48,7 +48,7 @@ impl Mesh {
                 let socket =
                     dial(tcp.addresses[peer], &tcp.poller, &tcp.credential, identity).await;
                 let socket = socket.map_err(|why| {
-                    let [from, to] = [*me, peer].map(|member| layout.describe(member));
+                    let [from, to] = [*me, peer].map(|rank| layout.describe_rank(rank));
                     error!(
                         PeerLost,
                         "{from} cannot connect to {to} at {}: {why}", tcp.addresses[peer]
@@ -61,9 +61,13 @@ impl Mesh {
             while links[peer].is_none() {
                 let accepted = tcp.acceptor.accept().await;
                 let (identity, socket) = accepted.map_err(|why| {
-                    error!(System, "{} cannot accept a connection: {why}", layout.describe(*me))
+                    error!(
+                        System,
+                        "{} cannot accept a connection: {why}",
+                        layout.describe_rank(*me)
+                    )
                 })?;
-                // It may come from a member that is already at a later batch.
+                // It may come from a rank that is already at a later batch.
                 if let (Purpose::Data, Some(link @ None)) =
                     (identity.purpose, links.get_mut(identity.from))
                 {
@@ -75,33 +79,33 @@ impl Mesh {
     }
 
     /// See [`Link::write`].
-    pub fn write(&mut self, peer: MemberId, bytes: &[IoSlice<'_>]) -> Result<usize> {
+    pub fn write(&mut self, peer: Rank, bytes: &[IoSlice<'_>]) -> Result<usize> {
         self.link(peer).write(bytes, false).map_err(|why| self.broken(peer, &why))
     }
 
     /// See [`Link::read`].
-    pub fn read(&mut self, peer: MemberId, bytes: &mut [IoSliceMut<'_>]) -> Result<usize> {
+    pub fn read(&mut self, peer: Rank, bytes: &mut [IoSliceMut<'_>]) -> Result<usize> {
         self.link(peer).read(bytes).map_err(|why| self.broken(peer, &why))
     }
 
-    /// The links to `peers`, which are other members of this host in rising order.
+    /// The links to `peers`, which are other ranks of this host in rising order.
     pub fn shm_links(
         &mut self,
-        peers: impl Iterator<Item = MemberId>,
+        peers: impl Iterator<Item = Rank>,
     ) -> impl Iterator<Item = &mut ShmLink> {
         let (mut links, mut passed) = (self.links.iter_mut(), 0);
         peers.map(move |peer| match links.nth(peer - std::mem::replace(&mut passed, peer + 1)) {
             Some(Some(Link::Shm(link))) => link,
-            _ => panic!("member {peer} is not on this host"),
+            _ => panic!("rank {peer} is not on this host"),
         })
     }
 
-    fn link(&mut self, peer: MemberId) -> &mut Link {
+    fn link(&mut self, peer: Rank) -> &mut Link {
         self.links[peer].as_mut().expect("an algorithm connects before it moves data")
     }
 
-    fn broken(&self, peer: MemberId, why: &io::Error) -> Error {
-        let [ours, theirs] = [self.me, peer].map(|member| self.layout.describe(member));
+    fn broken(&self, peer: Rank, why: &io::Error) -> Error {
+        let [ours, theirs] = [self.me, peer].map(|rank| self.layout.describe_rank(rank));
         error!(PeerLost, "{ours} has lost its connection to {theirs}: {why}")
     }
 }

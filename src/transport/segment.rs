@@ -1,7 +1,7 @@
 //! The memory that the members of one host share, and what lies where in it.
 //!
 //! It holds a [`Status`] for each member, a control queue each way between the leader (index 0) and
-//! each other member, and a data queue for each ordered pair.
+//! each other member, and a data queue for each ordered pair of ranks.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -22,7 +22,7 @@ const LINE: usize = 128;
 const INLINE: std::ops::Range<usize> = 8..64;
 const CONTROL: Geometry = Geometry { slots: 64, capacity: 1024 };
 const DATA_SLOTS: usize = 4;
-/// What one member's data queues may hold together. Slots shrink to keep within it.
+/// What one rank's data queues may hold together. Slots shrink to keep within it.
 const DATA_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy)]
@@ -32,8 +32,8 @@ struct Geometry {
 }
 
 impl Geometry {
-    fn data(members: usize) -> Self {
-        let share = DATA_BYTES / (2 * members * DATA_SLOTS);
+    fn data(ranks: usize) -> Self {
+        let share = DATA_BYTES / (2 * ranks * DATA_SLOTS);
         Self { slots: DATA_SLOTS, capacity: 1 << share.clamp(1 << 10, 64 << 10).ilog2() }
     }
 
@@ -57,6 +57,7 @@ pub(super) struct Status {
 pub(crate) struct Segment {
     mapping: Mapping,
     members: usize,
+    ranks: usize,
     /// The offsets of the queues whose ends have been handed out, with which end.
     taken: Mutex<HashSet<(usize, bool)>>,
 }
@@ -70,26 +71,24 @@ pub(super) struct Duplex {
 }
 
 impl Segment {
-    pub fn create_file(members: usize) -> io::Result<OwnedFd> {
-        Mapping::create_file(Self::len(members))
+    pub fn create_file(members: usize, ranks: usize) -> io::Result<OwnedFd> {
+        Mapping::create_file(Self::len(members, ranks))
     }
 
-    /// Each member maps the file once, and uses only the queue ends of its own index.
-    pub fn map(file: impl AsFd, members: usize) -> io::Result<Self> {
-        Ok(Self {
-            mapping: Mapping::shared(file, Self::len(members))?,
-            members,
-            taken: Mutex::default(),
-        })
+    /// Each member maps the file once, and uses only its own queue ends and those of its ranks.
+    pub fn map(file: impl AsFd, members: usize, ranks: usize) -> io::Result<Self> {
+        let mapping = Mapping::shared(file, Self::len(members, ranks))?;
+        Ok(Self { mapping, members, ranks, taken: Mutex::default() })
     }
 
-    /// For a member without neighbours, which needs only its doorbell.
-    pub fn alone() -> io::Result<Self> {
-        Ok(Self { mapping: Mapping::private(LINE)?, members: 1, taken: Mutex::default() })
+    /// For a member without neighbours.
+    pub fn alone(ranks: usize) -> io::Result<Self> {
+        let mapping = Mapping::private(Self::len(1, ranks))?;
+        Ok(Self { mapping, members: 1, ranks, taken: Mutex::default() })
     }
 
-    fn len(members: usize) -> usize {
-        Self::data_start(members) + members * members * Geometry::data(members).bytes()
+    fn len(members: usize, ranks: usize) -> usize {
+        Self::data_start(members) + ranks * ranks * Geometry::data(ranks).bytes()
     }
 
     fn data_start(members: usize) -> usize {
@@ -108,18 +107,19 @@ impl Segment {
 
     /// One of `me` and `peer` is the leader.
     pub(super) fn control(self: &Arc<Self>, me: usize, peer: usize) -> Duplex {
-        assert!(me.min(peer) == 0);
+        assert!(me.min(peer) == 0 && me.max(peer) < self.members);
         let offset = |from: usize| {
             self.members * LINE + (2 * me.max(peer) + usize::from(from == 0)) * CONTROL.bytes()
         };
         self.duplex(me, peer, CONTROL, [offset(me), offset(peer)])
     }
 
+    /// `me` and `peer` count the host's ranks, not its members.
     pub(super) fn data(self: &Arc<Self>, me: usize, peer: usize) -> Duplex {
-        let geometry = Geometry::data(self.members);
-        let offset = |from, to| {
-            Self::data_start(self.members) + (from * self.members + to) * geometry.bytes()
-        };
+        assert!(me.max(peer) < self.ranks);
+        let geometry = Geometry::data(self.ranks);
+        let offset =
+            |from, to| Self::data_start(self.members) + (from * self.ranks + to) * geometry.bytes();
         self.duplex(me, peer, geometry, [offset(me, peer), offset(peer, me)])
     }
 
@@ -130,7 +130,7 @@ impl Segment {
         geometry: Geometry,
         [outward, inward]: [usize; 2],
     ) -> Duplex {
-        assert!(me != peer && me.max(peer) < self.members);
+        assert!(me != peer);
         let mut taken = self.taken.lock();
         assert!(
             taken.insert((outward, true)) && taken.insert((inward, false)),

@@ -4,12 +4,15 @@ mod bad_input;
 mod failures;
 mod handles;
 mod join;
+#[path = "../model/mod.rs"]
 mod model;
 mod process_sets;
 #[cfg(feature = "cli")]
 mod processes;
+mod random_programs;
 mod results;
 mod starting;
+#[path = "../support/mod.rs"]
 mod support;
 
 use ringfuse::{Communicator, Config, Result, Transport};

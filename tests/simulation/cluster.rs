@@ -97,7 +97,8 @@ impl Cluster {
     }
 
     pub fn submit(&mut self, rank: Rank, descriptor: &Arc<Descriptor>, extents: &[usize]) {
-        let request = Request { rank, descriptor: descriptor.clone(), extents: extents.into() };
+        let request =
+            Request { rank, descriptor: descriptor.clone(), extents: extents.into(), device: 0 };
         self.nodes[self.layout.member_of(rank)].submit(request, self.now);
     }
 
@@ -150,7 +151,7 @@ impl Cluster {
             return;
         }
         let node = &mut self.nodes[member];
-        node.flush(busy);
+        node.flush(|_| busy);
         while let Some(transmit) = node.poll_transmit() {
             let wire = self
                 .wires

@@ -24,7 +24,7 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_is_an_error_or_a_message_and_never_a_panic(damage in vec((0..30_usize, any::<u8>()), 0..4)) {
-        let message = Message::Request(Request { rank: 3, descriptor: sum("x", 7), extents: [5][..].into() });
+        let message = Message::Request(Request { rank: 3, descriptor: sum("x", 7), extents: [5][..].into(), device: 0 });
         let mut frame = Vec::new();
         Encoder::new().encode(message.clone(), &mut frame);
         damage.iter().for_each(|&(at, byte)| frame[at] = byte);

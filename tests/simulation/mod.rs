@@ -13,7 +13,12 @@ use crate::element::DType;
 use crate::op::ReduceOp;
 
 fn tensor(set: SetId, name: &str, kind: Kind, shape: &[usize]) -> Arc<Descriptor> {
-    let signature = Signature::Tensors { kind, dtype: DType::U8, shapes: [shape.into()].into() };
+    let signature = Signature::Tensors {
+        kind,
+        dtype: DType::U8,
+        shapes: [shape.into()].into(),
+        on_device: false,
+    };
     Arc::new(Descriptor { key: Key { set, name: Name::Tensor(name.into()) }, signature })
 }
 

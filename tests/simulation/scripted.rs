@@ -3,7 +3,7 @@
 use super::cluster::{Cluster, POLICY, State};
 use super::{sum, tensor};
 use crate::error::ErrorKind;
-use crate::protocol::{Decision, Descriptor, Kind, Name, SetId};
+use crate::protocol::{Decision, Descriptor, Kind, Name, SetId, Signature};
 
 /// The names in each batch that rank 0 has been given.
 fn batches(cluster: &Cluster) -> Vec<String> {
@@ -14,6 +14,7 @@ fn batches(cluster: &Cluster) -> Vec<String> {
             batch.items.iter().map(|item| name(&item.descriptor.key.name)).collect()
         }
         Decision::Settle { descriptor, .. } => descriptor.to_string(),
+        Decision::Clique(clique, directive) => format!("{directive:?} {}", clique.ranks),
     };
     cluster.decided[0].iter().map(names).collect()
 }
@@ -140,5 +141,30 @@ fn waiting_in_join_is_a_stall_only_without_progress() {
     assert_eq!(
         cluster.warnings,
         ["rank 0 has waited 60.0 s for rank 1 (node-0, pid 101) to submit join"]
+    );
+}
+
+#[test]
+fn a_clique_is_formed_once_serves_while_ranks_join_and_is_dissolved_when_one_leaves() {
+    let mut cluster = Cluster::of(3);
+    let on_device = |name| {
+        let mut descriptor = std::sync::Arc::into_inner(sum(name, 1)).unwrap();
+        if let Signature::Tensors { on_device, .. } = &mut descriptor.signature {
+            *on_device = true;
+        }
+        std::sync::Arc::new(descriptor)
+    };
+    let join = Descriptor::control(SetId::WORLD, Name::Join);
+    for requests in [["a"; 3].map(on_device), [join.clone(), on_device("b"), on_device("b")]] {
+        (0..3).for_each(|rank| cluster.submit(rank, &requests[rank], &[]));
+        cluster.settle();
+    }
+    (1..3).for_each(|rank| cluster.submit(rank, &join, &[]));
+    cluster.settle();
+    cluster.nodes[2].leave(2, SetId::WORLD, cluster.now);
+    cluster.settle();
+    assert_eq!(
+        batches(&cluster),
+        ["Form([0, 0, 0]) ranks 0-2", "a", "b", "join", "Dissolve ranks 0-2"]
     );
 }

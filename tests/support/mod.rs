@@ -1,6 +1,8 @@
-//! Deadlines, checks of messages, and test hosts.
+//! Deadlines, checks of messages, test hosts and rank programs.
+#![allow(dead_code, reason = "each test crate uses a part")]
 
 pub mod hosts;
+pub mod program;
 
 use std::panic::resume_unwind;
 use std::sync::mpsc::{RecvTimeoutError, channel};

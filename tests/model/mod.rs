@@ -1,23 +1,22 @@
 //! Random programs, run by real ranks and compared with a sequential model.
 
+mod memory;
 mod operation;
 mod value;
-
-use std::sync::Arc;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use ringfuse::{Communicator, Config, Result, Transport};
+use ringfuse::{Communicator, Result};
 
-use self::operation::{Operation, Turn};
-use crate::support::hosts::Hosts;
-use crate::{job, job_on_hosts};
+pub use self::memory::{Host, Memory};
+use self::operation::{Check, Operation, Turn};
+pub use self::value::Value;
 
 #[derive(Clone, Debug)]
-struct Program {
-    size: usize,
-    threshold: usize,
+pub struct Program {
+    pub size: usize,
+    pub threshold: usize,
     /// Whether each rank is in the process set.
     in_set: Vec<bool>,
     /// For each epoch, how many steps each rank takes before it joins.
@@ -29,8 +28,8 @@ struct Program {
     seed: u64,
 }
 
-fn programs() -> impl Strategy<Value = Program> {
-    (1..=7_usize).prop_flat_map(|size| {
+pub fn programs(sizes: std::ops::RangeInclusive<usize>) -> impl Strategy<Value = Program> {
+    sizes.prop_flat_map(|size| {
         let steps = prop_oneof![Just(vec![2; size]), vec(0..=3_usize, size)];
         let threshold = select(&[0, 100, 10_000, 16 << 20][..]);
         (
@@ -48,7 +47,12 @@ fn programs() -> impl Strategy<Value = Program> {
 }
 
 impl Program {
-    fn run(&self, world: &Communicator) -> Result<()> {
+    /// `submit` chooses the memory of each operation.
+    pub fn run(
+        &self,
+        world: &Communicator,
+        submit: impl Fn(&Operation, &Turn<'_>) -> Check,
+    ) -> Result<()> {
         let rank = world.rank();
         let everyone: Vec<usize> = (0..self.size).collect();
         let members: Vec<usize> = (0..self.size).filter(|&rank| self.in_set[rank]).collect();
@@ -77,7 +81,7 @@ impl Program {
                         seed,
                         blocking: self.blocking,
                     };
-                    checks.push(operation.submit(&turn));
+                    checks.push(submit(operation, &turn));
                 }
                 rng.shuffle(&mut checks);
                 checks.into_iter().for_each(|check| check());
@@ -91,40 +95,4 @@ impl Program {
         }
         Ok(())
     }
-
-    fn check(self, transport: Transport) {
-        job(
-            Config::new().transport(transport).fusion_threshold(self.threshold),
-            self.size,
-            move |comm| self.run(&comm),
-        );
-    }
-}
-
-/// `PROPTEST_CASES` asks for more.
-fn settings() -> ProptestConfig {
-    ProptestConfig { failure_persistence: None, max_shrink_iters: 200, ..ProptestConfig::default() }
-}
-
-proptest! {
-    #![proptest_config(settings())]
-
-    #[test]
-    fn shared_memory_matches_the_model(program in programs()) {
-        program.check(Transport::Shm);
-    }
-
-    #[test]
-    fn tcp_matches_the_model(program in programs()) {
-        program.check(Transport::Tcp);
-    }
-}
-
-#[test]
-fn several_hosts_match_the_model() {
-    let Some(hosts) = Hosts::new(3).map(Arc::new) else { return };
-    proptest!(settings(), |(program in programs(), placement in vec(0..3_usize, 7))| {
-        let (config, placement) = (Config::new().fusion_threshold(program.threshold), placement[..program.size].to_vec());
-        job_on_hosts(&hosts, config, placement, move |comm| program.run(&comm)).into_iter().for_each(Result::unwrap);
-    });
 }

@@ -11,7 +11,12 @@ pub struct Arithmetic {
     pub postscale: f64,
 }
 
-pub trait Value: Element + Debug + PartialEq {
+#[cfg(feature = "cuda")]
+use ringfuse::cuda::cudarc::driver::DeviceRepr as Storable;
+#[cfg(not(feature = "cuda"))]
+use std::marker::Sized as Storable;
+
+pub trait Value: Element + Storable + Debug + PartialEq {
     fn from_random(bits: u64) -> Self;
 
     /// Whether `self` is the reduction of `values`. `is_rough` if it travelled in 16 bits.

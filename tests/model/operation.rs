@@ -7,6 +7,7 @@ use ringfuse::{
     Shaped, bf16, f16,
 };
 
+use super::Memory;
 use super::value::{Arithmetic, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,7 +93,8 @@ macro_rules! call {
 }
 
 impl Turn<'_> {
-    fn random(&self, place: [usize; 3]) -> u64 {
+    /// The same on all ranks.
+    pub fn random(&self, place: [usize; 3]) -> u64 {
         let seed = place
             .iter()
             .fold(self.seed, |seed, &part| fastrand::Rng::with_seed(seed ^ part as u64).u64(..));
@@ -114,19 +116,19 @@ impl Operation {
         !matches!(self.kind, Kind::Broadcast | Kind::Barrier)
     }
 
-    pub fn submit(&self, turn: &Turn<'_>) -> Check {
+    pub fn submit<M: Memory>(&self, turn: &Turn<'_>, memory: &M) -> Check {
         macro_rules! typed {
-            ($($type:ty),+) => { [$(Self::submit_as::<$type>),+][self.dtype](self, turn) };
+            ($($type:ty),+) => { [$(Self::submit_as::<$type, M>),+][self.dtype](self, turn, memory) };
         }
         typed!(f16, bf16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64)
     }
 
-    fn submit_as<T: Value>(&self, turn: &Turn<'_>) -> Check {
+    fn submit_as<T: Value, M: Memory>(&self, turn: &Turn<'_>, memory: &M) -> Check {
         match self.kind {
-            Kind::Allreduce | Kind::Reducescatter => self.reduce::<T>(turn),
-            Kind::Allgather => self.allgather::<T>(turn),
-            Kind::Broadcast => self.broadcast::<T>(turn),
-            Kind::Alltoall => self.alltoall::<T>(turn),
+            Kind::Allreduce | Kind::Reducescatter => self.reduce::<T, M>(turn, memory),
+            Kind::Allgather => self.allgather::<T, M>(turn, memory),
+            Kind::Broadcast => self.broadcast::<T, M>(turn, memory),
+            Kind::Alltoall => self.alltoall::<T, M>(turn, memory),
             Kind::Barrier => {
                 let waiting = call!(turn, turn.comm.barrier(), turn.comm.barrier_async());
                 Box::new(|| waiting().unwrap())
@@ -146,7 +148,7 @@ impl Operation {
         self.tensors.iter().enumerate().map(tensor).collect()
     }
 
-    fn reduce<T: Value>(&self, turn: &Turn<'_>) -> Check {
+    fn reduce<T: Value, M: Memory>(&self, turn: &Turn<'_>, memory: &M) -> Check {
         let Self { kind, arithmetic, compression, divisor, .. } = *self;
         let (comm, name, rank, size) = (turn.comm, &turn.name, turn.comm.rank(), turn.comm.size());
         let Arithmetic { op, prescale, postscale } = arithmetic;
@@ -155,7 +157,7 @@ impl Operation {
             .postscale(postscale)
             .compression(compression)
             .divisor(divisor);
-        let mut own = self.inputs::<T>(turn, rank);
+        let mut own = memory.store_all(&self.inputs::<T>(turn, rank));
         let waiting = match kind {
             Kind::Allreduce => call!(
                 turn,
@@ -172,7 +174,7 @@ impl Operation {
             turn.contributors().map(|rank| self.inputs(turn, rank)).collect();
         let divisor = if divisor == Divisor::Size { size } else { all.len() };
         Box::new(move || {
-            let results = waiting().unwrap();
+            let results = M::load_all::<T>(waiting().unwrap());
             assert_eq!(results.len(), all[0].len());
             for (index, result) in results.iter().enumerate() {
                 let &[rows, width] = all[0][index].shape() else { unreachable!() };
@@ -204,10 +206,10 @@ impl Operation {
         })
     }
 
-    fn broadcast<T: Value>(&self, turn: &Turn<'_>) -> Check {
+    fn broadcast<T: Value, M: Memory>(&self, turn: &Turn<'_>, memory: &M) -> Check {
         let (comm, name, root) =
             (turn.comm, &turn.name, turn.random([2, 0, 0]) as usize % turn.comm.size());
-        let mut own = self.inputs::<T>(turn, comm.rank());
+        let mut own = memory.store_all(&self.inputs::<T>(turn, comm.rank()));
         let waiting = call!(
             turn,
             comm.grouped_broadcast(name, &mut own, root).map(|()| own),
@@ -218,12 +220,14 @@ impl Operation {
         } else {
             Err(ErrorKind::Joined)
         };
-        Box::new(move || assert!(waiting().map_err(|error| error.kind()) == expected))
+        Box::new(move || {
+            assert!(waiting().map(M::load_all::<T>).map_err(|error| error.kind()) == expected)
+        })
     }
 
-    fn allgather<T: Value>(&self, turn: &Turn<'_>) -> Check {
+    fn allgather<T: Value, M: Memory>(&self, turn: &Turn<'_>, memory: &M) -> Check {
         let (comm, name) = (turn.comm, &turn.name);
-        let own = self.inputs::<T>(turn, comm.rank());
+        let own = memory.store_all(&self.inputs::<T>(turn, comm.rank()));
         let waiting = call!(
             turn,
             comm.grouped_allgather(name, &own),
@@ -240,12 +244,12 @@ impl Operation {
                 let parts = all.iter().map(|tensors| {
                     tensors.as_ref().map_or(vec![], |tensors| tensors[index].as_slice().to_vec())
                 });
-                assert_gathered(result, parts.collect(), width);
+                assert_gathered::<T, M>(result, parts.collect(), width);
             }
         })
     }
 
-    fn alltoall<T: Value>(&self, turn: &Turn<'_>) -> Check {
+    fn alltoall<T: Value, M: Memory>(&self, turn: &Turn<'_>, memory: &M) -> Check {
         let (comm, name, (most_rows, width)) = (turn.comm, &turn.name, self.tensors[0]);
         let part = |from: usize, to: usize| {
             let rows = if turn.active[from] && turn.active[to] {
@@ -257,19 +261,23 @@ impl Operation {
         };
         let outgoing: Vec<Vec<T>> = (0..comm.size()).map(|to| part(comm.rank(), to)).collect();
         let splits: Vec<usize> = outgoing.iter().map(|part| part.len() / width).collect();
-        let own = Shaped::new(outgoing.concat(), [splits.iter().sum(), width]);
+        let own = Shaped::new(memory.store(&outgoing.concat()), [splits.iter().sum(), width]);
         let waiting = call!(
             turn,
             comm.alltoall(name, &own, Some(&splits)),
             comm.alltoall_async(name, own, Some(&splits))
         );
         let incoming = (0..comm.size()).map(|from| part(from, comm.rank())).collect();
-        Box::new(move || assert_gathered(&waiting().unwrap(), incoming, width))
+        Box::new(move || assert_gathered::<T, M>(&waiting().unwrap(), incoming, width))
     }
 }
 
-fn assert_gathered<T: Value>(result: &Gathered<Vec<T>>, parts: Vec<Vec<T>>, width: usize) {
+fn assert_gathered<T: Value, M: Memory>(
+    result: &Gathered<M::Of<T>>,
+    parts: Vec<Vec<T>>,
+    width: usize,
+) {
     let counts: Vec<usize> = parts.iter().map(|part| part.len() / width).collect();
     assert_eq!((result.counts(), result.shape()), (&counts[..], &[counts.iter().sum(), width][..]));
-    assert!(result.as_slice() == parts.concat());
+    assert!(M::load(result.get_ref()) == parts.concat());
 }

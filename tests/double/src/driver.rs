@@ -1,0 +1,178 @@
+//! The driver's functions for devices, streams, events and memory.
+
+use std::ffi::{c_char, c_void};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use crate::controls::{get, get_or, require};
+use crate::memory;
+use crate::stream::{
+    CURRENT, Mark, Stream, change_resources, current_device, synchronise_device, synchronise_peers,
+};
+
+const DEVICES: i32 = 8;
+const FIRST_CONTEXT: usize = 0x1000;
+const INVALID_DEVICE: u32 = 101;
+const NOT_READY: u32 = 600;
+
+struct Event {
+    device: usize,
+    /// The latest record, and when its stream got there.
+    latest: Mutex<Option<Record>>,
+}
+
+type Record = (Arc<Mark>, Arc<OnceLock<Instant>>);
+
+impl Event {
+    fn mark(&self) -> Option<Arc<Mark>> {
+        self.latest.lock().unwrap().as_ref().map(|(mark, _)| mark.clone())
+    }
+
+    fn time(&self) -> Instant {
+        *self.latest.lock().unwrap().as_ref().unwrap().1.get().unwrap()
+    }
+}
+
+/// Each function succeeds unless it returns early.
+macro_rules! functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> u32 {
+            $body
+            0
+        }
+    )+};
+}
+
+type Out<'a, T> = &'a mut std::mem::MaybeUninit<T>;
+
+functions! {
+    fn cuInit(_flags: u32) {}
+    fn cuDriverGetVersion(version: Out<i32>) {
+        version.write(get_or("driver version", 13_000) as i32);
+    }
+    fn cuGetErrorString(_error: u32, text: Out<*const c_char>) {
+        text.write(c"an error of the double".as_ptr());
+    }
+    fn cuDeviceGetCount(count: Out<i32>) {
+        count.write(DEVICES);
+    }
+    fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
+        if !(0..DEVICES).contains(&ordinal) {
+            return INVALID_DEVICE;
+        }
+        device.write(ordinal);
+    }
+    fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, _device: i32) {
+        const MEMORY_POOLS_SUPPORTED: u32 = 115;
+        require(attribute == MEMORY_POOLS_SUPPORTED, "the double lacks this attribute");
+        value.write(i32::from(get("no pools") == 0));
+    }
+    fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) {
+        context.write(FIRST_CONTEXT + device as usize);
+    }
+    fn cuDevicePrimaryCtxRelease_v2(_device: i32) {}
+    fn cuCtxGetCurrent(context: Out<usize>) {
+        context.write(CURRENT.get().map_or(0, |device| FIRST_CONTEXT + device));
+    }
+    fn cuCtxSetCurrent(context: usize) {
+        CURRENT.set(context.checked_sub(FIRST_CONTEXT));
+    }
+    fn cuCtxSynchronize() {
+        synchronise_device();
+    }
+    fn cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) {
+        least.write(0);
+        greatest.write(-5);
+    }
+
+    fn cuStreamCreate(stream: Out<usize>, _flags: u32) {
+        change_resources("cuStreamCreate");
+        stream.write(Stream::create());
+    }
+    fn cuStreamCreateWithPriority(stream: Out<usize>, flags: u32, _priority: i32) {
+        cuStreamCreate(stream, flags);
+    }
+    fn cuStreamDestroy_v2(stream: usize) {
+        Stream::destroy(stream);
+    }
+    fn cuStreamSynchronize(stream: usize) {
+        Stream::of(stream).mark().wait("cuStreamSynchronize waits for its stream");
+    }
+    fn cuStreamWaitEvent(stream: usize, event: &Event, _flags: u32) {
+        if let Some(mark) = event.mark().filter(|mark| !mark.is_reached() && get("ignore waits") == 0) {
+            Stream::of(stream).push(move || mark.wait("a stream waits for an event"));
+        }
+    }
+    fn cuLaunchHostFunc(stream: usize, function: extern "C" fn(usize), argument: usize) {
+        Stream::of(stream).push(move || function(argument));
+    }
+
+    fn cuEventCreate(event: Out<Box<Event>>, _flags: u32) {
+        event.write(Box::new(Event { device: current_device(), latest: Mutex::new(None) }));
+    }
+    fn cuEventDestroy_v2(_event: Box<Event>) {}
+    fn cuEventRecord(event: &Event, stream: usize) {
+        let (stream, time) = (Stream::of(stream), Arc::new(OnceLock::new()));
+        require(stream.device == event.device, "an event is recorded on another device");
+        let mark = Arc::new(Mark::default());
+        *event.latest.lock().unwrap() = Some((mark.clone(), time.clone()));
+        stream.push(move || {
+            time.get_or_init(Instant::now);
+            mark.reach();
+        });
+    }
+    fn cuEventQuery(event: &Event) {
+        if event.mark().is_some_and(|mark| !mark.is_reached()) {
+            return NOT_READY;
+        }
+    }
+    fn cuEventSynchronize(event: &Event) {
+        event.mark().inspect(|mark| mark.wait("cuEventSynchronize waits for its event"));
+    }
+    fn cuEventElapsedTime(milliseconds: Out<f32>, start: &Event, end: &Event) {
+        milliseconds.write((end.time() - start.time()).as_secs_f32() * 1e3);
+    }
+    fn cuEventElapsedTime_v2(milliseconds: Out<f32>, start: &Event, end: &Event) {
+        cuEventElapsedTime(milliseconds, start, end);
+    }
+
+    fn cuMemAlloc_v2(address: Out<usize>, len: usize) {
+        synchronise_peers("cuMemAlloc");
+        address.write(memory::allocate(len, current_device()));
+    }
+    fn cuMemFree_v2(address: usize) {
+        synchronise_peers("cuMemFree");
+        memory::free(address);
+    }
+    fn cuMemAllocAsync(address: Out<usize>, len: usize, stream: usize) {
+        change_resources("cuMemAllocAsync");
+        address.write(memory::allocate(len, Stream::of(stream).device));
+    }
+    fn cuMemFreeAsync(address: usize, stream: usize) {
+        change_resources("cuMemFreeAsync");
+        Stream::of(stream).push(move || memory::free(address));
+    }
+    fn cuMemsetD8Async(address: usize, value: u8, len: usize, stream: usize) {
+        let stream = Stream::of(stream);
+        let device = stream.device;
+        stream.push(move || memory::access(address, len, device).fill(value));
+    }
+    fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
+        let stream = Stream::of(stream);
+        let device = stream.device;
+        stream.push(move || memory::access(to, len, device).copy_from_slice(memory::access(from, len, device)));
+    }
+    // Pageable host memory is read before the call returns.
+    fn cuMemcpyHtoDAsync_v2(to: usize, from: *const u8, len: usize, stream: usize) {
+        let (stream, bytes) = (Stream::of(stream), unsafe { std::slice::from_raw_parts(from, len) }.to_vec());
+        let device = stream.device;
+        stream.push(move || memory::access(to, len, device).copy_from_slice(&bytes));
+    }
+    // And it has been written when the call returns.
+    fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: usize, len: usize, stream: usize) {
+        let stream = Stream::of(stream);
+        stream.mark().wait("a copy to the host waits for its stream");
+        unsafe { to.copy_from(memory::access(from, len, stream.device).as_ptr().cast(), len) };
+    }
+}

@@ -1,0 +1,147 @@
+//! NCCL's functions, and the checks of their arguments.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::arithmetic::size_of_type;
+use crate::comm::{Call, Comm, INTERNAL_ERROR, REMOTE_ERROR, SUCCESS, SYSTEM_ERROR};
+use crate::controls::{count, get_or, require};
+use crate::hub::{self, Id, Signature, kind};
+use crate::stream::{Stream, change_resources, current_device};
+use crate::{group, memory};
+
+#[repr(C)]
+struct UniqueId(Id);
+
+/// As much of `ncclConfig_t` as matters here.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: i32,
+}
+
+type Handle = &'static Comm;
+
+macro_rules! functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> $result $body
+    )+};
+}
+
+functions! {
+    fn ncclGetVersion(version: &mut i32) -> u32 {
+        *version = get_or("nccl version", 2_30_07) as i32;
+        SUCCESS
+    }
+    fn ncclGetErrorString(result: u32) -> *const c_char {
+        match result {
+            INTERNAL_ERROR => c"internal error",
+            REMOTE_ERROR => c"remote process exited or there was a network error",
+            _ => c"unhandled system error",
+        }
+        .as_ptr()
+    }
+    fn ncclGetLastError(_comm: usize) -> *const c_char {
+        c"".as_ptr()
+    }
+    fn ncclGetUniqueId(id: &mut UniqueId) -> u32 {
+        id.0 = hub::open();
+        SUCCESS
+    }
+    fn ncclCommInitRankConfig(handle: &mut MaybeUninit<Handle>, size: i32, id: UniqueId, rank: i32, config: &Config) -> u32 {
+        require((config.size, config.magic, config.version) == (48, 0xcafe_beef, 2_18_00), "a config is malformed");
+        require((0..size).contains(&rank), "a rank is out of range");
+        change_resources("ncclCommInitRankConfig");
+        count("communicators");
+        match Comm::new(id.0, rank as usize, size as usize, config.blocking != 0) {
+            Ok(comm) => group::meet(handle.write(Box::leak(Box::new(comm))), kind::INIT),
+            Err(_) => SYSTEM_ERROR,
+        }
+    }
+    fn ncclCommGetAsyncError(comm: Handle, state: &mut u32) -> u32 {
+        require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
+        *state = comm.state.load(SeqCst);
+        SUCCESS
+    }
+    fn ncclCommFinalize(comm: Handle) -> u32 {
+        require(!comm.is_finalized.swap(true, SeqCst), "a communicator is finalised twice");
+        group::meet(comm, kind::FINALIZE)
+    }
+    fn ncclCommDestroy(comm: Handle) -> u32 {
+        let is_quiet = comm.is_finalized.load(SeqCst) && comm.state.load(SeqCst) == SUCCESS;
+        require(is_quiet, "a communicator is destroyed before it has been finalised");
+        change_resources("ncclCommDestroy");
+        count("destroyed");
+        comm.close();
+        SUCCESS
+    }
+    fn ncclCommAbort(comm: Handle) -> u32 {
+        group::abort(comm)
+    }
+    fn ncclGroupStart() -> u32 {
+        group::start();
+        SUCCESS
+    }
+    fn ncclGroupEnd() -> u32 {
+        group::end()
+    }
+
+    fn ncclAllReduce(send: usize, receive: usize, count: usize, dtype: u32, op: u32, comm: Handle, stream: usize) -> u32 {
+        issue(comm, stream, Signature { count, kind: kind::ALL_REDUCE, dtype, op, peer: 0 }, send, receive)
+    }
+    fn ncclReduceScatter(send: usize, receive: usize, count: usize, dtype: u32, op: u32, comm: Handle, stream: usize) -> u32 {
+        issue(comm, stream, Signature { count, kind: kind::REDUCE_SCATTER, dtype, op, peer: 0 }, send, receive)
+    }
+    fn ncclReduce(send: usize, receive: usize, count: usize, dtype: u32, op: u32, peer: u32, comm: Handle, stream: usize) -> u32 {
+        issue(comm, stream, Signature { count, kind: kind::REDUCE, dtype, op, peer }, send, receive)
+    }
+    fn ncclAllGather(send: usize, receive: usize, count: usize, dtype: u32, comm: Handle, stream: usize) -> u32 {
+        issue(comm, stream, Signature { count, kind: kind::ALL_GATHER, dtype, op: 0, peer: 0 }, send, receive)
+    }
+    fn ncclBroadcast(send: usize, receive: usize, count: usize, dtype: u32, peer: u32, comm: Handle, stream: usize) -> u32 {
+        issue(comm, stream, Signature { count, kind: kind::BROADCAST, dtype, op: 0, peer }, send, receive)
+    }
+    fn ncclSend(send: usize, count: usize, dtype: u32, peer: u32, comm: Handle, stream: usize) -> u32 {
+        issue(comm, stream, Signature { count, kind: kind::SEND, dtype, op: 0, peer }, send, 0)
+    }
+    fn ncclRecv(receive: usize, count: usize, dtype: u32, peer: u32, comm: Handle, stream: usize) -> u32 {
+        issue(comm, stream, Signature { count, kind: kind::RECEIVE, dtype, op: 0, peer }, 0, receive)
+    }
+}
+
+fn issue(comm: Handle, stream: usize, signature: Signature, send: usize, receive: usize) -> u32 {
+    let (stream, size) = (Stream::of(stream), size_of_type(signature.dtype));
+    require(stream.device == comm.device, "a stream of another device is used");
+    require(
+        comm.size > 1 || current_device() == comm.device,
+        "a lone rank's device is not current",
+    );
+    require((signature.peer as usize) < comm.size, "a root or peer is out of range");
+    require(!comm.is_finalized.load(SeqCst), "a communicator is used after its end");
+    let (bytes, is_root) = (signature.count * size, signature.peer as usize == comm.rank);
+    // The sizes of the two buffers, and where the second lies if the call is in place.
+    let (sent, received, in_place) = match signature.kind {
+        kind::REDUCE_SCATTER => (bytes * comm.size, bytes, send + comm.rank * bytes),
+        kind::ALL_GATHER => (bytes, bytes * comm.size, send.wrapping_sub(comm.rank * bytes)),
+        kind::REDUCE if !is_root => (bytes, 0, send),
+        kind::BROADCAST if !is_root => (0, bytes, send),
+        kind::SEND => (bytes, 0, send),
+        kind::RECEIVE => (0, bytes, send),
+        _ => (bytes, bytes, send),
+    };
+    let call = Call { signature, send: send..send + sent, receive: receive..receive + received };
+    let overlaps = call.send.start.max(call.receive.start) < call.send.end.min(call.receive.end);
+    require(!overlaps || receive == in_place, "the buffers of a call overlap");
+    for range in [&call.send, &call.receive].into_iter().filter(|range| !range.is_empty()) {
+        require(range.start.is_multiple_of(size), "a buffer is misaligned");
+        memory::access(range.start, range.len(), comm.device);
+    }
+    if bytes == 0 && !matches!(signature.kind, kind::SEND | kind::RECEIVE) {
+        return SUCCESS;
+    }
+    group::call(comm, stream, call)
+}

@@ -1,0 +1,155 @@
+//! Streams, each a thread with a queue, and what synchronises with them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+
+use crate::controls::{count, dawdle, deadlock, patience, require, violation, wait_for};
+
+/// NCCL's kernels that have been launched on any device and have not ended.
+pub static KERNELS: AtomicUsize = AtomicUsize::new(0);
+/// The driver's lock, which every launch needs.
+static DRIVER: Mutex<()> = Mutex::new(());
+static STREAMS: Mutex<BTreeMap<usize, Arc<Stream>>> = Mutex::new(BTreeMap::new());
+static DEFAULT_STREAMS: Mutex<BTreeMap<usize, Arc<Stream>>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    pub static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
+    static OWN_STREAMS: RefCell<BTreeMap<usize, Arc<Stream>>> = RefCell::default();
+}
+
+pub fn current_device() -> usize {
+    CURRENT.get().unwrap_or_else(|| violation("no context is current"))
+}
+
+/// A point in a stream.
+#[derive(Default)]
+pub struct Mark(Mutex<bool>, Condvar);
+
+impl Mark {
+    pub fn reach(&self) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_all();
+    }
+
+    pub fn is_reached(&self) -> bool {
+        *self.0.lock().unwrap()
+    }
+
+    pub fn wait(&self, who: &str) {
+        let reached = self.0.lock().unwrap();
+        if self
+            .1
+            .wait_timeout_while(reached, patience(), |reached| !*reached)
+            .unwrap()
+            .1
+            .timed_out()
+        {
+            deadlock(who);
+        }
+    }
+}
+
+pub struct Stream {
+    pub device: usize,
+    /// A non-blocking NCCL group has yet to put its kernel here.
+    pub is_reserved: AtomicBool,
+    queue: Sender<Box<dyn FnOnce() + Send>>,
+}
+
+impl Stream {
+    fn new() -> Arc<Self> {
+        let (queue, work) = channel::<Box<dyn FnOnce() + Send>>();
+        std::thread::spawn(move || {
+            work.into_iter().for_each(|work| {
+                dawdle();
+                work();
+            })
+        });
+        Arc::new(Self { device: current_device(), is_reserved: false.into(), queue })
+    }
+
+    pub fn create() -> usize {
+        let stream = Self::new();
+        let handle = Arc::as_ptr(&stream) as usize;
+        STREAMS.lock().unwrap().insert(handle, stream);
+        handle
+    }
+
+    pub fn destroy(handle: usize) {
+        STREAMS.lock().unwrap().remove(&handle);
+    }
+
+    pub fn of(handle: usize) -> Arc<Self> {
+        let special = |streams: &mut BTreeMap<_, _>| {
+            Arc::clone(streams.entry(current_device()).or_insert_with(Self::new))
+        };
+        match handle {
+            0 | 1 => special(&mut DEFAULT_STREAMS.lock().unwrap()),
+            2 => OWN_STREAMS.with_borrow_mut(special),
+            _ => {
+                let stream = STREAMS.lock().unwrap().get(&handle).cloned();
+                stream.unwrap_or_else(|| violation("a stream is used that does not exist"))
+            }
+        }
+    }
+
+    pub fn push(&self, work: impl FnOnce() + Send + 'static) {
+        require(
+            !self.is_reserved.load(SeqCst),
+            "a stream is used before its NCCL group has succeeded",
+        );
+        self.push_for_group(work);
+    }
+
+    pub fn push_for_group(&self, work: impl FnOnce() + Send + 'static) {
+        self.queue.send(Box::new(work)).unwrap();
+    }
+
+    pub fn mark(&self) -> Arc<Mark> {
+        let mark = Arc::new(Mark::default());
+        let reached = mark.clone();
+        self.push(move || reached.reach());
+        mark
+    }
+}
+
+pub fn lock_driver() -> MutexGuard<'static, ()> {
+    wait_for("a launch waits for a call that synchronises the device", || DRIVER.try_lock().ok())
+}
+
+/// Waits for NCCL's kernels on the device and all its peers, and holds up launches meanwhile.
+pub fn synchronise_peers(call: &str) {
+    change_resources(call);
+    let _driver = lock_driver();
+    wait_for(&format!("{call} waits for a kernel of NCCL"), || {
+        (KERNELS.load(SeqCst) == 0).then_some(())
+    });
+}
+
+/// Holds the library to its promise to do such things only while its devices are drained.
+pub fn change_resources(call: &str) {
+    if std::fs::read_to_string("/proc/thread-self/comm").unwrap().trim() == "ringfuse-gpu" {
+        count("library resources");
+        require(
+            KERNELS.load(SeqCst) == 0,
+            &format!("the library calls {call} while a kernel is out"),
+        );
+    }
+}
+
+pub fn synchronise_device() {
+    synchronise_peers("cuCtxSynchronize");
+    let all = [&STREAMS, &DEFAULT_STREAMS].map(|streams| streams.lock().unwrap().clone());
+    for stream in
+        all.iter().flat_map(BTreeMap::values).filter(|stream| stream.device == current_device())
+    {
+        let mark = Arc::new(Mark::default());
+        let reached = mark.clone();
+        stream.push_for_group(move || reached.reach());
+        mark.wait("cuCtxSynchronize waits for a stream");
+    }
+}

@@ -1,0 +1,138 @@
+//! What the library launches, allocates and frees, and when.
+
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
+
+use ringfuse::cuda::Foreign;
+use ringfuse::cuda::cudarc::driver::{CudaSlice, DevicePtr};
+use ringfuse::{Communicator, Config, ReduceOp, cuda};
+
+use crate::model::Memory;
+use crate::rig::{Gpu, Job, double, process};
+
+/// How much `work` adds to each of these counters of the double.
+fn counted<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
+    let before = names.map(double::get);
+    work();
+    std::array::from_fn(|index| double::get(names[index]) - before[index])
+}
+
+#[test]
+fn a_batch_is_one_pack_one_call_and_one_unpack_and_allocates_nothing() {
+    let job = Job::new(|| {
+        let (gpu, comm) = (Gpu::new(process()), ringfuse::init()?);
+        let mut small: Vec<_> = (1..=161).map(|len| gpu.store(&vec![1.0_f32; len])).collect();
+        let mut large = [1 << 20, 2 << 20].map(|len| gpu.store(&vec![1.0_f32; len]));
+        comm.allreduce("warm-up", &mut small[0], ReduceOp::Sum)?;
+        let names = ["kernels", "nccl calls", "nccl kernels", "library resources"];
+        let fused =
+            counted(names, || comm.grouped_allreduce("x", &mut small, ReduceOp::Average).unwrap());
+        let direct =
+            counted(names, || comm.grouped_allreduce("x", &mut large, ReduceOp::Sum).unwrap());
+        let gathered = counted(names, || drop(comm.grouped_allgather("x", &small).unwrap()));
+        assert_eq!((fused, direct), ([2, 1, 1, 0], [0, 2, 1, 0]));
+        assert_eq!(gathered[1..3], [1, 1]);
+        comm.close()?;
+        assert_eq!(["communicators", "destroyed", "aborts"].map(double::get), [1, 1, 0]);
+        Ok(())
+    });
+    job.on_double().inspect(|job| drop(job.pass(2)));
+}
+
+#[test]
+fn later_batches_fill_up_while_earlier_ones_are_in_flight() {
+    let job = Job::new(|| {
+        let (gpu, comm) = (Gpu::new(0), ringfuse::init()?);
+        let submit =
+            |name: u32| comm.allreduce_async(&name.to_string(), gpu.store(&[name]), ReduceOp::Sum);
+        double::set("spin", 1);
+        let in_flight = [submit(0).wait_on_stream()?, submit(1).wait_on_stream()?];
+        let later: Vec<_> = (2..100).map(submit).collect();
+        double::set("spin", 0);
+        for (name, pending) in (2..).zip(later) {
+            assert_eq!(Gpu::load(&pending.wait()?), [name]);
+        }
+        assert_eq!(in_flight.each_ref().map(Gpu::load), [[0], [1]]);
+        // The engine may have taken only a part of the submissions when the first batches landed.
+        assert!((3..=4).contains(&double::get("nccl kernels")));
+        Ok(())
+    });
+    job.on_double().inspect(|job| drop(job.pass(1)));
+}
+
+#[test]
+fn buffers_of_dropped_handles_are_freed_where_that_cannot_deadlock() {
+    let job = Job::new(|| {
+        double::set("no pools", 1);
+        let (gpus, comms) = (Gpu::all(2), Config::new().fusion_threshold(0).init_devices(0..2)?);
+        let store = |gpu: &Gpu| (0..50).map(|_| gpu.store(&[1; 64])).collect::<Vec<_>>();
+        let buffers: Vec<Vec<CudaSlice<i32>>> = gpus.iter().map(store).collect();
+        let alive = Arc::new(());
+        for ((comm, buffers), gpu) in comms.iter().zip(buffers).zip(&gpus) {
+            for buffer in buffers {
+                let address = buffer.device_ptr(&gpu.0).0;
+                let buffer = unsafe {
+                    Foreign::<i32>::new(address, 64, gpu.0.clone(), (buffer, alive.clone()))
+                };
+                drop(comm.allreduce_async("x", buffer, ReduceOp::Sum));
+            }
+        }
+        comms.iter().try_for_each(Communicator::close)?;
+        assert_eq!((double::get("nccl calls"), Arc::strong_count(&alive)), (100, 1));
+        Ok(())
+    });
+    job.on_double().inspect(|job| drop(job.pass(2)));
+}
+
+/// Has another thread free device memory, without a memory pool, when a batch is half launched.
+pub fn free_in_mid_launch(is_guarded: bool) -> ringfuse::Result<()> {
+    static HALF_LAUNCHED: Mutex<Option<Sender<()>>> = Mutex::new(None);
+    extern "C" fn hook() {
+        if HALF_LAUNCHED.lock().unwrap().take().is_some() {
+            double::wait_until("go on", 1);
+        }
+    }
+    double::set("no pools", 1);
+    let (gpus, comms) = (Gpu::all(2), cuda::init(0..2)?);
+    let (unrelated, (sender, half_launched)) = (gpus[0].store(&[0]), channel());
+    *HALF_LAUNCHED.lock().unwrap() = Some(sender);
+    double::set_hook(hook);
+    let buffers = [0, 1].map(|index| gpus[index].store(&[1]));
+    let submit =
+        |(comm, buffer): (&Communicator, _)| comm.allreduce_async("x", buffer, ReduceOp::Sum);
+    let pending: Vec<_> = comms.iter().zip(buffers).map(submit).collect();
+    half_launched.recv().unwrap_err();
+    if is_guarded {
+        double::set("go on", 1);
+        comms[0].between_launches(|| {
+            assert_eq!(double::get("nccl kernels"), 2);
+            drop(unrelated);
+        });
+    } else {
+        double::set("patience", 500);
+        drop(unrelated);
+    }
+    pending
+        .into_iter()
+        .try_for_each(|pending| pending.wait().map(|sum| assert_eq!(Gpu::load(&sum), [2])))
+}
+
+#[test]
+fn a_call_that_waits_for_the_device_is_safe_between_launches() {
+    Job::new(|| free_in_mid_launch(true)).on_double().inspect(|job| drop(job.pass(1)));
+}
+
+#[test]
+fn ever_new_combinations_of_devices_keep_a_bounded_number_of_communicators() {
+    let job = Job::new(|| {
+        let (gpus, comm) = (Gpu::all(4), ringfuse::init()?);
+        for combination in (0..64).chain([0, 63]) {
+            let mut value = gpus[combination >> (2 * comm.rank()) & 3].store(&[combination as u32]);
+            comm.allreduce("x", &mut value, ReduceOp::Sum)?;
+            assert_eq!(Gpu::load(&value), [3 * combination as u32]);
+        }
+        assert_eq!(["communicators", "destroyed"].map(double::get), [65, 33]);
+        Ok(())
+    });
+    job.on_double().inspect(|job| drop(job.pass(3)));
+}

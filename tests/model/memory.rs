@@ -1,0 +1,41 @@
+//! Where a program keeps its tensors.
+
+use ringfuse::{BufferMut, Shaped};
+
+use super::Value;
+
+pub trait Memory: 'static {
+    type Of<T: Value>: BufferMut<Element = T, Owned = Self::Of<T>> + Send + 'static;
+
+    fn store<T: Value>(&self, values: &[T]) -> Self::Of<T>;
+
+    fn load<T: Value>(buffer: &Self::Of<T>) -> Vec<T>;
+
+    fn store_all<T: Value>(&self, tensors: &[Shaped<Vec<T>>]) -> Vec<Shaped<Self::Of<T>>> {
+        tensors
+            .iter()
+            .map(|tensor| Shaped::new(self.store(tensor.as_slice()), tensor.shape()))
+            .collect()
+    }
+
+    fn load_all<T: Value>(tensors: Vec<Shaped<Self::Of<T>>>) -> Vec<Shaped<Vec<T>>> {
+        tensors
+            .iter()
+            .map(|tensor| Shaped::new(Self::load(tensor.get_ref()), tensor.shape()))
+            .collect()
+    }
+}
+
+pub struct Host;
+
+impl Memory for Host {
+    type Of<T: Value> = Vec<T>;
+
+    fn store<T: Value>(&self, values: &[T]) -> Vec<T> {
+        values.to_vec()
+    }
+
+    fn load<T: Value>(buffer: &Vec<T>) -> Vec<T> {
+        buffer.clone()
+    }
+}
