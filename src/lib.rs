@@ -54,6 +54,9 @@ mod reduce;
 
 mod protocol;
 
+mod stats;
+mod timeline;
+
 mod transport;
 
 mod bootstrap;
@@ -75,7 +78,7 @@ pub mod cuda;
 
 pub use half::{bf16, f16};
 
-pub use self::buffer::{Buffer, BufferMut, Foreign, Gathered, Shaped};
+pub use self::buffer::{Buffer, BufferMut, Foreign, Gathered, Shaped, Shared};
 pub use self::communicator::{Communicator, Joined};
 pub use self::config::{Config, Transport};
 pub use self::element::Element;
@@ -83,6 +86,7 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::op::{Compression, Divisor, ReduceOp, ReduceOptions};
 pub use self::pending::Pending;
 pub use self::start::{init, launch};
+pub use self::stats::Stats;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -95,6 +95,7 @@ fn constants_layouts_and_signatures_are_those_of_the_header() {
     let mut source = "#include <cstddef>
         #include <type_traits>
         typedef struct CUstream_st* cudaStream_t;
+        typedef struct CUevent_st* cudaEvent_t;
         #include <nccl.h>
         struct Pointer;
         template <class T> using Erased = std::conditional_t<std::is_pointer_v<T>, Pointer, T>;
@@ -103,7 +104,7 @@ fn constants_layouts_and_signatures_are_those_of_the_header() {
         .to_owned();
     facts.iter().for_each(|fact| writeln!(source, "static_assert({fact});").unwrap());
 
-    // Of CUDA's headers, NCCL's needs only the type of a stream.
+    // Of CUDA's headers, NCCL's needs only the types of a stream and an event.
     let scratch = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("nccl-header");
     std::fs::create_dir_all(&scratch).unwrap();
     for header in ["cuda_runtime.h", "cuda_fp16.h"] {

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::roster::Roster;
-use super::{Operands, Output, result_shapes};
+use super::{Operands, Output, result_shapes, shared};
 use crate::buffer::{Region, Shape, Storage};
 use crate::collective::{self, Block, Data, Team, Tensor, row_share};
 use crate::error::{Result, error};
+use crate::linux::{Heap, HeapView};
 use crate::protocol::{Batch, Item, Kind, Layout, Rank};
 use crate::reduce::Reduction;
 use crate::transport::Mesh;
@@ -22,29 +23,27 @@ pub(crate) struct Host {
     mesh: Mesh,
     roster: Roster,
     scratch: Vec<u8>,
+    stages: [Vec<u8>; 3],
+    /// `None` for a member with no neighbours.
+    heap: Option<HeapView>,
 }
 
 impl Host {
-    pub fn new(layout: Arc<Layout>, rank: Rank, mesh: Mesh) -> Self {
-        Self { layout, rank, mesh, roster: Roster::default(), scratch: Vec::new() }
+    pub fn new(layout: Arc<Layout>, rank: Rank, mesh: Mesh, heap: Option<Arc<Heap>>) -> Self {
+        let (roster, scratch, stages) = Default::default();
+        Self { layout, rank, mesh, roster, scratch, stages, heap: heap.map(HeapView::new) }
     }
 
     /// `operands` has an entry for each item. An error leaves the links in an unknown state, so it
     /// must end the job.
     pub async fn run(&mut self, batch: &Batch, operands: &mut [Operands]) -> Result<()> {
         self.roster.update(&self.layout, self.rank, batch);
-        let Self { mesh, roster, scratch, .. } = self;
-        let team = Team {
-            mesh,
-            ranks: &roster.ranks,
-            me: roster.me,
-            on_one_host: roster.on_one_host,
-            scratch,
-        };
+        let Self { mesh, roster, scratch, stages, heap, .. } = self;
+        let team = Team { mesh, lineup: &roster.lineup, scratch, stages };
         let call = Call { batch, roster, rank: self.rank };
         // The rarer kinds are boxed, which keeps the future of an allreduce small.
         match *batch.items[0].signature().0 {
-            Kind::Allreduce(_) => call.allreduce(team, operands).await,
+            Kind::Allreduce(_) => call.allreduce(team, heap.as_mut(), operands).await,
             Kind::Reducescatter(_) => Box::pin(call.reducescatter(team, operands)).await,
             Kind::Allgather => Box::pin(call.allgather(team, operands)).await,
             Kind::Alltoall => Box::pin(call.alltoall(team, operands)).await,
@@ -60,7 +59,8 @@ impl Host {
                     .map(Region::bytes_mut);
                 Box::pin(collective::broadcast(team, root, tensors.collect())).await
             }
-        }
+        }?;
+        self.mesh.flush().await
     }
 }
 
@@ -72,21 +72,43 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    async fn allreduce(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {
+    async fn allreduce(
+        self,
+        team: Team<'_>,
+        heap: Option<&mut HeapView>,
+        operands: &mut [Operands],
+    ) -> Result<()> {
         let mut tensors = SmallVec::<[Tensor<'_>; 1]>::with_capacity(operands.len());
+        let mut mapped = Vec::new();
         for (item, Operands { buffers, .. }) in self.batch.items.iter().zip(operands) {
             let reduction = self.reduction(item);
+            // Every contributor has given an address for every tensor.
+            if !buffers.is_empty()
+                && item.extents.len() == buffers.len() * team.lineup.ranks.len()
+                && reduction.is_plain()
+            {
+                mapped.push((item, reduction, &mut buffers[..]));
+                continue;
+            }
             tensors.extend(
                 buffers
                     .iter_mut()
                     .map(|buffer| Tensor { reduction, data: Data::InPlace(buffer.bytes_mut()) }),
             );
         }
-        collective::allreduce(team, &mut tensors).await
+        let Team { mesh, lineup, scratch, stages } = team;
+        if let Some(heap) = heap.filter(|_| !mapped.is_empty()) {
+            Box::pin(shared::allreduce(Team { mesh, lineup, scratch, stages }, heap, &mut mapped))
+                .await?;
+        }
+        if tensors.is_empty() {
+            return Ok(());
+        }
+        collective::allreduce(Team { mesh, lineup, scratch, stages }, &mut tensors).await
     }
 
     async fn reducescatter(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {
-        let (place, size) = (self.roster.places[self.roster.me], self.batch.set.len());
+        let (place, size) = (self.roster.places[self.roster.lineup.me], self.batch.set.len());
         let mut tensors = Vec::new();
         for (item, Operands { buffers, outputs }) in self.batch.items.iter().zip(operands) {
             let (reduction, (_, _, shapes)) = (self.reduction(item), item.signature());
@@ -139,11 +161,11 @@ impl Call<'_> {
     fn reduction(self, item: &Item) -> Reduction {
         let (kind, dtype, _) = item.signature();
         let options = kind.options().expect("a batch has one kind");
-        Reduction::new(dtype, options, self.roster.ranks.len(), self.batch.set.len())
+        Reduction::new(dtype, options, self.roster.lineup.ranks.len(), self.batch.set.len())
     }
 
     fn per_participant<T>(self) -> Vec<Vec<T>> {
-        self.roster.ranks.iter().map(|_| Vec::new()).collect()
+        self.roster.lineup.ranks.iter().map(|_| Vec::new()).collect()
     }
 
     /// Adds each participant's rows of `output` to its block.

@@ -4,6 +4,7 @@
 pub(crate) mod gpu;
 mod host;
 mod roster;
+mod shared;
 
 use smallvec::SmallVec;
 

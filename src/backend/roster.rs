@@ -1,5 +1,6 @@
 //! The contributors to a batch, in the order in which algorithms number them.
 
+use crate::collective::Lineup;
 use crate::protocol::{Batch, Layout, Rank, RankSet};
 
 #[derive(Default)]
@@ -7,13 +8,11 @@ pub(super) struct Roster {
     set: RankSet,
     contributors: RankSet,
     /// By host, and within a host by rank.
-    pub ranks: Vec<Rank>,
+    pub lineup: Lineup,
     /// Each participant's rank within the process set.
     pub places: Vec<usize>,
     /// The participants in rank order.
     pub by_rank: Vec<usize>,
-    pub me: usize,
-    pub on_one_host: bool,
 }
 
 impl Roster {
@@ -26,16 +25,13 @@ impl Roster {
         ranks.sort_by_key(|&rank| layout.leader_of(rank));
         let mut by_rank: Vec<usize> = (0..ranks.len()).collect();
         by_rank.sort_by_key(|&participant| ranks[participant]);
+        let me = by_rank[batch.contributors.position(rank)];
         *self = Self {
             set: batch.set.clone(),
             contributors: batch.contributors.clone(),
             places: ranks.iter().map(|&rank| batch.set.position(rank)).collect(),
-            me: by_rank[batch.contributors.position(rank)],
+            lineup: Lineup::new(ranks, me, &|rank| layout.leader_of(rank)),
             by_rank,
-            on_one_host: ranks
-                .iter()
-                .all(|&other| layout.leader_of(other) == layout.leader_of(rank)),
-            ranks,
         };
     }
 }

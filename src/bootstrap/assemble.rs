@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,13 +12,14 @@ use super::host::{Neighbourhood, Presence, Token, can_share_memory, find_host};
 use super::network::Route;
 use super::rendezvous::Rendezvous;
 use super::wait::{Deadline, block_on, unless};
-use super::{Meeting, Venue, check_rank};
+use super::{Meeting, Venue, check_rank, clocks};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result, error};
-use crate::linux::{Poller, cpus};
+use crate::linux::{Heap, Poller, cpus};
 use crate::protocol::{Layout, Member, MemberId, RankSet};
 use crate::transport::{
-    Acceptor, Bell, Chime, Credential, Identity, Link, Mesh, Purpose, TcpPeers, dial,
+    Acceptor, Bell, Carrier, Chime, Courier, Credential, Identity, Link, Mesh, MpiWorld, Purpose,
+    TcpPeers, dial,
 };
 use crate::warning::warn;
 
@@ -36,6 +38,10 @@ pub(crate) struct Wiring {
     pub spans_hosts: bool,
     /// Whole cores for each rank on this machine: 0 if ranks outnumber cores.
     pub cores_per_rank: usize,
+    /// The start of the job, which is the same moment on all members.
+    pub origin: Instant,
+    pub heap: Option<Arc<Heap>>,
+    pub far_transport: Transport,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +53,8 @@ struct Hello {
     token: Token,
     /// Why this rank cannot share memory, if it cannot.
     no_shared_memory: Option<String>,
+    /// Why MPI cannot carry its data, if it cannot.
+    no_mpi: Option<String>,
     settings: Vec<(String, String)>,
 }
 
@@ -70,6 +78,7 @@ pub(crate) fn connect(meeting: Meeting, ranks: usize, settings: &Settings) -> Re
             rendezvous: &rendezvous,
             route,
             secret,
+            mpi: meeting.mpi,
         };
         let wiring = Deadline::after(settings.start_timeout).bound(assembly.run()).await;
         wiring.unwrap_or_else(|| Err(error!(Startup, "all ranks started, but rank {me} was not connected to them within RINGFUSE_START_TIMEOUT")))
@@ -92,6 +101,7 @@ struct Assembly<'a> {
     route: Route,
     /// `None` if the ranks met on one host.
     secret: Option<Vec<u8>>,
+    mpi: Result<MpiWorld, String>,
 }
 
 impl Assembly<'_> {
@@ -103,7 +113,7 @@ impl Assembly<'_> {
         let size = hellos.iter().map(|hello| hello.ranks).sum();
         check_rank(0, size)?;
 
-        let sharing = self.sharing(&hellos)?;
+        let (sharing, far_transport) = (self.sharing(&hellos)?, self.far_transport(&hellos)?);
         let tokens: Vec<Token> = hellos.iter().map(|hello| hello.token).collect();
         let host = find_host(&tokens[..me]).map_err(failed(me))?;
         let route = match &settings.interface {
@@ -164,11 +174,18 @@ impl Assembly<'_> {
             }
             Ok(neighbourhood)
         };
-        let Neighbourhood { chime, bell, control, data } = rendezvous.watch(links).await?;
-        rendezvous.allgather(()).await?;
+        let Neighbourhood { chime, bell, control, data, heap } = rendezvous.watch(links).await?;
+        let origin = clocks::origin(rendezvous, &layout, me).await?;
         let (spans_hosts, cores_per_rank) = (!elsewhere.is_empty(), cores_per_rank(&hellos, me));
-        let mut tcp = tcp.into_iter();
-        let mesh = |(rank, links)| Mesh::new(layout.clone(), rank, links, tcp.next());
+        let carriers: Vec<_> = match self.mpi {
+            Ok(world) if spans_hosts && far_transport == Transport::Mpi => {
+                let courier = Arc::new(Courier::start(world, bell.clone()).map_err(failed(me))?);
+                own.clone().map(|_| Carrier::Mpi(courier.clone())).collect()
+            }
+            _ => tcp.into_iter().map(Carrier::Tcp).collect(),
+        };
+        let mut carriers = carriers.into_iter();
+        let mesh = |(rank, links)| Mesh::new(layout.clone(), rank, links, carriers.next());
         let meshes = own.zip(data).map(mesh).collect();
         Ok(Wiring {
             layout,
@@ -180,6 +197,9 @@ impl Assembly<'_> {
             meshes,
             spans_hosts,
             cores_per_rank,
+            origin,
+            heap,
+            far_transport,
         })
     }
 
@@ -191,13 +211,29 @@ impl Assembly<'_> {
             cpus: cpus::allowed(),
             token,
             no_shared_memory: can_share_memory().err().map(|why| why.to_string()),
+            no_mpi: self.mpi.as_ref().err().cloned(),
             settings: self.settings.shared(),
+        }
+    }
+
+    fn far_transport(&self, hellos: &[Hello]) -> Result<Transport> {
+        let unable = hellos
+            .iter()
+            .enumerate()
+            .find_map(|(rank, hello)| Some((rank, hello.no_mpi.as_ref()?)));
+        match (self.settings.transport, unable) {
+            (Transport::Mpi, Some((rank, why))) => Err(error!(
+                Config,
+                "RINGFUSE_TRANSPORT is mpi, but rank {rank} cannot use it: {why}"
+            )),
+            (Transport::Auto | Transport::Mpi, None) => Ok(Transport::Mpi),
+            _ => Ok(Transport::Tcp),
         }
     }
 
     /// The ranks that share memory with the others on their host.
     fn sharing(&self, hellos: &[Hello]) -> Result<RankSet> {
-        if self.settings.transport == Transport::Tcp {
+        if matches!(self.settings.transport, Transport::Tcp | Transport::Mpi) {
             return Ok(RankSet::default());
         }
         let unable: RankSet =
@@ -214,7 +250,7 @@ impl Assembly<'_> {
                 ));
             } else if self.me == 0 {
                 warn(&format!(
-                    "{unable} cannot share memory and will use TCP, which is slower: {why}"
+                    "{unable} cannot share memory and will use the network, which is slower: {why}"
                 ));
             }
         }
@@ -222,30 +258,26 @@ impl Assembly<'_> {
     }
 }
 
-/// Makes the control links between rank 0 and the leaders of the other hosts.
+/// Makes the control links between this leader and those above and below it.
 async fn link_hosts(
     layout: &Layout,
     me: MemberId,
     tcp: &mut TcpPeers,
     control: &mut Vec<(MemberId, Link)>,
 ) -> Result<()> {
-    if me != 0 {
-        let identity = Identity { from: me, to: 0, purpose: Purpose::Control };
-        let socket = dial(tcp.addresses[0], &tcp.poller, &tcp.credential, identity).await.map_err(
-            |why| {
-                error!(
-                    Startup,
-                    "{} cannot connect to rank 0 at {}: {why}",
-                    layout.describe(me),
-                    tcp.addresses[0]
-                )
-            },
-        )?;
-        control.push((0, Link::Socket(socket)));
-        return Ok(());
+    if let Some(parent) = layout.parent(me) {
+        let to = layout.members()[parent].ranks.start;
+        let (identity, address) =
+            (Identity { from: me, to, purpose: Purpose::Control }, tcp.addresses[to]);
+        let socket =
+            dial(address, &tcp.poller, &tcp.credential, identity).await.map_err(|why| {
+                let [from, to] = [me, parent].map(|member| layout.describe(member));
+                error!(Startup, "{from} cannot connect to {to} at {address}: {why}")
+            })?;
+        control.push((parent, Link::Socket(socket)));
     }
     let mut awaited: BTreeSet<MemberId> =
-        layout.children(0).filter(|&child| layout.members()[child].leader == child).collect();
+        layout.children(me).filter(|&child| layout.members()[child].leader == child).collect();
     while !awaited.is_empty() {
         let (identity, socket) = tcp.acceptor.accept().await.map_err(failed(me))?;
         if identity.purpose == Purpose::Control && awaited.remove(&identity.from) {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::rendezvous::accept_same_user;
-use crate::linux::{self, Poller, unix};
+use crate::linux::{self, Heap, Poller, unix};
 use crate::protocol::{Layout, MemberId, Rank};
 use crate::transport::{Bell, Chime, Link, Listener, Segment, ShmLink, Socket, Step, drive};
 
@@ -39,6 +39,7 @@ pub(super) struct Neighbourhood {
     pub control: Vec<(MemberId, Link)>,
     /// For each of this member's ranks, an entry for each rank of the job.
     pub data: Vec<Vec<Option<Link>>>,
+    pub heap: Option<Arc<Heap>>,
 }
 
 /// Sandboxes may forbid shared memory.
@@ -82,7 +83,7 @@ impl Presence {
                 .map_err(|_| io::Error::other("a rank of another host connected"))
         };
         let mut lifelines = Vec::new();
-        let segment = Arc::new(if neighbours[0] != me {
+        let file = if neighbours[0] != me {
             let leader =
                 Socket::new(unix::connect(&tokens[neighbours[0]].address("host"))?, poller)?;
             if !unix::peer_is_same_user(&leader) {
@@ -91,7 +92,7 @@ impl Presence {
             leader.write_all(&(me as u32).to_le_bytes()).await?;
             let file = receive_file(&leader).await?;
             lifelines.push((0, leader));
-            Segment::map(file, neighbours.len(), ranks.len())?
+            Some(file)
         } else if neighbours.len() > 1 {
             let file = Segment::create_file(neighbours.len(), ranks.len())?;
             while lifelines.len() < neighbours.len() - 1 {
@@ -103,9 +104,13 @@ impl Presence {
                 unix::send_file(&socket, file.as_fd())?;
                 lifelines.push((index_of(u32::from_le_bytes(member) as usize)?, socket));
             }
-            Segment::map(file, neighbours.len(), ranks.len())?
+            Some(file)
         } else {
-            Segment::alone(ranks.len())?
+            None
+        };
+        let segment = Arc::new(match &file {
+            Some(file) => Segment::map(file, neighbours.len(), ranks.len())?,
+            None => Segment::alone(ranks.len())?,
         });
 
         let own = index_of(me)?;
@@ -136,7 +141,8 @@ impl Presence {
             }
             data.push(links);
         }
-        Ok(Neighbourhood { bell: bell(own), chime: self.chime, control, data })
+        let heap = file.map(|file| Arc::new(Heap::new(file, own)));
+        Ok(Neighbourhood { bell: bell(own), chime: self.chime, control, data, heap })
     }
 }
 

@@ -4,6 +4,7 @@
 //! through rank 0, and [`connect`] makes the links. Threads start the same way as processes.
 
 mod assemble;
+mod clocks;
 mod host;
 mod launcher;
 #[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
@@ -23,12 +24,15 @@ use crate::config::{Environment, Settings};
 use crate::error::{Error, Result, error};
 use crate::linux;
 use crate::protocol::{Rank, limits};
+use crate::transport::MpiWorld;
 
 /// Who this rank is, and where it finds rank 0.
 pub(crate) struct Meeting {
     pub rank: Rank,
     pub size: usize,
     venue: Venue,
+    /// What can carry data through MPI, or why nothing can.
+    mpi: Result<MpiWorld, String>,
     /// Whether the launcher is one that pins its processes to cores.
     pub may_be_pinned: bool,
     /// Set when a rank of this same process has failed to start, so that the rest need not wait.
@@ -55,9 +59,22 @@ impl Meeting {
             linux::random::<16>().map_err(|why| error!(System, "cannot name the job: {why}"))?;
         let meeting = |rank| {
             let venue = Venue::Host { job: format!("threads {:x}", u128::from_le_bytes(job)) };
-            Self { rank, size, venue, may_be_pinned: false, called_off: Some(called_off.clone()) }
+            let mpi = Err("no MPI launcher has started it".to_owned());
+            Self {
+                rank,
+                size,
+                venue,
+                mpi,
+                may_be_pinned: false,
+                called_off: Some(called_off.clone()),
+            }
         };
         Ok((0..size).map(meeting).collect())
+    }
+
+    /// Whether there are other ranks, and they are threads of this process.
+    pub fn is_of_threads(&self) -> bool {
+        self.called_off.is_some() && self.size > 1
     }
 
     /// The meeting that this process's launcher implies, or `None` if no launcher started it.
@@ -119,7 +136,14 @@ impl Meeting {
                 ));
             }
         };
-        Ok(Some(Self { rank, size, venue, may_be_pinned: launcher.may_pin(), called_off: None }))
+        Ok(Some(Self {
+            rank,
+            size,
+            venue,
+            mpi: Err(why_no_mpi),
+            may_be_pinned: launcher.may_pin(),
+            called_off: None,
+        }))
     }
 }
 

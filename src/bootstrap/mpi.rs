@@ -2,8 +2,8 @@
 //! of the meeting. So a job on many hosts needs no settings.
 //!
 //! If the program has initialised MPI, that MPI is used, on the calling thread, and never
-//! finalised. Otherwise one thread of ours initialises it, makes every call, and finalises it when
-//! the process exits. MPI cannot be initialised twice, hence the one global of this library.
+//! finalised. Otherwise one thread of ours initialises it, arranges the meetings, and finalises
+//! it when the process exits. MPI cannot be initialised twice, hence the one global of this library.
 
 use std::ffi::{c_int, c_void};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -24,6 +24,7 @@ use super::{Meeting, Venue, check_rank, network};
 use crate::config::Settings;
 use crate::error::{Result, error};
 use crate::linux::{self, unix};
+use crate::transport::MpiWorld;
 
 static OWNED: Mutex<Option<OwnedMpi>> = Mutex::new(None);
 
@@ -53,7 +54,7 @@ pub(super) fn meet(
             Launcher::OpenMpi | Launcher::Hydra | Launcher::Slurm { pmi: true } | Launcher::Pmi
         )
     }) else {
-        return Ok(Err("it offers no MPI".to_owned()));
+        return Ok(Err("its launcher offers no MPI".to_owned()));
     };
     if settings.coordinator.is_some() && placement.size.is_some() {
         return Ok(Err("RINGFUSE_COORDINATOR is set".to_owned()));
@@ -94,7 +95,7 @@ pub(super) fn meet(
 fn initialise() -> Result<OwnedMpi> {
     let (calls, inbox) = unbounded::<Box<dyn FnOnce() + Send>>();
     let serve = move || {
-        // Multiple, so that the program may go on to use MPI too. Our own calls need only Funneled.
+        // Multiple, so that the program and each job's courier may use MPI too.
         // `Universe` finalises when it is dropped, which a panic must not cause: it would hang.
         let universe = std::mem::ManuallyDrop::new(environment::initialize_with_threading(
             Threading::Multiple,
@@ -188,7 +189,14 @@ fn arrange(
         })?;
         Venue::Network { addresses, listener, secret: secret.into() }
     };
-    Ok(Meeting { rank, size, venue, may_be_pinned: true, called_off: None })
+    Ok(Meeting {
+        rank,
+        size,
+        venue,
+        mpi: MpiWorld::new(world),
+        may_be_pinned: true,
+        called_off: None,
+    })
 }
 
 /// What `make` gives on rank 0, on all ranks, be it a value or an error.

@@ -113,6 +113,22 @@ impl Rendezvous {
         Ok(all)
     }
 
+    /// Sends `value` to `rank` and returns what it has sent. One of the two is rank 0.
+    pub async fn swap<T: Serialize + DeserializeOwned>(
+        &self,
+        rank: Rank,
+        value: impl FnOnce() -> T,
+    ) -> Result<T> {
+        let link = &self.links[rank.saturating_sub(1)].1;
+        // Rank 0 speaks first, and the other makes its value only then.
+        let question = if rank == 0 { Some(receive(rank, link).await?) } else { None };
+        send(link, &value()).await.map_err(|why| lost(rank, &why))?;
+        match question {
+            Some(question) => Ok(question),
+            None => receive(rank, link).await,
+        }
+    }
+
     /// Runs `work`, which waits for other ranks, unless one of them gives up first.
     pub async fn watch<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         match unless(work, || self.links.iter().find(|(_, link)| link.has_hung_up())).await {

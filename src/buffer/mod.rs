@@ -4,16 +4,20 @@ mod foreign;
 mod gathered;
 mod region;
 mod shaped;
+mod shared;
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 pub use foreign::Foreign;
 pub use gathered::Gathered;
 pub(crate) use region::{Region, Storage};
 pub use shaped::Shaped;
+pub use shared::Shared;
 
 use crate::device::Span;
 use crate::element::Element;
+use crate::linux::Block;
 
 /// The dimensions of a tensor, outermost first.
 pub(crate) type Shape = smallvec::SmallVec<[usize; 4]>;
@@ -21,7 +25,7 @@ pub(crate) type Shape = smallvec::SmallVec<[usize; 4]>;
 /// Contiguous elements that a collective can read.
 ///
 /// Slices, arrays, vectors and boxed slices are one-dimensional buffers. [`Shaped`] gives one a
-/// shape, and [`Foreign`] wraps memory that something else owns.
+/// shape, [`Foreign`] wraps memory that something else owns, and [`Shared`] is the fastest.
 pub trait Buffer: Readable<Self::Element, Self::Owned> {
     /// The type of the elements.
     type Element: Element;
@@ -37,6 +41,7 @@ impl<B: Buffer + Writable<B::Element> + ?Sized> BufferMut for B {}
 
 pub enum Location<T> {
     Host(NonNull<[T]>),
+    Shared(NonNull<[T]>, Arc<Block>),
     Device(Span),
 }
 

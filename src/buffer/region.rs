@@ -28,6 +28,15 @@ impl Region {
         Self { bytes, writable }
     }
 
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// For memory that peers write to as well, so that no reference may cover all of it.
+    pub fn start(&self) -> NonNull<u8> {
+        self.bytes.cast()
+    }
+
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the constructor's contract keeps the memory valid and free of other writers.
         unsafe { self.bytes.as_ref() }

@@ -12,7 +12,7 @@ pub(crate) async fn broadcast(mut team: Team<'_>, root: usize, tensors: Block<'_
     let bytes: usize = tensors.iter().map(|tensor| tensor.len()).sum();
     let width = if bytes <= WINDOW_BYTES { WIDE } else { 1 };
     let size = team.len();
-    let place = (team.me + size - root) % size;
+    let place = (team.lineup.me + size - root) % size;
     let participant = |place: usize| (root + place) % size;
     let parent = place.checked_sub(1).map(|place| participant(place / width));
     let children = (place * width + 1..size.min(place * width + 1 + width)).map(participant);

@@ -1,5 +1,6 @@
 //! Sending to some participants while receiving from others, straight from and into tensors.
 
+use std::collections::BTreeMap;
 use std::io::{IoSlice, IoSliceMut};
 
 use super::Team;
@@ -9,27 +10,27 @@ use crate::transport::{Step, drive};
 /// What one participant sends or receives: a slice of each tensor, in order.
 pub(crate) type Block<'a> = Vec<&'a mut [u8]>;
 
-/// All transfers advance together, so none can block another. A peer appears at most once in each
-/// direction, and its link must exist.
+/// All transfers advance together, so none can block another. What is added for one peer travels
+/// in that order, and its link must exist.
 #[derive(Default)]
 pub(super) struct Exchange<'a> {
-    sends: Vec<(usize, Vec<IoSlice<'a>>)>,
-    receives: Vec<(usize, Vec<IoSliceMut<'a>>)>,
+    sends: BTreeMap<usize, Vec<IoSlice<'a>>>,
+    receives: BTreeMap<usize, Vec<IoSliceMut<'a>>>,
 }
 
 impl<'a> Exchange<'a> {
     pub fn send(&mut self, peer: usize, parts: &'a [impl AsRef<[u8]>]) {
         let parts = parts.iter().map(AsRef::as_ref).filter(|part| !part.is_empty());
-        self.sends.push((peer, parts.map(IoSlice::new).collect()));
+        self.sends.entry(peer).or_default().extend(parts.map(IoSlice::new));
     }
 
     pub fn receive(&mut self, peer: usize, parts: &'a mut [&mut [u8]]) {
         let parts = parts.iter_mut().filter(|part| !part.is_empty());
-        self.receives.push((peer, parts.map(|part| IoSliceMut::new(part)).collect()));
+        self.receives.entry(peer).or_default().extend(parts.map(|part| IoSliceMut::new(part)));
     }
 
     pub async fn run(mut self, team: &mut Team<'_>) -> Result<()> {
-        let ranks = team.ranks;
+        let ranks = &team.lineup.ranks;
         let mut sends: Vec<_> =
             self.sends.iter_mut().map(|(peer, parts)| (ranks[*peer], &mut parts[..])).collect();
         let mut receives: Vec<_> =
@@ -69,7 +70,7 @@ pub(crate) async fn alltoall(
     team.connect(peers).await?;
     let mut exchange = Exchange::default();
     for (peer, (outgoing, incoming)) in outgoing.iter().zip(incoming).enumerate() {
-        if peer == team.me {
+        if peer == team.lineup.me {
             copy(outgoing, incoming).await?;
         } else {
             exchange.send(peer, outgoing);

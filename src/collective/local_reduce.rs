@@ -8,7 +8,7 @@
 use smallvec::SmallVec;
 
 use super::partition::{Chunk, Cursor, Partition, Shares};
-use super::{Team, aligned};
+use super::{Lineup, Team, aligned};
 use crate::error::Result;
 use crate::reduce::Operand;
 use crate::transport::{ShmLink, Step, drive};
@@ -47,7 +47,7 @@ struct Peer<'a> {
 }
 
 pub(super) async fn run(team: Team<'_>, mut partition: Partition<'_, '_>) -> Result<()> {
-    let Team { mesh, ranks, me, scratch, .. } = team;
+    let Team { mesh, lineup: &Lineup { ref ranks, me, .. }, scratch, .. } = team;
     let owners = (0..ranks.len()).filter(|&owner| owner != me);
     let mut capacity = LONE_CAPACITY;
     let mut peers = SmallVec::<[Peer<'_>; 3]>::new();

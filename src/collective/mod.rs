@@ -5,63 +5,89 @@
 mod allgather;
 mod broadcast;
 mod exchange;
+mod gather_reduce;
+mod lineup;
 mod local_reduce;
 mod partition;
 mod ring_reduce;
+mod shared_reduce;
+mod two_level;
+mod window;
 
 pub(crate) use allgather::allgather;
 pub(crate) use broadcast::broadcast;
 pub(crate) use exchange::{Block, alltoall};
+pub(crate) use lineup::Lineup;
 pub(crate) use partition::{Data, Tensor, row_share};
+pub(crate) use shared_reduce::{SharedTensor, run as allreduce_shared};
 
 use self::partition::{Partition, Shares};
 use crate::error::Result;
-use crate::protocol::Rank;
 use crate::transport::Mesh;
 
-/// Up to this many bytes sent by each rank, one hop matters more than traffic.
+/// Within a host, up to this many bytes sent by each rank, one hop matters more than traffic.
 const ONE_HOP_BYTES: usize = 8 << 10;
+/// The most that a participant gathers in order to save hops between hosts.
+const GATHERED_BYTES: usize = 4 << 20;
 
-/// The participants of one batch. Algorithms know them by their index in `ranks`.
+/// One participant's means to run a batch. Algorithms know the others by their place in the lineup.
 pub(crate) struct Team<'a> {
     pub mesh: &'a mut Mesh,
-    /// Those of one host are adjacent, so that a ring enters and leaves each host once.
-    pub ranks: &'a [Rank],
-    pub me: usize,
-    pub on_one_host: bool,
+    pub lineup: &'a Lineup,
     /// Working memory, which is kept from batch to batch.
     pub scratch: &'a mut Vec<u8>,
+    pub stages: &'a mut [Vec<u8>; 3],
 }
 
 impl Team<'_> {
     fn len(&self) -> usize {
-        self.ranks.len()
+        self.lineup.ranks.len()
     }
 
     /// The participant `steps` places before this one on the ring.
     fn before(&self, steps: usize) -> usize {
-        (self.me + self.len() - steps % self.len()) % self.len()
+        (self.lineup.me + self.len() - steps % self.len()) % self.len()
     }
 
     fn after(&self, steps: usize) -> usize {
-        (self.me + steps) % self.len()
+        (self.lineup.me + steps) % self.len()
     }
 
     async fn connect(
         &mut self,
         peers: impl IntoIterator<Item = usize, IntoIter: Clone>,
     ) -> Result<()> {
-        let ranks = self.ranks;
+        let ranks = &self.lineup.ranks;
         self.mesh.connect(peers.into_iter().map(|peer| ranks[peer])).await
     }
 }
 
 /// Replaces each tensor with its reduction over the team.
+///
+/// The layout alone fixes the order of summation. A batch's size chooses only between algorithms
+/// that follow the same order.
 pub(crate) async fn allreduce(team: Team<'_>, tensors: &mut [Tensor<'_>]) -> Result<()> {
-    let bytes: usize = tensors.iter().map(Tensor::wire_bytes).sum();
-    let one_hop = team.on_one_host && bytes * (team.len() - 1) <= ONE_HOP_BYTES;
-    let shares = if one_hop { Shares::Whole } else { Shares::Even { owners: team.len() } };
-    reduce(team, Partition { tensors, shares }).await
+    let even = Shares::Even { owners: team.len() };
+    if team.lineup.is_on_one_host() {
+        let bytes: usize = tensors.iter().map(Tensor::wire_bytes).sum();
+        let shares = if bytes * (team.len() - 1) <= ONE_HOP_BYTES { Shares::Whole } else { even };
+        local_reduce::run(team, Partition { tensors, shares }).await
+    } else if team.lineup.has_two_levels() {
+        Box::pin(two_level::run(team, tensors)).await
+    } else {
+        Box::pin(between_hosts(team, Partition { tensors, shares: even })).await
+    }
+}
+
+/// An allreduce of participants that share no memory.
+async fn between_hosts(team: Team<'_>, partition: Partition<'_, '_>) -> Result<()> {
+    match partition.tensors.iter().map(Tensor::wire_bytes).sum() {
+        0 => Ok(()),
+        bytes if bytes <= allgather::FEW_HOPS_BYTES && bytes * team.len() <= GATHERED_BYTES => {
+            gather_reduce::run(team, partition, bytes).await
+        }
+        _ => ring_reduce::run(team, partition).await,
+    }
 }
 
 /// Gives each participant the reduction of its rows. `places` has each one's rank within the
@@ -72,13 +98,8 @@ pub(crate) async fn reducescatter(
     places: &[usize],
     size: usize,
 ) -> Result<()> {
-    reduce(team, Partition { tensors, shares: Shares::Rows { places, size } }).await
-}
-
-/// The layout alone chooses the algorithm. Each fixes an order of summation, and results must not
-/// depend on the size of a batch.
-async fn reduce(team: Team<'_>, partition: Partition<'_, '_>) -> Result<()> {
-    if team.on_one_host {
+    let partition = Partition { tensors, shares: Shares::Rows { places, size } };
+    if team.lineup.is_on_one_host() {
         local_reduce::run(team, partition).await
     } else {
         ring_reduce::run(team, partition).await

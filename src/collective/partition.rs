@@ -71,6 +71,8 @@ pub(super) enum Shares<'a> {
     Even {
         owners: usize,
     },
+    /// Each owns a run of whole tensors, from its entry here up to the next one's.
+    Runs(&'a [usize]),
     /// As reducescatter defines them. `places` has each owner's rank in a process set of `size`.
     Rows {
         places: &'a [usize],
@@ -82,6 +84,12 @@ pub(super) enum Shares<'a> {
 pub(crate) fn row_share(rows: usize, place: usize, size: usize) -> Range<usize> {
     let start = |place: usize| place * (rows / size) + place.min(rows % size);
     start(place)..start(place + 1)
+}
+
+/// The elements of the `owner`-th of `owners`.
+pub(super) fn even_share(len: usize, owner: usize, owners: usize) -> Range<usize> {
+    let granules = row_share(len.div_ceil(GRANULE), owner, owners);
+    len.min(granules.start * GRANULE)..len.min(granules.end * GRANULE)
 }
 
 pub(super) struct Partition<'a, 'data> {
@@ -134,8 +142,13 @@ impl Chunk {
 impl Pieces {
     pub fn next(&mut self, partition: &Partition<'_, '_>) -> Option<Piece> {
         let cursor = &mut self.cursor;
+        let mut tensors = &*partition.tensors;
+        if let Shares::Runs(bounds) = partition.shares {
+            cursor.tensor = cursor.tensor.max(bounds[cursor.owner]);
+            tensors = &tensors[..bounds[cursor.owner + 1]];
+        }
         while self.used < self.capacity {
-            let tensor = partition.tensors.get(cursor.tensor)?;
+            let tensor = tensors.get(cursor.tensor)?;
             let share = partition.share(tensor, cursor.owner);
             let (start, wire_size) = (share.start + cursor.passed, tensor.reduction.wire_size());
             let count = (share.end - start).min((self.capacity - self.used) >> wire_size.ilog2());
@@ -163,10 +176,7 @@ impl Partition<'_, '_> {
     fn share(&self, tensor: &Tensor<'_>, owner: usize) -> Range<usize> {
         let len = tensor.len();
         match (self.shares, &tensor.data) {
-            (Shares::Even { owners }, _) => {
-                let granules = row_share(len.div_ceil(GRANULE), owner, owners);
-                len.min(granules.start * GRANULE)..len.min(granules.end * GRANULE)
-            }
+            (Shares::Even { owners }, _) => even_share(len, owner, owners),
             (Shares::Rows { places, size }, &Data::Scatter { rows, .. }) if len > 0 => {
                 let share = row_share(rows, places[owner], size);
                 share.start * (len / rows)..share.end * (len / rows)

@@ -37,6 +37,9 @@ struct Ring<'a, 'p, 'data> {
     partition: Partition<'p, 'data>,
     /// The hop at which a chunk reaches its owner.
     last_fold: usize,
+    /// For each hop up to that, how many ranks' values arrive folded. Then how many are added here.
+    earlier: Vec<usize>,
+    weight: usize,
     hops: usize,
     lanes: usize,
     transfers: usize,
@@ -62,12 +65,18 @@ pub(super) async fn run(mut team: Team<'_>, partition: Partition<'_, '_>) -> Res
     let hops =
         (team.len() - 1) * if matches!(partition.shares, Shares::Rows { .. }) { 1 } else { 2 };
     let [sending, receiving] = [(next, 1), (previous, 2)].map(|(peer, lag)| Direction {
-        peer: team.ranks[peer],
+        peer: team.lineup.ranks[peer],
         cursors: (0..hops).map(|hop| Cursor::start(team.before(hop + lag))).collect(),
         done: 0,
         current: None,
     });
     let last_fold = team.len() - 2;
+    let weights = &team.lineup.weights;
+    let earlier = (1..team.len()).scan(0, |sum, back| {
+        *sum += weights[team.before(back)];
+        Some(*sum)
+    });
+    let (earlier, weight) = (earlier.collect(), weights[team.lineup.me]);
     let (encoded, buffers) =
         aligned(team.scratch, (1 + 2 * lanes) * CHUNK_BYTES).split_at_mut(CHUNK_BYTES);
     let transfers = chunks.div_ceil(lanes) * lanes * hops;
@@ -75,6 +84,8 @@ pub(super) async fn run(mut team: Team<'_>, partition: Partition<'_, '_>) -> Res
         mesh: team.mesh,
         partition,
         last_fold,
+        earlier,
+        weight,
         hops,
         lanes,
         transfers,
@@ -142,7 +153,8 @@ impl Ring<'_, '_, '_> {
             return Ok(count > 0);
         }
         if hop <= self.last_fold {
-            fold(&mut self.partition, chunk, buffer, self.encoded, hop + 1, hop == self.last_fold);
+            let ranks = [self.earlier[hop], self.weight];
+            fold(&mut self.partition, chunk, buffer, self.encoded, ranks, hop == self.last_fold);
         } else if direct.is_none() {
             self.partition.decode(chunk, buffer);
         }
@@ -175,14 +187,14 @@ impl Direction {
     }
 }
 
-/// Folds this rank's values into `partial`, which holds those of `earlier` ranks. The owner also
-/// stores the result.
+/// Folds this participant's values, which are those of `weight` ranks, into `partial`, which holds
+/// those of `earlier` ranks. The owner also stores the result.
 fn fold(
     partition: &mut Partition<'_, '_>,
     chunk: Chunk,
     partial: &mut [u8],
     encoded: &mut [u8],
-    earlier: usize,
+    [earlier, weight]: [usize; 2],
     is_owner: bool,
 ) {
     let mut pieces = chunk.pieces();
@@ -199,7 +211,7 @@ fn fold(
             reduction.encode(tensor.input(&piece), encoded);
             Operand::Read(encoded)
         };
-        reduction.fold_hop(&mut [Operand::Update(partial), own], earlier);
+        reduction.fold_hop(&mut [Operand::Update(partial), own], earlier, weight);
         if is_owner && !direct {
             reduction.decode(partial, tensor.output(&piece));
         }

@@ -18,14 +18,16 @@ use crate::device::Span;
 use crate::element::{Element, Sealed};
 use crate::engine::{Completion, Launch, Operation, Reply};
 use crate::error::{Result, error};
+use crate::linux::Block;
 use crate::pending::{Pending, Submitted};
-use crate::protocol::{Extents, Request, Signature, limits};
+use crate::protocol::{Extents, Kind, Request, Signature, limits};
 
 /// Buffers that are borrowed for `'a`.
 pub(super) struct Loan<'a> {
     outline: Outline,
     operands: Operands,
     spans: Vec<Span>,
+    blocks: Vec<Arc<Block>>,
     borrow: PhantomData<&'a mut ()>,
 }
 
@@ -48,8 +50,8 @@ impl<'a> Loan<'a> {
     }
 
     fn empty<B: Buffer + ?Sized>() -> Self {
-        let (operands, spans, borrow) = Default::default();
-        Self { outline: Outline::new(B::Element::DTYPE), operands, spans, borrow }
+        let (operands, spans, blocks, borrow) = Default::default();
+        Self { outline: Outline::new(B::Element::DTYPE), operands, spans, blocks, borrow }
     }
 
     fn add<T: Element>(&mut self, location: Location<T>, shape: Option<&[usize]>, writable: bool) {
@@ -59,6 +61,10 @@ impl<'a> Loan<'a> {
                 // SAFETY: the buffer is borrowed for as long as the loan, exclusively if it is
                 // writable, and both ways to submit a loan extend that to the end of the operation.
                 self.operands.buffers.push(unsafe { Region::new(elements, writable) });
+            }
+            Location::Shared(elements, block) => {
+                self.blocks.push(block);
+                self.add(Location::Host(elements), shape, writable);
             }
             Location::Device(span) => {
                 self.outline.add(span.len(), shape);
@@ -123,7 +129,7 @@ impl Communicator {
             call.describe(loan.outline, self.size()).and_then(|(signature, extents)| {
                 Ok((signature, extents, self.hand_over(&loan.spans)?))
             });
-        let (signature, extents, launch, refusal) = match described {
+        let (signature, mut extents, launch, refusal) = match described {
             Ok((signature, extents, launch)) => (signature, extents, launch, None),
             Err(why) => {
                 let refusal = error!(InvalidArgument, "{kind} {name:?}: {why}");
@@ -137,17 +143,30 @@ impl Communicator {
                  handle first, or give each tensor a name of its own"
             ));
         };
+        let mut exposed = Vec::new();
+        if let (Kind::Allreduce(_), None, Some(addresses)) =
+            (kind, &refusal, self.addresses(&loan.blocks))
+        {
+            (extents, exposed) = (addresses, loan.blocks);
+        }
         let (driver, scope) = (&self.0.engine.driver, &self.0.place.scope);
-        let device = launch.as_ref().map_or(0, |launch| launch.payload.device() as u16);
-        let request =
-            Request { rank: scope.rank, descriptor: hold.descriptor().clone(), extents, device };
+        let device = launch.as_ref().map(|launch| launch.payload.device() as u16);
+        let request = Request::new(scope.rank, hold.descriptor().clone(), extents, device);
         if let Some(refusal) = refusal {
             driver.submit(scope, request, Operation::refused())?;
             driver.nudge();
             return Err(refusal);
         }
-        driver.submit(scope, request, Operation::new(loan.operands, launch.clone(), completion))?;
+        let operation = Operation::new(loan.operands, launch.clone(), completion).exposing(exposed);
+        driver.submit(scope, request, operation)?;
         Ok(Submitted { hold: Some(hold), launch })
+    }
+
+    /// Where the other ranks find these shared buffers, if all of them can.
+    fn addresses(&self, blocks: &[Arc<Block>]) -> Option<Extents> {
+        let heap =
+            self.engine().heap.as_ref().filter(|_| !blocks.is_empty() && self.0.shares_memory)?;
+        blocks.iter().map(|block| block.address_in(heap)).collect()
     }
 
     fn hand_over(&self, spans: &[Span]) -> Result<Option<Launch>, String> {

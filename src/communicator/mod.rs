@@ -1,6 +1,7 @@
 //! The public face of a rank.
 
 mod call;
+mod insight;
 mod loan;
 mod movement;
 mod reduction;
@@ -13,8 +14,12 @@ use parking_lot::Mutex;
 
 pub use synchronisation::Joined;
 
+use crate::buffer::Shared;
+use crate::config::Transport;
+use crate::element::Element;
 use crate::engine::{Driver, Engine, Scope};
-use crate::error::Result;
+use crate::error::{Result, error};
+use crate::linux::Block;
 use crate::names::Names;
 use crate::protocol::{Rank, RankSet, SetId};
 
@@ -51,6 +56,8 @@ struct Membership {
     place: Arc<Place>,
     /// As ranks of the whole job.
     ranks: RankSet,
+    /// Whether they all do.
+    shares_memory: bool,
     names: Mutex<Names>,
     _parent: Option<Arc<Membership>>,
     engine: Arc<Engine>,
@@ -90,7 +97,9 @@ impl Communicator {
         engine: Arc<Engine>,
     ) -> Self {
         let names = Mutex::new(Names::new(place.scope.id));
-        Self(Arc::new(Membership { place, ranks, names, _parent: parent, engine }))
+        let leader_of = |rank| engine.layout.leader_of(rank);
+        let shares_memory = ranks.iter().all(|rank| leader_of(rank) == leader_of(place.scope.rank));
+        Self(Arc::new(Membership { place, ranks, shares_memory, names, _parent: parent, engine }))
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -123,6 +132,44 @@ impl Communicator {
     /// The number of the communicator's ranks on this host.
     pub fn local_size(&self) -> usize {
         self.local_ranks().count()
+    }
+
+    /// How host data travels between this rank and `rank`: never [`Transport::Auto`]. `None` if the
+    /// communicator has no such rank.
+    pub fn transport_to(&self, rank: usize) -> Option<Transport> {
+        let (engine, other) = (self.engine(), self.0.ranks.nth(rank)?);
+        let is_near = engine.layout.leader_of(other) == engine.layout.leader_of(self.global_rank());
+        Some(if is_near { Transport::Shm } else { engine.far_transport })
+    }
+
+    /// Zeros in memory that the other ranks of this host can map. It is a local call.
+    ///
+    /// When all ranks of a communicator are on one host and give such buffers to an allreduce, it
+    /// copies nothing, unless it has a prescale or compression or averages integers. In all other
+    /// cases this is a buffer like any other. The result has the same bits either way.
+    ///
+    /// ```
+    /// use ringfuse::ReduceOp;
+    ///
+    /// ringfuse::launch(2, |comm| {
+    ///     let mut gradient = comm.shared_buffer::<f32>(1000)?;
+    ///     gradient.fill(0.5);
+    ///     comm.allreduce("gradient", &mut gradient, ReduceOp::Sum)?;
+    ///     assert_eq!(gradient[..], [1.0; 1000]);
+    ///     Ok::<_, ringfuse::Error>(())
+    /// })?;
+    /// # Ok::<_, ringfuse::Error>(())
+    /// ```
+    pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<Shared<T>> {
+        match Block::new(self.engine().heap.as_ref(), len.saturating_mul(size_of::<T>())) {
+            Ok(block) => Ok(Shared::new(block, len)),
+            Err(why) => Err(error!(
+                InvalidArgument,
+                "rank {} cannot have a shared buffer of {len} {}: {why}",
+                self.global_rank(),
+                T::DTYPE
+            )),
+        }
     }
 
     fn local_ranks(&self) -> impl Iterator<Item = usize> {

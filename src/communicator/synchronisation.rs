@@ -177,12 +177,8 @@ impl Communicator {
         let (driver, scope) = (self.0.engine.driver.clone(), &self.0.place.scope);
         let completion = Completion::new(Mutex::new(Some(())));
         let submitted = name.and_then(|name| {
-            let request = Request {
-                rank: scope.rank,
-                descriptor: Descriptor::control(scope.id, name),
-                extents: Extents::new(),
-                device: 0,
-            };
+            let descriptor = Descriptor::control(scope.id, name);
+            let request = Request::new(scope.rank, descriptor, Extents::new(), None);
             driver.submit(
                 scope,
                 request,

@@ -17,23 +17,25 @@ use crate::error::{Error, error};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Shared memory within a host and TCP between hosts.
+    /// Shared memory within a host. Between hosts, MPI if it has started the job, and else TCP.
     #[default]
     Auto,
     /// Shared memory only. A job that spans hosts fails to start.
     Shm,
     /// TCP, also within a host.
     Tcp,
+    /// MPI, also within a host. It needs the `mpi` feature and an MPI launcher.
+    Mpi,
 }
 
 impl FromStr for Transport {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        [Self::Auto, Self::Shm, Self::Tcp]
+        [Self::Auto, Self::Shm, Self::Tcp, Self::Mpi]
             .into_iter()
             .find(|transport| transport.to_string().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| error!(Config, "expected auto, shm or tcp"))
+            .ok_or_else(|| error!(Config, "expected auto, shm, tcp or mpi"))
     }
 }
 
@@ -43,6 +45,7 @@ impl fmt::Display for Transport {
             Self::Auto => "auto",
             Self::Shm => "shm",
             Self::Tcp => "tcp",
+            Self::Mpi => "mpi",
         })
     }
 }
@@ -88,6 +91,7 @@ pub struct Config {
     size: Option<usize>,
     job: Option<String>,
     nccl_library: Option<PathBuf>,
+    timeline: Option<PathBuf>,
 }
 
 impl Config {
@@ -161,6 +165,12 @@ impl Config {
     /// A name that tells this job from others that start on the same host at the same time.
     pub fn job(self, name: impl Into<String>) -> Self {
         Self { job: Some(name.into()), ..self }
+    }
+
+    /// A file in which rank 0 records the operations of all ranks, for Perfetto. Rank 0's value
+    /// counts. See [`Communicator::start_timeline`](crate::Communicator::start_timeline).
+    pub fn timeline(self, path: impl Into<PathBuf>) -> Self {
+        Self { timeline: Some(path.into()), ..self }
     }
 
     /// The file from which NCCL is loaded. The default is the system's `libnccl.so.2`.

@@ -26,6 +26,7 @@ pub(crate) struct Settings {
     pub rank: Option<usize>,
     pub size: Option<usize>,
     pub job: Option<String>,
+    pub timeline: Option<PathBuf>,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub gpu: GpuSettings,
 }
@@ -37,6 +38,7 @@ pub(crate) struct GpuSettings {
     /// Variables of CUDA and NCCL under which a job could hang.
     pub is_launch_blocking: bool,
     pub is_nccl_blocking: bool,
+    pub is_direct_access_off: bool,
 }
 
 impl Settings {
@@ -61,10 +63,12 @@ impl Settings {
             rank: table.get("RANK", config.rank, count)?,
             size: table.get("SIZE", config.size, count)?,
             job: table.get("JOB", config.job, text)?,
+            timeline: table.get("TIMELINE", config.timeline, str::parse)?,
             gpu: GpuSettings {
                 nccl_library: table.get("NCCL_LIBRARY", config.nccl_library, str::parse)?,
                 is_launch_blocking: is_on("CUDA_LAUNCH_BLOCKING"),
                 is_nccl_blocking: is_on("NCCL_COMM_BLOCKING"),
+                is_direct_access_off: is_on("NCCL_P2P_DIRECT_DISABLE") || is_on("NCCL_P2P_DISABLE"),
             },
         };
         Ok((settings, table.unknown()))

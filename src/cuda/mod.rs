@@ -73,7 +73,14 @@ impl Config {
                  first would wait for the one on the second. Unset it, or use a process for each GPU"
             ));
         }
-        Gpus::new(&settings).nccl().map_err(|why| error!(Device, "{why}"))?;
+        let nccl = Gpus::new(&settings, false).nccl().map_err(|why| error!(Device, "{why}"))?;
+        if devices.len() > 1 && nccl.reaches_into_peers() && !settings.gpu.is_direct_access_off {
+            return Err(error!(
+                Config,
+                "with several GPUs in a process, NCCL before 2.23 reaches into the buffers of the \
+                 other GPUs, which memory pools forbid. Upgrade it, or set NCCL_P2P_DIRECT_DISABLE=1"
+            ));
+        }
         let count = device_count()?;
         if let Some(device) = devices.iter().find(|&&device| device >= count) {
             return Err(error!(

@@ -79,6 +79,11 @@ impl Nccl {
         unsafe { Library::open(path) }.map(Self)
     }
 
+    /// Whether kernels use the unregistered buffers of other ranks of their process directly.
+    pub fn reaches_into_peers(&self) -> bool {
+        self.0.version() < Version(2_23_00)
+    }
+
     /// This process must live until all ranks have used the id.
     pub fn unique_id(&self) -> Result<Vec<u8>> {
         let mut id = ncclUniqueId { internal: [0; _] };

@@ -34,6 +34,11 @@ impl Clock {
         self.now
     }
 
+    /// The moment of the last reading.
+    pub fn moment(&self) -> Instant {
+        self.read
+    }
+
     pub fn until_tick(&self) -> Duration {
         self.next_tick - self.now
     }

@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::backend::gpu::Handover;
 use crate::backend::{Operands, Output};
 use crate::error::Result;
+use crate::linux::Block;
 use crate::protocol::SetId;
 
 pub(crate) enum Reply {
@@ -101,20 +102,38 @@ pub(crate) struct Operation {
     /// `None` for a refused call, which takes its turn while nobody waits for it.
     completion: Option<Arc<Completion>>,
     effect: Option<Effect>,
+    /// Shared buffers whose addresses the request gives away.
+    exposed: Vec<Arc<Block>>,
 }
 
 impl Operation {
     pub fn new(operands: Operands, launch: Option<Launch>, completion: Arc<Completion>) -> Self {
-        Self { operands, launch, completion: Some(completion), effect: None }
+        Self { operands, launch, completion: Some(completion), effect: None, exposed: Vec::new() }
     }
 
     pub fn refused() -> Self {
-        Self { operands: Operands::default(), launch: None, completion: None, effect: None }
+        let (operands, launch, completion, effect, exposed) = Default::default();
+        Self { operands, launch, completion, effect, exposed }
     }
 
     /// Has `effect` run just before the caller can see the result, even if the handle is gone.
     pub fn with_effect(self, effect: impl FnOnce(&Result<Reply>) + Send + 'static) -> Self {
         Self { effect: Some(Box::new(effect)), ..self }
+    }
+
+    pub fn exposing(self, exposed: Vec<Arc<Block>>) -> Self {
+        Self { exposed, ..self }
+    }
+
+    /// Takes the buffers away from peers that may still write to them, after the job has failed.
+    ///
+    /// # Safety
+    ///
+    /// No batch of this member may be running the operation.
+    #[allow(unsafe_code)]
+    pub(super) unsafe fn withdraw(&self) {
+        // SAFETY: the buffers are still lent, so only a batch could be using them.
+        self.exposed.iter().for_each(|block| unsafe { block.set_aside() });
     }
 
     pub(super) fn announce_launch(&self) {
@@ -131,8 +150,8 @@ impl Operation {
 
     pub(super) fn finish(self, result: Result<Reply>) {
         self.announce_launch();
-        let Self { operands, completion, effect, .. } = self;
-        drop(operands);
+        let Self { operands, completion, effect, exposed, .. } = self;
+        drop((operands, exposed));
         if let Some(effect) = effect {
             effect(&result);
         }

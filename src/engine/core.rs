@@ -4,11 +4,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Accounts;
 use super::clock::Clock;
 use super::control::{ControlLink, Incoming};
 use super::executor::Executor;
 use super::inbox::{Command, Inbox};
+use super::ledger::Ledger;
 use super::offload::Offload;
+use super::recorder::Recorder;
 use crate::backend::Host;
 use crate::backend::gpu::Gpus;
 use crate::bootstrap::Wiring;
@@ -36,6 +39,7 @@ pub(super) struct Core {
     /// One for each of this member's ranks, in order.
     executors: Vec<Executor>,
     offload: Offload,
+    recorder: Recorder,
     poller: Arc<Poller>,
     chime: Arc<Chime>,
     clock: Clock,
@@ -49,19 +53,34 @@ pub(super) struct Core {
 }
 
 impl Core {
-    pub fn new(wiring: Wiring, gpus: Arc<Gpus>, policy: Policy) -> Self {
-        let Wiring { layout, me, poller, chime, bell, mut control, meshes, spans_hosts, .. } =
-            wiring;
+    pub fn new(wiring: Wiring, gpus: Arc<Gpus>, accounts: &Accounts, policy: Policy) -> Self {
+        let Wiring {
+            layout,
+            me,
+            poller,
+            chime,
+            bell,
+            mut control,
+            meshes,
+            spans_hosts,
+            origin,
+            heap,
+            ..
+        } = wiring;
         let ranks = layout.members()[me].ranks.clone();
-        let executor = |(rank, mesh)| Executor::new(rank, Host::new(layout.clone(), rank, mesh));
+        let executor = |((rank, mesh), stats)| {
+            let ledger = Ledger::new(rank, Arc::clone(stats), origin);
+            Executor::new(rank, Host::new(layout.clone(), rank, mesh, heap.clone()), ledger)
+        };
         let node = Node::new(layout.clone(), me, policy);
         control.sort_by_key(|(member, _)| *member);
         assert!(node.neighbours().eq(control.iter().map(|(member, _)| *member)));
         Self {
             node,
             control: control.into_iter().map(|(_, link)| ControlLink::new(link)).collect(),
-            executors: ranks.clone().zip(meshes).map(executor).collect(),
+            executors: ranks.clone().zip(meshes).zip(&accounts.stats).map(executor).collect(),
             offload: Offload::new(gpus, layout, me, policy, bell),
+            recorder: Recorder::new(accounts.timeline.clone()),
             poller,
             chime,
             clock: Clock::new(policy.tick()),
@@ -104,6 +123,7 @@ impl Core {
     /// How lightly the engine must sleep.
     pub fn rest(&self) -> Rest {
         let idle = self.is_idle()
+            && !self.recorder.is_draining()
             && !self.staying.is_empty()
             && self.control.iter().all(ControlLink::is_flushed);
         if idle { Rest::Idle } else { Rest::Waiting }
@@ -134,7 +154,8 @@ impl Core {
         if self.spans_hosts || tick {
             self.poll_sockets(Duration::ZERO);
         }
-        let mut moved = self.take_commands(inbox, now) | self.receive(now);
+        // In this order: requests that piled up while this member slept came before its own.
+        let mut moved = self.receive(now) | self.take_commands(inbox, now);
         if tick {
             self.node.handle_tick(now);
         }
@@ -148,6 +169,7 @@ impl Core {
             Decision::Run(Batch { clique: Some(_), .. }) => on_devices >= BATCHES_AHEAD,
             _ => on_host >= BATCHES_AHEAD,
         });
+        self.recorder.collect(&mut self.executors, &mut self.node);
         if self.staying.is_empty() && self.is_idle() && !self.offload.is_needed() {
             self.node.retire();
         }
@@ -157,6 +179,8 @@ impl Core {
             match event {
                 Event::Decided(decision) => self.assign(decision, inbox),
                 Event::Warning(text) => warn(&text),
+                Event::Record(on) => self.recorder.switch(on, &mut self.executors),
+                Event::Traced(trace) => self.recorder.write(trace),
                 Event::Failed(cause) => {
                     self.linger();
                     return Err(self.fail(inbox, &cause));
@@ -164,6 +188,7 @@ impl Core {
                 Event::Finished => return Err(Ended),
             }
         }
+        moved |= self.recorder.drain(&self.executors, &mut self.node);
         for index in 0..self.executors.len() {
             let advanced = self.executors[index].advance(inbox, self.offload.ended());
             moved |= self.weigh(advanced, now);
@@ -184,22 +209,24 @@ impl Core {
     }
 
     fn assign(&mut self, decision: Decision, inbox: &Inbox) {
-        let executors = self.executors.iter_mut();
+        let (executors, now) = (self.executors.iter_mut(), self.clock.moment());
         match decision {
-            Decision::Clique(clique, directive) => self.offload.direct(clique, directive, inbox),
+            Decision::Clique(clique, directive) => {
+                self.offload.direct(clique, directive, &mut self.executors, inbox)
+            }
             Decision::Run(batch) if batch.clique.is_some() => {
-                self.offload.run(batch, &mut self.executors)
+                self.offload.run(batch, &mut self.executors, now)
             }
             Decision::Run(batch) => {
                 let mut own =
                     executors.filter(|executor| batch.contributors.contains(executor.rank));
                 let first = own.next().expect("a decision goes only to members that it concerns");
-                own.for_each(|executor| executor.run(batch.clone()));
-                first.run(batch);
+                own.for_each(|executor| executor.run(batch.clone(), now));
+                first.run(batch, now);
             }
-            Decision::Settle { ranks, descriptor, verdict } => {
+            Decision::Settle { ranks, descriptor, verdict, last } => {
                 for executor in executors.filter(|executor| ranks.contains(executor.rank)) {
-                    executor.settle(&descriptor.key, verdict.clone(), self.offload.given());
+                    executor.settle(&descriptor, verdict.clone(), last, self.offload.given(), now);
                 }
             }
         }
@@ -212,7 +239,7 @@ impl Core {
             match command {
                 Command::Submit(request, operation) => {
                     self.executors[request.rank - self.first_rank]
-                        .open(request.descriptor.key.clone(), operation);
+                        .open(request.descriptor.key.clone(), (operation, self.clock.moment()));
                     self.node.submit(request, now);
                 }
                 // Leaving the job covers every process set, and nothing may follow the goodbye.
@@ -224,6 +251,10 @@ impl Core {
                     self.node.leave(rank, set, now);
                 }
                 Command::Abort(cause) => self.node.abort(cause),
+                Command::Record(stopped) => {
+                    self.node.record(stopped.is_none());
+                    self.recorder.waiter = stopped;
+                }
             }
         }
         moved

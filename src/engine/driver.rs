@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use super::core::Ended;
 use super::inbox::Inbox;
 use super::patience::Patience;
-use super::{Completion, Core, Operation, Scope};
+use super::{Accounts, Completion, Core, Operation, Scope};
 use crate::backend::gpu::Gpus;
 use crate::bootstrap::Wiring;
 use crate::config::Settings;
@@ -43,7 +43,12 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(wiring: Wiring, gpus: Arc<Gpus>, settings: &Settings) -> io::Result<Self> {
+    pub(super) fn new(
+        wiring: Wiring,
+        gpus: Arc<Gpus>,
+        accounts: &Accounts,
+        settings: &Settings,
+    ) -> io::Result<Self> {
         let &Settings { fusion_threshold, peer_timeout, stall_warning, stall_timeout, .. } =
             settings;
         let policy = Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout };
@@ -57,7 +62,7 @@ impl Driver {
             spans_hosts: wiring.spans_hosts,
             caller,
             background,
-            seat: Mutex::new(Some(Box::new(Core::new(wiring, gpus, policy)))).into(),
+            seat: Mutex::new(Some(Box::new(Core::new(wiring, gpus, accounts, policy)))).into(),
         })
     }
 
@@ -80,6 +85,22 @@ impl Driver {
     pub(super) fn abort(&self, cause: Error) {
         self.inbox.abort(cause);
         self.nudge();
+    }
+
+    pub(super) fn start_recording(&self) {
+        self.inbox.record(None);
+        self.nudge();
+    }
+
+    /// Returns when all members' traces are in the timeline, or the engine has ended.
+    pub(super) fn stop_recording(&self) {
+        let stopped = Completion::new(());
+        self.inbox.record(Some(stopped.clone()));
+        self.nudge();
+        // An engine that has ended takes no more commands.
+        while !stopped.is_done() && self.seat.try_lock().is_none_or(|seat| seat.is_some()) {
+            self.wait(&stopped, Instant::now().checked_add(self.tick));
+        }
     }
 
     pub fn failure(&self) -> Option<Error> {

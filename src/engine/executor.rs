@@ -2,58 +2,66 @@
 //! one at a time, in the order in which they came.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
+use std::collections::hash_map;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::inbox::Inbox;
+use super::ledger::{Entry, Ledger};
 use super::{Operation, Reply};
 use crate::backend::{Host, Operands};
 use crate::error::{Error, Result};
-use crate::protocol::{Batch, Key, Rank, Verdict};
+use crate::protocol::{Batch, Descriptor, Key, Rank, Verdict};
 use crate::transport::Progress;
 
 type Finished = (Box<Host>, SmallVec<[Operands; 1]>, Result<()>);
 
+/// An operation, and when it was submitted.
+pub(super) type Open = (Operation, Instant);
+
 enum Step {
-    Run(Batch),
+    Run(Batch, Entry),
     /// It waits for this many of the member's tasks on devices, so that a barrier or a join also
     /// vouches for the operations that nobody has waited for on the host.
-    Settle(Verdict, u64),
+    Settle(Verdict, u64, Entry),
 }
 
 pub(super) struct Executor {
     pub rank: Rank,
+    pub ledger: Ledger,
     /// Operations whose turn has not come, the oldest of each key first.
-    open: HashMap<Key, (Operation, VecDeque<Operation>)>,
+    open: HashMap<Key, (Open, VecDeque<Open>)>,
     steps: VecDeque<Step>,
     /// The operations of the running batch, and then those of the steps.
-    decided: VecDeque<Operation>,
+    decided: VecDeque<Open>,
     /// `None` while the running batch has it, and for good after a batch has failed.
     host: Option<Box<Host>>,
     /// It holds buffers of `decided`, so it must be dropped before those are finished.
     batch: Option<Pin<Box<dyn Future<Output = Finished> + Send>>>,
+    entry: Option<Entry>,
     progress: Progress,
 }
 
 impl Executor {
-    pub fn new(rank: Rank, host: Host) -> Self {
+    pub fn new(rank: Rank, host: Host, ledger: Ledger) -> Self {
         let (open, steps, decided) = Default::default();
         let (host, progress) = (Some(Box::new(host)), Progress::new());
-        Self { rank, open, steps, decided, host, batch: None, progress }
+        Self { rank, ledger, open, steps, decided, host, batch: None, entry: None, progress }
     }
 
-    pub fn open(&mut self, key: Key, operation: Operation) {
+    pub fn open(&mut self, key: Key, operation: Open) {
         match self.open.entry(key) {
-            Entry::Occupied(mut entry) => entry.get_mut().1.push_back(operation),
-            Entry::Vacant(entry) => drop(entry.insert((operation, VecDeque::new()))),
+            hash_map::Entry::Occupied(mut entry) => entry.get_mut().1.push_back(operation),
+            hash_map::Entry::Vacant(entry) => drop(entry.insert((operation, VecDeque::new()))),
         }
     }
 
     /// The operation that a decision on this key answers.
-    pub fn take(&mut self, key: &Key) -> Operation {
+    fn take(&mut self, key: &Key) -> Open {
         let (key, (first, mut later)) =
             self.open.remove_entry(key).expect("a decision answers a request");
         if let Some(next) = later.pop_front() {
@@ -62,18 +70,45 @@ impl Executor {
         first
     }
 
-    pub fn run(&mut self, batch: Batch) {
+    pub fn run(&mut self, batch: Batch, now: Instant) {
+        let entry = self.accept(&batch, now);
+        self.steps.push_back(Step::Run(batch, entry));
+    }
+
+    /// Gives up the operations of a batch that runs on devices.
+    #[cfg(feature = "cuda")]
+    pub fn hand_over(
+        &mut self,
+        batch: &Batch,
+        now: Instant,
+    ) -> (Entry, impl Iterator<Item = Operation>) {
+        let (first, entry) = (self.decided.len(), self.accept(batch, now));
+        (entry, self.decided.drain(first..).map(|(operation, _)| operation))
+    }
+
+    fn accept(&mut self, batch: &Batch, now: Instant) -> Entry {
+        let first = self.decided.len();
         for item in &batch.items {
             let operation = self.take(&item.descriptor.key);
             self.decided.push_back(operation);
         }
-        self.steps.push_back(Step::Run(batch));
+        let operations = batch.items.iter().zip(self.decided.range(first..));
+        let operations = operations.map(|(item, (_, at))| (&item.descriptor, *at, item.last));
+        self.ledger.open(Some(batch.bytes), operations, now)
     }
 
-    pub fn settle(&mut self, key: &Key, verdict: Verdict, device_tasks: u64) {
-        let operation = self.take(key);
+    pub fn settle(
+        &mut self,
+        descriptor: &Arc<Descriptor>,
+        verdict: Verdict,
+        last: Rank,
+        device_tasks: u64,
+        now: Instant,
+    ) {
+        let operation = self.take(&descriptor.key);
+        let entry = self.ledger.open(None, std::iter::once((descriptor, operation.1, last)), now);
         self.decided.push_back(operation);
-        self.steps.push_back(Step::Settle(verdict, device_tasks));
+        self.steps.push_back(Step::Settle(verdict, device_tasks, entry));
     }
 
     /// How many decisions have not been carried out.
@@ -97,6 +132,7 @@ impl Executor {
         self.batch = None;
         result?;
         self.host = Some(host);
+        self.ledger.close(self.entry.take().expect("a batch has an entry"));
         for Operands { buffers, outputs } in operands {
             drop(buffers);
             self.finish_next(inbox, Ok(Reply::Outputs(outputs)));
@@ -104,13 +140,15 @@ impl Executor {
         Ok(true)
     }
 
-    /// Ends every operation with `cause`. Peers never touch a caller's memory, so with the batch
-    /// gone nothing does.
+    /// Ends every operation with `cause`. Afterwards nothing touches a caller's memory.
+    #[allow(unsafe_code)]
     pub fn fail(&mut self, inbox: &Inbox, cause: &Error) {
         self.batch = None;
         let open =
             self.open.drain().flat_map(|(_, (first, later))| std::iter::once(first).chain(later));
-        for operation in self.decided.drain(..).chain(open) {
+        for (operation, _) in self.decided.drain(..).chain(open) {
+            // SAFETY: the batch is gone.
+            unsafe { operation.withdraw() };
             inbox.finish(operation, Err(cause.clone()));
         }
     }
@@ -118,11 +156,12 @@ impl Executor {
     fn start_next(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> bool {
         let may_start = |step: &mut Step| {
             self.host.is_some()
-                && !matches!(*step, Step::Settle(_, tasks) if tasks > ended_device_tasks)
+                && !matches!(*step, Step::Settle(_, tasks, _) if tasks > ended_device_tasks)
         };
         match self.steps.pop_front_if(may_start) {
             None => return false,
-            Some(Step::Settle(verdict, _)) => {
+            Some(Step::Settle(verdict, _, entry)) => {
+                self.ledger.close(entry);
                 let result = match verdict {
                     Verdict::Released => Ok(Reply::Outputs(Vec::new())),
                     Verdict::Joined { last } => Ok(Reply::Joined { last }),
@@ -131,10 +170,12 @@ impl Executor {
                 };
                 self.finish_next(inbox, result);
             }
-            Some(Step::Run(batch)) => {
+            Some(Step::Run(batch, entry)) => {
+                self.entry = Some(entry);
                 let operations = self.decided.range_mut(..batch.items.len());
-                let mut operands: SmallVec<_> =
-                    operations.map(|operation| std::mem::take(&mut operation.operands)).collect();
+                let mut operands: SmallVec<_> = operations
+                    .map(|(operation, _)| std::mem::take(&mut operation.operands))
+                    .collect();
                 let mut host = self.host.take().expect("checked above");
                 self.batch = Some(Box::pin(async move {
                     let result = host.run(&batch, &mut operands).await;
@@ -146,6 +187,6 @@ impl Executor {
     }
 
     fn finish_next(&mut self, inbox: &Inbox, result: Result<Reply>) {
-        inbox.finish(self.decided.pop_front().expect("a step has its operations"), result);
+        inbox.finish(self.decided.pop_front().expect("a step has its operations").0, result);
     }
 }

@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
-use super::{Operation, Reply, Scope};
+use super::{Completion, Operation, Reply, Scope};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Name, Rank, Request, SetId};
 
@@ -25,6 +26,8 @@ pub(super) enum Command {
     Submit(Request, Operation),
     Leave(Rank, SetId),
     Abort(Error),
+    /// Starts the timeline, or stops it and completes this when the last trace is in.
+    Record(Option<Arc<Completion>>),
 }
 
 #[derive(Default)]
@@ -61,6 +64,10 @@ impl Inbox {
 
     pub fn abort(&self, cause: Error) {
         self.commands.push(Command::Abort(cause));
+    }
+
+    pub fn record(&self, stopped: Option<Arc<Completion>>) {
+        self.commands.push(Command::Record(stopped));
     }
 
     pub fn pop(&self) -> Option<Command> {

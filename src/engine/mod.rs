@@ -11,12 +11,15 @@ mod core;
 mod driver;
 mod executor;
 mod inbox;
+mod ledger;
 #[cfg_attr(not(feature = "cuda"), path = "no_offload.rs")]
 mod offload;
 mod patience;
+mod recorder;
 mod scope;
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -30,21 +33,37 @@ pub(crate) use self::driver::Driver;
 pub(crate) use self::scope::Scope;
 use crate::backend::gpu::Gpus;
 use crate::bootstrap::{self, Meeting};
-use crate::config::Settings;
+use crate::config::{Settings, Transport};
 use crate::error::{Result, error};
-use crate::linux::cpus;
+use crate::linux::{Heap, cpus};
 use crate::protocol::{Layout, Rank};
+use crate::stats::Stats;
+use crate::timeline::Timeline;
+use crate::warning::warn;
+
+/// What the core writes and callers read.
+struct Accounts {
+    /// One for each rank.
+    stats: Vec<Arc<Mutex<Stats>>>,
+    timeline: recorder::Slot,
+}
 
 /// A running member. Dropping it closes it.
 pub(crate) struct Engine {
     pub driver: Arc<Driver>,
     pub layout: Arc<Layout>,
     pub gpus: Arc<Gpus>,
+    pub heap: Option<Arc<Heap>>,
+    /// What carries data to ranks that share no memory with this one.
+    pub far_transport: Transport,
     pub ranks: Range<Rank>,
     /// Each rank's device. Empty for a single rank that serves any.
     devices: Vec<usize>,
     /// Each rank's standing in the whole job.
     worlds: Vec<Arc<Scope>>,
+    accounts: Accounts,
+    /// Held while the timeline is started or stopped.
+    timeline_switch: Mutex<()>,
     thread: Mutex<Option<JoinHandle<()>>>,
     closed_cleanly: Arc<AtomicBool>,
 }
@@ -71,13 +90,16 @@ impl Engine {
         devices: Vec<usize>,
         closed_cleanly: Arc<AtomicBool>,
     ) -> Result<Self> {
-        let may_be_pinned = meeting.may_be_pinned;
+        let (may_be_pinned, is_thread) = (meeting.may_be_pinned, meeting.is_of_threads());
         let wiring = bootstrap::connect(meeting, devices.len().max(1), settings)?;
-        let (layout, gpus) = (wiring.layout.clone(), Arc::new(Gpus::new(settings)));
+        let (layout, gpus) = (wiring.layout.clone(), Arc::new(Gpus::new(settings, is_thread)));
         let ranks = layout.members()[wiring.me].ranks.clone();
-        let rank = ranks.start;
+        let (rank, heap, far_transport) = (ranks.start, wiring.heap.clone(), wiring.far_transport);
         let cannot_start = |why| error!(System, "rank {rank} cannot start its engine: {why}");
-        let driver = Arc::new(Driver::new(wiring, gpus.clone(), settings).map_err(cannot_start)?);
+        let stats = ranks.clone().map(|_| Arc::new(Mutex::new(Stats::new(layout.size()))));
+        let accounts = Accounts { stats: stats.collect(), timeline: Arc::default() };
+        let driver =
+            Arc::new(Driver::new(wiring, gpus.clone(), &accounts, settings).map_err(cannot_start)?);
         let background = driver.clone();
         let thread =
             std::thread::Builder::new().name(format!("ringfuse-{rank}")).spawn(move || {
@@ -90,7 +112,52 @@ impl Engine {
             });
         let thread = Mutex::new(Some(thread.map_err(cannot_start)?));
         let worlds = ranks.clone().map(|rank| Arc::new(Scope::world(rank))).collect();
-        Ok(Self { driver, layout, gpus, ranks, devices, worlds, thread, closed_cleanly })
+        let timeline_switch = Mutex::new(());
+        let engine = Self {
+            driver,
+            layout,
+            gpus,
+            heap,
+            far_transport,
+            ranks,
+            devices,
+            worlds,
+            accounts,
+            timeline_switch,
+            thread,
+            closed_cleanly,
+        };
+        if rank == 0 && settings.timeline.is_some() {
+            let started = engine.set_timeline(settings.timeline.as_deref());
+            started.inspect_err(|cause| engine.driver.abort(cause.clone()))?;
+        }
+        Ok(engine)
+    }
+
+    pub fn stats(&self, rank: Rank) -> Stats {
+        self.accounts.stats[rank - self.ranks.start].lock().clone()
+    }
+
+    /// Ends the timeline, if there is one, and starts another at `path`. Only for member 0.
+    pub fn set_timeline(&self, path: Option<&Path>) -> Result<()> {
+        let _switching = self.timeline_switch.lock();
+        // Before the old one ends, so that a bad path loses nothing.
+        let file = path.map(Timeline::open).transpose()?;
+        if self.accounts.timeline.lock().is_some() {
+            self.driver.stop_recording();
+            self.finish_timeline()?;
+        }
+        if let Some((path, file)) = path.zip(file) {
+            let timeline = Timeline::start(path, file, self.layout.clone())?;
+            *self.accounts.timeline.lock() = Some(timeline);
+            self.driver.start_recording();
+        }
+        Ok(())
+    }
+
+    fn finish_timeline(&self) -> Result<()> {
+        let timeline = self.accounts.timeline.lock().take();
+        timeline.map_or(Ok(()), Timeline::finish)
     }
 
     pub fn world(&self, rank: Rank) -> &Arc<Scope> {
@@ -119,6 +186,7 @@ impl Engine {
             // The thread catches its own panics, and turns them into the job's failure.
             let _ = thread.join();
         }
+        self.finish_timeline().unwrap_or_else(|why| warn(why.message()));
         let failure = self.driver.failure();
         self.closed_cleanly.store(failure.is_none(), Relaxed);
         failure.map_or(Ok(()), Err)

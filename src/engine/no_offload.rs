@@ -2,7 +2,7 @@
 //! nothing on a device, so it is in no clique.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::executor::Executor;
 use super::inbox::Inbox;
@@ -34,11 +34,11 @@ impl Offload {
         0
     }
 
-    pub fn run(&mut self, _: Batch, _: &mut [Executor]) {
+    pub fn run(&mut self, _: Batch, _: &mut [Executor], _: Instant) {
         unreachable!("this member is in no clique")
     }
 
-    pub fn direct(&mut self, _: Clique, _: Directive, _: &Inbox) {
+    pub fn direct(&mut self, _: Clique, _: Directive, _: &mut [Executor], _: &Inbox) {
         unreachable!("this member is in no clique")
     }
 

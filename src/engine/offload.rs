@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::executor::Executor;
 use super::inbox::Inbox;
+use super::ledger::Entry;
 use super::{Operation, Reply};
 use crate::backend::gpu::{Gpus, Order, Post, Report, Task};
 use crate::error::{Error, Result, error};
@@ -23,6 +24,9 @@ struct Open {
     /// For a batch, its place among the clique's and its first operation.
     batch: Option<(u64, Arc<Descriptor>)>,
     operations: Vec<Operation>,
+    /// With the index of each one's executor.
+    entries: Vec<(usize, Entry)>,
+    bytes: usize,
 }
 
 pub(super) struct Offload {
@@ -74,33 +78,44 @@ impl Offload {
         self.open.front().map_or(self.given, |open| open.number)
     }
 
-    pub fn run(&mut self, batch: Batch, executors: &mut [Executor]) {
+    pub fn run(&mut self, batch: Batch, executors: &mut [Executor], now: Instant) {
         let clique = batch.clique.clone().expect("a device batch has a clique");
-        let (mut operations, mut handovers) = (Vec::new(), Vec::new());
-        for executor in
-            executors.iter_mut().filter(|executor| batch.contributors.contains(executor.rank))
-        {
+        let (mut operations, mut handovers, mut entries) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, executor) in executors.iter_mut().enumerate() {
+            let rank = executor.rank;
+            if !batch.contributors.contains(rank) {
+                continue;
+            }
             let first = operations.len();
-            operations.extend(batch.items.iter().map(|item| executor.take(&item.descriptor.key)));
+            let (entry, own) = executor.hand_over(&batch, now);
+            entries.push((index, entry));
+            operations.extend(own);
             let own = operations[first..].iter().map(|operation| {
                 operation.launch.as_ref().expect("its tensors are on a device").payload.clone()
             });
-            handovers.push((executor.rank, own.collect()));
+            handovers.push((rank, own.collect()));
         }
         let batches =
             self.cliques.get_mut(&clique.id).expect("a clique is formed before it is used");
         *batches += 1;
+        let bytes = batch.bytes;
         let place = Some((*batches, batch.items[0].descriptor.clone()));
         self.give(
             Task::Run(batch, handovers),
-            Open { number: self.given, clique, batch: place, operations },
+            Open { number: self.given, clique, batch: place, operations, entries, bytes },
         );
     }
 
-    pub fn direct(&mut self, clique: Clique, directive: Directive, inbox: &Inbox) {
+    pub fn direct(
+        &mut self,
+        clique: Clique,
+        directive: Directive,
+        executors: &mut [Executor],
+        inbox: &Inbox,
+    ) {
         let task = match directive {
             Directive::Invite(id) => return self.send(Order::Invitation(clique.id, id)),
-            Directive::Confirm => return self.confirm(clique.id, inbox),
+            Directive::Confirm => return self.confirm(clique.id, executors, inbox),
             Directive::Form(devices) => {
                 self.cliques.insert(clique.id, 0);
                 Task::Form(clique.clone(), devices)
@@ -110,7 +125,11 @@ impl Offload {
                 Task::Dissolve(clique.id)
             }
         };
-        self.give(task, Open { number: self.given, clique, batch: None, operations: Vec::new() });
+        let (operations, entries) = Default::default();
+        self.give(
+            task,
+            Open { number: self.given, clique, batch: None, operations, entries, bytes: 0 },
+        );
     }
 
     /// Handles the launch thread's reports, and returns whether there were any.
@@ -142,7 +161,7 @@ impl Offload {
     /// Aborts all communicators, and then ends every operation with `cause`.
     pub fn fail(&mut self, inbox: &Inbox, cause: &Error) {
         let operations: Vec<_> = self.open.drain(..).flat_map(|open| open.operations).collect();
-        self.send(keep(&operations));
+        self.send(keep(&operations, 0));
         self.post = None;
         operations.into_iter().for_each(|operation| inbox.finish(operation, Err(cause.clone())));
     }
@@ -189,11 +208,12 @@ impl Offload {
         }
     }
 
-    fn confirm(&mut self, clique: CliqueId, inbox: &Inbox) {
+    fn confirm(&mut self, clique: CliqueId, executors: &mut [Executor], inbox: &Inbox) {
         let oldest =
             self.open.iter().position(|open| open.clique.id == clique && open.batch.is_some());
         let open = oldest.and_then(|index| self.open.remove(index)).expect("a batch has landed");
-        let remains = keep(&open.operations);
+        open.entries.into_iter().for_each(|(index, entry)| executors[index].ledger.close(entry));
+        let remains = keep(&open.operations, open.bytes);
         for operation in open.operations {
             let outputs = operation.launch.as_ref().map(|launch| launch.payload.take_outputs());
             inbox.finish(operation, Ok(Reply::Outputs(outputs.unwrap_or_default())));
@@ -242,6 +262,9 @@ impl Offload {
 }
 
 /// If a handle has been dropped, the last reference to its buffers must be the launch thread's.
-fn keep(operations: &[Operation]) -> Order {
-    Order::Discard(Box::new(operations.iter().map(Operation::keep_alive).collect::<Vec<_>>()))
+fn keep(operations: &[Operation], bytes: usize) -> Order {
+    Order::Discard(
+        Box::new(operations.iter().map(Operation::keep_alive).collect::<Vec<_>>()),
+        bytes,
+    )
 }

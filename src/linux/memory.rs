@@ -22,12 +22,12 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// A file to pass to [`shared`](Self::shared). Its size is sealed, since a process that shrank
+    /// A file to pass to [`shared`](Self::shared). It can only grow, since a process that shrank
     /// it would crash the others with SIGBUS.
     pub fn create_file(len: usize) -> io::Result<OwnedFd> {
         let file = memfd_create("ringfuse", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, len as u64)?;
-        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         Ok(file)
     }
 
@@ -35,8 +35,14 @@ impl Mapping {
         if fstat(&file)?.st_size as usize != len {
             return Err(io::Error::other("the shared memory has the wrong size"));
         }
+        Self::part(file, 0, len)
+    }
+
+    /// Only those pages may be touched which the file has by then.
+    pub fn part(file: impl AsFd, offset: usize, len: usize) -> io::Result<Self> {
         // SAFETY: the kernel chooses the address, so no existing memory is affected.
-        let start = unsafe { mmap(null_mut(), len, ACCESS, MapFlags::SHARED, file, 0) }?;
+        let start =
+            unsafe { mmap(null_mut(), len, ACCESS, MapFlags::SHARED, file, offset as u64) }?;
         Ok(Self::new(start.cast(), len))
     }
 
@@ -44,6 +50,18 @@ impl Mapping {
         // SAFETY: the kernel chooses the address, so no existing memory is affected.
         let start = unsafe { mmap_anonymous(null_mut(), len, ACCESS, MapFlags::PRIVATE) }?;
         Ok(Self::new(start.cast(), len))
+    }
+
+    /// Puts private zeros at the same addresses.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may be using the memory.
+    pub unsafe fn make_private(&self) -> io::Result<()> {
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: this replaces only our own range, which the caller says is not in use.
+        unsafe { mmap_anonymous(self.start.as_ptr().cast(), self.len, ACCESS, flags) }?;
+        Ok(())
     }
 
     fn new(start: *mut u8, len: usize) -> Self {

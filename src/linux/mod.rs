@@ -2,10 +2,13 @@
 
 pub(crate) mod cpus;
 mod epoll;
+mod heap;
 mod memory;
 pub(crate) mod unix;
 
 pub(crate) use epoll::{Poller, Readiness, Watch};
+pub use heap::Block;
+pub(crate) use heap::{Heap, HeapView};
 pub(crate) use memory::Mapping;
 
 /// Bytes from the kernel's random number generator.

@@ -24,6 +24,8 @@ pub(super) struct Coordinator {
     pub cliques: Cliques,
     /// When a turn last closed.
     progress: Duration,
+    /// The rank whose news is being handled, and so the one that closes turns.
+    last: Rank,
     quiet_until: Duration,
 }
 
@@ -37,6 +39,7 @@ impl Coordinator {
             decisions: Fusion::new(policy.fusion_threshold),
             cliques: Cliques::default(),
             progress: Duration::ZERO,
+            last: 0,
             quiet_until: Duration::ZERO,
         }
     }
@@ -45,8 +48,10 @@ impl Coordinator {
     pub fn request(&mut self, request: Request, now: Duration) -> Result<()> {
         let (rank, descriptor) = (request.rank, request.descriptor.clone());
         let Key { set: id, name } = &descriptor.key;
+        self.last = rank;
         let set = self.sets.get_mut(id).filter(|set| {
             set.participants(name).contains(rank)
+                && set.participants(name).includes(&request.earlier)
                 && !set.left.contains(rank)
                 && !matches!(name, Name::Set(ranks) if !ranks.difference(&set.ranks).is_empty())
         });
@@ -68,6 +73,7 @@ impl Coordinator {
     }
 
     pub fn leave(&mut self, rank: Rank, id: SetId, now: Duration) {
+        self.last = rank;
         self.family(id)
             .filter(|set| set.ranks.contains(rank))
             .for_each(|set| set.left.insert(rank));
@@ -141,7 +147,7 @@ impl Coordinator {
 
     fn end_join(&mut self, id: SetId, ranks: RankSet, verdict: Verdict, now: Duration) {
         let descriptor = Descriptor::control(id, Name::Join);
-        self.decisions.push(Decision::Settle { ranks, descriptor, verdict });
+        self.decisions.push(Decision::Settle { ranks, descriptor, verdict, last: self.last });
         self.family(id).for_each(|set| set.unjoin(id));
         self.progress = now;
     }
@@ -170,13 +176,14 @@ impl Coordinator {
             ranks: turn.arrived,
             descriptor: turn.descriptor,
             verdict,
+            last: self.last,
         });
     }
 
     /// Queues a complete turn's data, or returns its verdict if it has no data.
     fn accept(&mut self, turn: &mut Turn) -> Result<Option<Verdict>> {
         validate::agreement(turn)?;
-        let (extents, devices) = (turn.take_extents(), turn.take_devices());
+        let (extents, devices) = turn.take_details();
         let descriptor = &turn.descriptor;
         let set = self.sets.get_mut(&descriptor.key.set).expect("a set outlives its turns");
         validate::presence(
@@ -196,7 +203,7 @@ impl Coordinator {
             Name::Tensor(_) => {
                 let bytes = validate::size(descriptor, &extents)?;
                 set.note_contributors(&turn.arrived);
-                let item = Item { descriptor: descriptor.clone(), extents };
+                let item = Item { descriptor: descriptor.clone(), extents, last: self.last };
                 let contributors = std::mem::take(&mut turn.arrived);
                 let clique = devices.map(|devices| {
                     self.cliques.choose(

@@ -86,7 +86,7 @@ pub(crate) enum Signature {
 }
 
 /// Row counts in which ranks may differ: one for each tensor of an allgather, or one for each
-/// destination of an alltoall.
+/// destination of an alltoall. An allreduce of shared buffers has their addresses here.
 pub(crate) type Extents = SmallVec<[usize; 2]>;
 
 /// The part of a request that stays the same from step to step, and so is sent only once.

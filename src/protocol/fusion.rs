@@ -20,7 +20,6 @@ pub(super) struct Fusion {
 
 struct Queued {
     decision: Decision,
-    bytes: usize,
     message_bytes: usize,
     /// The keys of the first `indexed` items. Filled only when something tries to overtake.
     keys: HashSet<Key>,
@@ -34,7 +33,7 @@ impl Fusion {
 
     /// Queues a decision that nothing fuses with or overtakes.
     pub fn push(&mut self, decision: Decision) {
-        self.push_sized(decision, 0, 0);
+        self.push_sized(decision, 0);
     }
 
     /// Queues a ready operation that moves `bytes`.
@@ -54,12 +53,12 @@ impl Fusion {
                 && batch.clique == clique
                 && can_share(&batch.items[0], &item, clique.is_some())
             {
-                if queued.bytes.saturating_add(bytes) > self.threshold
+                if batch.bytes.saturating_add(bytes) > self.threshold
                     || queued.message_bytes + message_bytes > MESSAGE_BYTES
                 {
                     break;
                 }
-                queued.bytes += bytes;
+                batch.bytes += bytes;
                 queued.message_bytes += message_bytes;
                 batch.items.push(item);
                 return;
@@ -73,8 +72,8 @@ impl Fusion {
                 break;
             }
         }
-        let batch = Batch { set: set.clone(), contributors, clique, items: smallvec![item] };
-        self.push_sized(Decision::Run(batch), bytes, message_bytes);
+        let batch = Batch { set: set.clone(), contributors, clique, items: smallvec![item], bytes };
+        self.push_sized(Decision::Run(batch), message_bytes);
     }
 
     pub fn front(&self) -> Option<&Decision> {
@@ -85,10 +84,9 @@ impl Fusion {
         self.queue.pop_front().map(|queued| queued.decision)
     }
 
-    fn push_sized(&mut self, decision: Decision, bytes: usize, message_bytes: usize) {
+    fn push_sized(&mut self, decision: Decision, message_bytes: usize) {
         self.queue.push_back(Queued {
             decision,
-            bytes,
             message_bytes,
             keys: HashSet::default(),
             indexed: 0,

@@ -1,11 +1,14 @@
 //! Who is in the job and where, and the tree along which control messages travel.
 //!
-//! The lowest member of each host leads it. The other members talk to their leader, and leaders
-//! talk to member 0, which is the coordinator.
+//! The lowest member of each host leads it. The other members talk to their leader. The leaders
+//! form a tree of their own, whose root is member 0, the coordinator.
 
 use std::ops::Range;
 
 use super::{Rank, RankSet};
+
+/// How many leaders talk to one leader. Two levels reach 1,057 hosts.
+const FAN_OUT: usize = 32;
 
 /// An engine's index. Members serve consecutive ranges of ranks.
 pub(crate) type MemberId = usize;
@@ -26,6 +29,8 @@ pub(crate) struct Member {
 pub(crate) struct Layout {
     members: Vec<Member>,
     member_of: Vec<MemberId>,
+    parents: Vec<Option<MemberId>>,
+    children: Vec<Vec<MemberId>>,
 }
 
 impl Layout {
@@ -34,7 +39,19 @@ impl Layout {
             .iter()
             .enumerate()
             .flat_map(|(id, member)| member.ranks.clone().map(move |_| id));
-        Self { member_of: member_of.collect(), members }
+        let (mut leaders, mut parents) = (Vec::new(), Vec::new());
+        let mut children = vec![Vec::new(); members.len()];
+        for (id, member) in members.iter().enumerate() {
+            let parent = if member.leader == id {
+                leaders.push(id);
+                leaders.len().checked_sub(2).map(|place| leaders[place / FAN_OUT])
+            } else {
+                Some(member.leader)
+            };
+            parents.push(parent);
+            parent.into_iter().for_each(|parent| children[parent].push(id));
+        }
+        Self { member_of: member_of.collect(), members, parents, children }
     }
 
     pub fn size(&self) -> usize {
@@ -65,21 +82,20 @@ impl Layout {
         (leader..self.members.len()).filter(move |&other| self.members[other].leader == leader)
     }
 
+    /// A parent is lower than its children.
     pub fn parent(&self, member: MemberId) -> Option<MemberId> {
-        match self.members[member].leader {
-            leader if leader != member => Some(leader),
-            _ => (member != 0).then_some(0),
-        }
+        self.parents[member]
     }
 
     pub fn children(&self, member: MemberId) -> impl Iterator<Item = MemberId> + '_ {
-        (member + 1..self.members.len()).filter(move |&child| self.parent(child) == Some(member))
+        self.children[member].iter().copied()
     }
 
-    /// The ranks that the coordinator reaches through `member`, which is not member 0.
+    /// The ranks that the coordinator reaches through `member`.
     pub fn subtree(&self, member: MemberId) -> RankSet {
-        let members = std::iter::once(member).chain(self.children(member));
-        members.flat_map(|member| self.members[member].ranks.clone()).collect()
+        let mut ranks = RankSet::range(self.members[member].ranks.clone());
+        self.children(member).for_each(|child| ranks.add(&self.subtree(child)));
+        ranks
     }
 
     /// `rank 3 (node-b, pid 4711)`

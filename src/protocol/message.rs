@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::{
-    Bulletin, Clique, Descriptor, Directive, Extents, Kind, Rank, RankSet, SetId, Signature,
+    Bulletin, Clique, Descriptor, Directive, Extents, Kind, Rank, RankSet, SetId, Signature, Trace,
 };
 use crate::buffer::Shape;
 use crate::element::DType;
@@ -26,6 +26,12 @@ pub(crate) enum Message<D = Arc<Descriptor>> {
     Bulletin(Clique, Bulletin),
     /// Travels down.
     Decision(Decision<D>),
+    /// Travels down: whether to record the decisions that follow for the timeline.
+    Record(bool),
+    /// Travels up.
+    Trace(Trace<D>),
+    /// Travels up, in answer to `Record(false)`: the subtree has sent all its traces.
+    Recorded,
     /// Travels everywhere: the job is over, for this reason.
     Abort(#[serde(with = "mirror::error")] Error),
     Heartbeat,
@@ -37,10 +43,18 @@ pub(crate) enum Message<D = Arc<Descriptor>> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Request<D = Arc<Descriptor>> {
     pub rank: Rank,
+    /// The ranks that said the same before it, if a [relay](super::relay) has merged them.
+    pub earlier: RankSet,
     pub descriptor: D,
+    pub details: Vec<Detail>,
+}
+
+/// That part of a request in which ranks may differ. Most requests have none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Detail {
+    pub rank: Rank,
     pub extents: Extents,
-    /// Which of its host's devices has the tensors, if they are on one.
-    pub device: u16,
+    pub device: Option<u16>,
 }
 
 /// One place in the global order. It answers the oldest open request of each key that it names.
@@ -52,6 +66,7 @@ pub(crate) enum Decision<D = Arc<Descriptor>> {
         ranks: RankSet,
         descriptor: D,
         verdict: Verdict,
+        last: Rank,
     },
     Clique(Clique, Directive),
 }
@@ -66,6 +81,8 @@ pub(crate) struct Batch<D = Arc<Descriptor>> {
     /// `None` on the host.
     pub clique: Option<Clique>,
     pub items: SmallVec<[Item<D>; 1]>,
+    /// The size of its tensors, after gathering.
+    pub bytes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +90,8 @@ pub(crate) struct Item<D = Arc<Descriptor>> {
     pub descriptor: D,
     /// The contributors' extents, one after the other in rank order.
     pub extents: Extents,
+    /// The rank that the others waited for.
+    pub last: Rank,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,6 +104,38 @@ pub(crate) enum Verdict {
     },
     SetMade(SetId),
     Failed(#[serde(with = "mirror::error")] Error),
+}
+
+impl Request {
+    /// `device` is which of its host's devices has the tensors, if they are on one.
+    pub fn new(
+        rank: Rank,
+        descriptor: Arc<Descriptor>,
+        extents: Extents,
+        device: Option<u16>,
+    ) -> Self {
+        let has_detail = !extents.is_empty() || device.is_some();
+        let details = if has_detail { vec![Detail { rank, extents, device }] } else { Vec::new() };
+        Self { rank, earlier: RankSet::default(), descriptor, details }
+    }
+
+    pub(super) fn ranks(&self) -> RankSet {
+        let mut ranks = self.earlier.clone();
+        ranks.insert(self.rank);
+        ranks
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.earlier.len() + 1
+    }
+
+    /// Takes in a request of other ranks for the same turn, which came before this one.
+    pub(super) fn follow(&mut self, mut held: Self) {
+        held.earlier.insert(held.rank);
+        self.earlier.add(&held.earlier);
+        held.details.append(&mut self.details);
+        self.details = held.details;
+    }
 }
 
 impl Item {
@@ -126,19 +177,24 @@ impl<D> Message<D> {
         mut f: impl FnMut(D) -> Result<T, E>,
     ) -> Result<Message<T>, E> {
         Ok(match self {
-            Self::Request(Request { rank, descriptor, extents, device }) => {
-                Message::Request(Request { rank, descriptor: f(descriptor)?, extents, device })
+            Self::Request(Request { rank, earlier, descriptor, details }) => {
+                Message::Request(Request { rank, earlier, descriptor: f(descriptor)?, details })
             }
-            Self::Decision(Decision::Run(Batch { set, contributors, clique, items: old })) => {
+            Self::Decision(Decision::Run(batch)) => {
+                let Batch { set, contributors, clique, items: old, bytes } = batch;
                 let mut items = SmallVec::with_capacity(old.len());
-                for Item { descriptor, extents } in old {
-                    items.push(Item { descriptor: f(descriptor)?, extents });
+                for Item { descriptor, extents, last } in old {
+                    items.push(Item { descriptor: f(descriptor)?, extents, last });
                 }
-                Message::Decision(Decision::Run(Batch { set, contributors, clique, items }))
+                Message::Decision(Decision::Run(Batch { set, contributors, clique, items, bytes }))
             }
-            Self::Decision(Decision::Settle { ranks, descriptor, verdict }) => {
-                Message::Decision(Decision::Settle { ranks, descriptor: f(descriptor)?, verdict })
+            Self::Decision(Decision::Settle { ranks, descriptor, verdict, last }) => {
+                let descriptor = f(descriptor)?;
+                Message::Decision(Decision::Settle { ranks, descriptor, verdict, last })
             }
+            Self::Trace(trace) => Message::Trace(trace.try_map(f)?),
+            Self::Record(on) => Message::Record(on),
+            Self::Recorded => Message::Recorded,
             Self::Decision(Decision::Clique(clique, directive)) => {
                 Message::Decision(Decision::Clique(clique, directive))
             }

@@ -17,7 +17,9 @@ mod message;
 mod node;
 mod process_set;
 mod rank_set;
+mod relay;
 mod stall;
+mod trace;
 mod turn;
 mod validate;
 
@@ -30,6 +32,7 @@ pub(crate) use layout::{Layout, Member, MemberId};
 pub(crate) use message::{Batch, Decision, Item, Message, Request, Verdict};
 pub(crate) use node::{Event, Node, Policy};
 pub(crate) use rank_set::{Rank, RankSet};
+pub(crate) use trace::{Negotiation, Trace};
 
 #[cfg(test)]
 #[path = "../../tests/simulation/mod.rs"]

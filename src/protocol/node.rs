@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::coordinator::Coordinator;
+use super::relay::Relay;
 use super::{
     Bulletin, Clique, Decision, Layout, MemberId, Message, Name, Rank, RankSet, Request, SetId,
+    Trace,
 };
 use crate::error::{Error, error};
 
@@ -33,6 +35,10 @@ pub(crate) enum Event {
     /// Carry this out, after all earlier decisions.
     Decided(Decision),
     Warning(String),
+    /// Whether to record the decisions that follow. After `false`, call [`Node::recorded`].
+    Record(bool),
+    /// For the timeline, on member 0.
+    Traced(Trace),
     /// The job is over. Nothing follows.
     Failed(Error),
     /// No member needs this one any more. Nothing follows.
@@ -55,6 +61,8 @@ struct Neighbour {
     subtree: RankSet,
     heard: Duration,
     open: bool,
+    /// It has been told to stop recording, and has yet to confirm.
+    owes_traces: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,6 +82,8 @@ pub(crate) struct Node {
     /// The parent first, unless this is member 0, and then the children.
     neighbours: Vec<Neighbour>,
     coordinator: Option<Box<Coordinator>>,
+    /// `None` where there is nothing to merge.
+    relay: Option<Box<Relay>>,
     phase: Phase,
     transmits: VecDeque<Transmit>,
     events: VecDeque<Event>,
@@ -91,11 +101,14 @@ impl Node {
             subtree,
             heard: Duration::ZERO,
             open: true,
+            owes_traces: false,
         };
         let parent = layout.parent(me).map(|parent| neighbour(parent, RankSet::default()));
         let children = layout.children(me).map(|child| neighbour(child, layout.subtree(child)));
+        let subtree = layout.subtree(me);
         Self {
             ranks: ranks_of(me),
+            relay: (me != 0 && subtree.len() > 1).then(|| Box::new(Relay::new(subtree))),
             neighbours: parent.into_iter().chain(children).collect(),
             coordinator: (me == 0).then(|| Box::new(Coordinator::new(layout.clone(), policy))),
             layout,
@@ -119,12 +132,10 @@ impl Node {
             if let Err(cause) = coordinator.request(request, now) {
                 self.abort(cause);
             }
+        } else if let Some(relay) = &mut self.relay {
+            relay.offer(request, |request| self.transmits.push_back(upward(request)));
         } else {
-            // An operation of the whole job needs the parent's own ranks too, so it can wait until
-            // they submit something. A join may complete other operations, and cannot wait.
-            let key = &request.descriptor.key;
-            let urgent = key.set != SetId::WORLD || matches!(key.name, Name::Join | Name::Set(_));
-            self.send(PARENT, Message::Request(request), urgent);
+            self.transmits.push_back(upward(request));
         }
     }
 
@@ -132,7 +143,12 @@ impl Node {
     pub fn leave(&mut self, rank: Rank, set: SetId, now: Duration) {
         match &mut self.coordinator {
             Some(coordinator) => coordinator.leave(rank, set, now),
-            None => self.send(PARENT, Message::Leave { rank, set }, true),
+            None => {
+                if let Some(relay) = &mut self.relay {
+                    relay.leave(set, |request| self.transmits.push_back(upward(request)));
+                }
+                self.send(PARENT, Message::Leave { rank, set }, true);
+            }
         }
     }
 
@@ -144,6 +160,34 @@ impl Node {
         if let Some(directive) = coordinator.cliques.hear(&clique, bulletin) {
             self.distribute(Decision::Clique(clique, directive));
         }
+    }
+
+    /// Starts or stops the timeline on this member and all below it.
+    pub fn record(&mut self, on: bool) {
+        for link in usize::from(self.coordinator.is_none())..self.neighbours.len() {
+            self.neighbours[link].owes_traces = !on;
+            self.send(link, Message::Record(on), true);
+        }
+        self.events.push_back(Event::Record(on));
+    }
+
+    /// Passes a trace towards member 0.
+    pub fn trace(&mut self, trace: Trace) {
+        match self.phase {
+            Phase::Parting | Phase::Ended => {}
+            _ if self.coordinator.is_some() => self.events.push_back(Event::Traced(trace)),
+            _ => self.send(PARENT, Message::Trace(trace), false),
+        }
+    }
+
+    /// Says that this member's own traces have all been passed on. Returns whether those of its
+    /// subtree have too, and must be called again until it does.
+    pub fn recorded(&mut self) -> bool {
+        let is_complete = !self.neighbours.iter().any(|child| child.open && child.owes_traces);
+        if is_complete && self.coordinator.is_none() && self.phase != Phase::Parting {
+            self.send(PARENT, Message::Recorded, true);
+        }
+        is_complete
     }
 
     /// Says that this member's ranks have all left the job, and that their operations have ended.
@@ -172,7 +216,10 @@ impl Node {
         }
         neighbour.heard = now;
         match message {
-            Message::Request(request) if neighbour.subtree.contains(request.rank) => {
+            Message::Request(request)
+                if neighbour.subtree.contains(request.rank)
+                    && neighbour.subtree.includes(&request.earlier) =>
+            {
                 self.submit(request, now)
             }
             Message::Leave { rank, set } if neighbour.subtree.contains(rank) => {
@@ -180,6 +227,9 @@ impl Node {
             }
             Message::Bulletin(clique, bulletin) if !from_parent => self.tell(clique, bulletin),
             Message::Decision(decision) if from_parent => self.distribute(decision),
+            Message::Record(on) if from_parent => self.record(on),
+            Message::Trace(trace) if neighbour.subtree.contains(trace.rank) => self.trace(trace),
+            Message::Recorded if !from_parent => neighbour.owes_traces = false,
             Message::Abort(cause) => {
                 neighbour.open = false;
                 self.abort(cause);
@@ -234,6 +284,9 @@ impl Node {
                  stopped or starved, or the network to it is down"
             ));
         }
+        if let Some(relay) = &mut self.relay {
+            relay.release(|request| self.transmits.push_back(upward(request)));
+        }
         if self.phase != Phase::Parting {
             for link in 0..self.neighbours.len() {
                 self.send(link, Message::Heartbeat, false);
@@ -270,6 +323,9 @@ impl Node {
     }
 
     fn distribute(&mut self, decision: Decision) {
+        if let Some(relay) = &mut self.relay {
+            relay.note(&decision);
+        }
         for link in 0..self.neighbours.len() {
             let Neighbour { own, subtree, .. } = &self.neighbours[link];
             if subtree.intersects(decision.ranks()) {
@@ -312,4 +368,12 @@ impl Node {
         self.neighbours.iter_mut().for_each(|neighbour| neighbour.open = false);
         self.events.push_back(event);
     }
+}
+
+fn upward(request: Request) -> Transmit {
+    // An operation of the whole job needs the parent's own ranks too, so it can wait until they
+    // submit something. A join may complete other operations, and cannot wait.
+    let key = &request.descriptor.key;
+    let urgent = key.set != SetId::WORLD || matches!(key.name, Name::Join | Name::Set(_));
+    Transmit { link: PARENT, message: Message::Request(request), urgent }
 }

@@ -74,6 +74,29 @@ impl RankSet {
         }
     }
 
+    /// Makes this the union of the two.
+    pub fn add(&mut self, other: &Self) {
+        let runs = &mut self.0;
+        for &(mut start, mut end) in &other.0 {
+            let first = runs.partition_point(|&(_, theirs)| theirs < start);
+            let beyond = runs.partition_point(|&(theirs, _)| theirs <= end);
+            if first < beyond {
+                (start, end) = (start.min(runs[first].0), end.max(runs[beyond - 1].1));
+                runs.drain(first + 1..beyond);
+                runs[first] = (start, end);
+            } else {
+                runs.insert(first, (start, end));
+            }
+        }
+    }
+
+    pub fn includes(&self, other: &Self) -> bool {
+        other.0.iter().all(|&(start, end)| {
+            let run = self.0.partition_point(|&(_, ours)| ours <= start);
+            self.0.get(run).is_some_and(|&run| run.0 <= start && end <= run.1)
+        })
+    }
+
     pub fn difference(&self, other: &Self) -> Self {
         let mut result = Self::default();
         let mut holes = other.0.iter().peekable();

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Descriptor, Extents, Rank, RankSet, Request, Signature};
+use super::message::Detail;
+use super::{Descriptor, Extents, RankSet, Request};
 
 pub(super) struct Turn {
     pub arrived: RankSet,
@@ -15,8 +16,7 @@ pub(super) struct Turn {
     /// explain a mismatch.
     dissent: Vec<(Arc<Descriptor>, RankSet)>,
     dissenters: RankSet,
-    extents: Vec<(Rank, Extents)>,
-    devices: Vec<(Rank, u16)>,
+    details: Vec<Detail>,
     /// When the first request came.
     pub since: Duration,
 }
@@ -28,33 +28,27 @@ impl Turn {
             descriptor: request.descriptor.clone(),
             dissent: Vec::new(),
             dissenters: RankSet::default(),
-            extents: Vec::new(),
-            devices: Vec::new(),
+            details: Vec::new(),
             since: now,
         };
         turn.add(request);
         turn
     }
 
-    pub fn add(&mut self, Request { rank, descriptor, extents, device }: Request) {
+    pub fn add(&mut self, request: Request) {
         const VARIANTS: usize = 8;
-        self.arrived.insert(rank);
-        if !extents.is_empty() {
-            self.extents.push((rank, extents));
-        }
-        if matches!(descriptor.signature, Signature::Tensors { on_device: true, .. }) {
-            self.devices.push((rank, device));
-        }
-        if descriptor != self.descriptor {
-            self.dissenters.insert(rank);
-            if let Some((_, ranks)) =
-                self.dissent.iter_mut().find(|(known, _)| *known == descriptor)
-            {
-                ranks.insert(rank);
+        self.arrived.add(&request.earlier);
+        self.arrived.insert(request.rank);
+        if request.descriptor != self.descriptor {
+            let (ranks, descriptor) = (request.ranks(), request.descriptor);
+            self.dissenters.add(&ranks);
+            if let Some(same) = self.dissent.iter_mut().find(|(known, _)| *known == descriptor) {
+                same.1.add(&ranks);
             } else if self.dissent.len() < VARIANTS {
-                self.dissent.push((descriptor, RankSet::single(rank)));
+                self.dissent.push((descriptor, ranks));
             }
         }
+        self.details.extend(request.details);
     }
 
     pub fn is_unanimous(&self) -> bool {
@@ -71,16 +65,13 @@ impl Turn {
         variants
     }
 
-    /// Each rank's device in rank order, or `None` on the host.
-    pub fn take_devices(&mut self) -> Option<Vec<u16>> {
-        self.devices.sort_unstable();
-        (!self.devices.is_empty())
-            .then(|| self.devices.drain(..).map(|(_, device)| device).collect())
-    }
-
-    /// All ranks' extents in rank order.
-    pub fn take_extents(&mut self) -> Extents {
-        self.extents.sort_unstable_by_key(|(rank, _)| *rank);
-        self.extents.drain(..).flat_map(|(_, extents)| extents).collect()
+    /// All ranks' extents, and their devices unless they are on the host, in rank order.
+    pub fn take_details(&mut self) -> (Extents, Option<Vec<u16>>) {
+        if self.details.is_empty() {
+            return Default::default();
+        }
+        self.details.sort_unstable_by_key(|detail| detail.rank);
+        let devices = self.details.iter().map(|detail| detail.device).collect();
+        (self.details.drain(..).flat_map(|detail| detail.extents).collect(), devices)
     }
 }

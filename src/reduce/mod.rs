@@ -96,6 +96,7 @@ impl Kernels {
 #[derive(Clone, Copy)]
 pub(crate) struct Reduction {
     kernels: &'static Kernels,
+    element_size: usize,
     op: ReduceOp,
     contributors: usize,
     /// 1 unless this is an average.
@@ -120,11 +121,26 @@ impl Reduction {
             false => [1.0, options.postscale],
         };
         let ReduceOptions { op, prescale, .. } = *options;
-        Self { kernels, op, contributors, divisor, prescale, fold_factor, decode_factor, float }
+        Self {
+            kernels,
+            element_size: kernels.element_size,
+            op,
+            contributors,
+            divisor,
+            prescale,
+            fold_factor,
+            decode_factor,
+            float,
+        }
     }
 
     pub fn element_size(&self) -> usize {
-        self.kernels.element_size
+        self.element_size
+    }
+
+    /// The same folds, for values that have been encoded already and will be decoded elsewhere.
+    pub fn on_wire(self) -> Self {
+        Self { element_size: self.wire_size(), prescale: 1.0, decode_factor: 1.0, ..self }
     }
 
     pub fn wire_size(&self) -> usize {
@@ -154,27 +170,41 @@ impl Reduction {
 
     /// Folds the values of all contributors, in the order given, into the final wire values.
     pub fn fold_all(&self, operands: &mut [Operand<'_>]) {
-        // bf16 has the range of f32, so even a sum in f32 could overflow. A power of two scales
-        // the terms down without rounding them.
-        let weight = if self.is_half_average() {
-            1.0 / self.contributors.next_power_of_two() as f64
-        } else {
-            1.0
-        };
+        let weight = self.weight(operands.len());
         (self.kernels.fold)(operands, &self.last_fold([weight; 2], weight));
     }
 
-    /// Folds one more rank's values, the second operand, into the partial result of `earlier`
-    /// ranks. The last contributor's hop gives the final wire values.
-    pub fn fold_hop(&self, operands: &mut [Operand<'_>; 2], earlier: usize) {
+    /// Folds the values of one host's contributors into a partial result.
+    pub fn fold_host(&self, operands: &mut [Operand<'_>]) {
+        let weight = self.weight(operands.len());
+        let divisor = if self.is_half_average() { operands.len() as f64 * weight } else { 1.0 };
+        (self.kernels.fold)(
+            operands,
+            &Fold { op: self.op, weights: [weight; 2], divisor, factor: 1.0 },
+        );
+    }
+
+    /// Folds the partial result of `more` ranks, the second operand, into that of `earlier` ranks.
+    /// The hop that adds the last contributor gives the final wire values.
+    pub fn fold_hop(&self, operands: &mut [Operand<'_>; 2], earlier: usize, more: usize) {
         // A partial average in a 16-bit type is kept as a running mean, which stays in range.
-        let share = if self.is_half_average() { 1.0 / (earlier + 1) as f64 } else { 1.0 };
-        let weights = [if self.is_half_average() { 1.0 - share } else { 1.0 }, share];
-        let fold = match earlier + 1 == self.contributors {
+        let (weights, share) = if self.is_half_average() {
+            let share = 1.0 / (earlier + more) as f64;
+            ([earlier as f64 * share, more as f64 * share], share)
+        } else {
+            ([1.0; 2], 1.0)
+        };
+        let fold = match earlier + more == self.contributors {
             true => self.last_fold(weights, share),
             false => Fold { op: self.op, weights, divisor: 1.0, factor: 1.0 },
         };
         (self.kernels.fold)(operands, &fold);
+    }
+
+    /// What each of so many terms is multiplied by. bf16 has the range of f32, so even a sum in f32
+    /// could overflow. A power of two scales the terms down without rounding them.
+    fn weight(&self, terms: usize) -> f64 {
+        if self.is_half_average() { 1.0 / terms.next_power_of_two() as f64 } else { 1.0 }
     }
 
     fn is_half_average(&self) -> bool {

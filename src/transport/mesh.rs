@@ -1,11 +1,11 @@
-//! One rank's data links to all others. TCP links are made when an algorithm first needs them,
-//! so a job that only runs rings has two for each rank, however large it is.
+//! One rank's data links to all others. Links to other hosts are made when an algorithm first needs
+//! them, so a job that only runs rings has two for each rank, however large it is.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::{Acceptor, Credential, Identity, Link, Purpose, ShmLink, dial};
+use super::{Acceptor, Courier, Credential, Identity, Link, Purpose, ShmLink, Step, dial, drive};
 use crate::error::{Error, Result, error};
 use crate::linux::Poller;
 use crate::protocol::{Layout, Rank};
@@ -18,11 +18,19 @@ pub(crate) struct TcpPeers {
     pub poller: Arc<Poller>,
 }
 
+/// What carries data between hosts.
+pub(crate) enum Carrier {
+    Tcp(TcpPeers),
+    Mpi(Arc<Courier>),
+}
+
 pub(crate) struct Mesh {
     layout: Arc<Layout>,
     me: Rank,
     links: Vec<Option<Link>>,
-    tcp: Option<TcpPeers>,
+    carrier: Option<Carrier>,
+    /// The peers that have MPI links.
+    couriered: Vec<Rank>,
 }
 
 impl Mesh {
@@ -31,9 +39,9 @@ impl Mesh {
         layout: Arc<Layout>,
         me: Rank,
         links: Vec<Option<Link>>,
-        tcp: Option<TcpPeers>,
+        carrier: Option<Carrier>,
     ) -> Self {
-        Self { layout, me, links, tcp }
+        Self { layout, me, links, carrier, couriered: Vec::new() }
     }
 
     /// Makes the links to `peers` that do not exist yet. Each peer must ask for this rank too.
@@ -41,7 +49,20 @@ impl Mesh {
     /// The higher rank of a pair dials. A rank finishes dialling before it accepts, so it waits
     /// only for lower ranks, and the lowest waits for none.
     pub async fn connect(&mut self, peers: impl Iterator<Item = Rank> + Clone) -> Result<()> {
-        let Self { layout, me, links, tcp: Some(tcp) } = self else { return Ok(()) };
+        let Self { layout, me, links, carrier, couriered } = self;
+        let tcp = match carrier {
+            None => return Ok(()),
+            Some(Carrier::Tcp(tcp)) => tcp,
+            Some(Carrier::Mpi(courier)) => {
+                for peer in peers.filter(|peer| peer != me) {
+                    links[peer].get_or_insert_with(|| {
+                        couriered.push(peer);
+                        Link::Mpi(courier.link(layout, *me, peer))
+                    });
+                }
+                return Ok(());
+            }
+        };
         for peer in peers.clone().filter(|peer| peer < me) {
             if links[peer].is_none() {
                 let identity = Identity { from: *me, to: peer, purpose: Purpose::Data };
@@ -98,6 +119,30 @@ impl Mesh {
             Some(Some(Link::Shm(link))) => link,
             _ => panic!("rank {peer} is not on this host"),
         })
+    }
+
+    /// Lets the links within the host be used beside the others, until they are returned.
+    pub fn take_shm_link(&mut self, peer: Rank) -> ShmLink {
+        match self.links[peer].take() {
+            Some(Link::Shm(link)) => link,
+            _ => panic!("rank {peer} is not on this host"),
+        }
+    }
+
+    pub fn return_shm_link(&mut self, peer: Rank, link: ShmLink) {
+        self.links[peer] = Some(Link::Shm(link));
+    }
+
+    /// Waits until nothing that was written needs this process any more. Only MPI ever does.
+    pub async fn flush(&mut self) -> Result<()> {
+        drive(|| {
+            let is_flushed = |&peer: &Rank| match &mut self.links[peer] {
+                Some(Link::Mpi(link)) => link.is_flushed(),
+                _ => true,
+            };
+            Ok(Step::new(self.couriered.iter().all(is_flushed), false))
+        })
+        .await
     }
 
     fn link(&mut self, peer: Rank) -> &mut Link {

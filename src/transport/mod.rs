@@ -4,6 +4,8 @@ mod bell;
 mod doorbell;
 mod handshake;
 mod mesh;
+#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+mod mpi;
 mod queue;
 mod segment;
 mod shm;
@@ -14,20 +16,22 @@ use std::io::{self, IoSlice, IoSliceMut};
 /// The loom test builds `queue` and `doorbell` on its own atomics instead.
 use std::sync::atomic;
 
+pub(crate) use self::mpi::{Courier, MpiWorld};
 pub(crate) use bell::{Bell, Chime};
 pub(crate) use doorbell::Rest;
 pub(crate) use handshake::{Acceptor, Credential, Identity, Purpose, dial};
-pub(crate) use mesh::{Mesh, TcpPeers};
+pub(crate) use mesh::{Carrier, Mesh, TcpPeers};
 pub(crate) use segment::Segment;
 pub(crate) use shm::ShmLink;
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use step::{Progress, Step, drive};
 
 /// A reliable, ordered stream of bytes in each direction.
-#[expect(clippy::large_enum_variant, reason = "a box would cost every poll a dereference")]
+#[allow(clippy::large_enum_variant, reason = "a box would cost every poll a dereference")]
 pub(crate) enum Link {
     Shm(ShmLink),
     Socket(Socket),
+    Mpi(mpi::MpiLink),
 }
 
 impl Link {
@@ -37,6 +41,7 @@ impl Link {
         match self {
             Self::Shm(link) => Ok(link.write(bytes, urgent)),
             Self::Socket(socket) => socket.write(bytes),
+            Self::Mpi(link) => link.write(bytes),
         }
     }
 
@@ -46,6 +51,7 @@ impl Link {
         match self {
             Self::Shm(link) => link.read(bytes),
             Self::Socket(socket) => socket.read(bytes),
+            Self::Mpi(link) => link.read(bytes),
         }
     }
 }

@@ -54,12 +54,25 @@ fn a_rank_without_nccl_fails_that_operation_on_all_and_keeps_the_host() {
 }
 
 #[test]
+fn the_threads_of_launch_take_no_gpu_tensors() {
+    let job = Job::new(|| {
+        let body = |comm: ringfuse::Communicator| {
+            comm.allreduce("x", &mut Gpu::new(0).store(&[1]), ReduceOp::Sum)
+        };
+        assert_mentions(ringfuse::launch(2, body).unwrap_err(), &["Use `cuda::init`"]);
+        Ok(())
+    });
+    job.variable("RINGFUSE_RANK", "").variable("RINGFUSE_SIZE", "").pass(1);
+}
+
+#[test]
 fn what_keeps_devices_from_starting_is_a_plain_error() {
     let job = Job::new(|| {
         let mut devices = vec![0, 1];
         match &variant()[..] {
             "old driver" => double::set("driver version", 11_040),
             "old nccl" => double::set("nccl version", 2_17_01),
+            "direct nccl" => double::set("nccl version", 2_22_03),
             "no such device" => devices.push(8),
             "no devices" => devices.clear(),
             _ => {}
@@ -71,6 +84,7 @@ fn what_keeps_devices_from_starting_is_a_plain_error() {
     let mut cases = vec![
         (job.variant("old driver"), "CUDA 11.4, and 11.8 or later is needed"),
         (job.variant("old nccl"), "NCCL 2.17.1, and 2.18.0 or later is needed"),
+        (job.variant("direct nccl"), "set NCCL_P2P_DIRECT_DISABLE=1"),
         (job.variant("no such device"), "there is no device 8: this process sees 8"),
         (job.variant("no devices"), "needs 1 to 256 devices"),
         (plain.variable("RINGFUSE_NCCL_LIBRARY", "libm.so.6"), "ncclGetVersion"),

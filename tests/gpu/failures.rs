@@ -13,7 +13,7 @@ fn a_peer_that_dies_while_kernels_spin_is_an_error_on_the_others() {
         let (gpu, comm) = (Gpu::new(process()), ringfuse::init()?);
         let (victim, behaviour) = variant()
             .split_once(' ')
-            .map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap()))
+            .map(|(a, b)| (a.parse::<usize>().unwrap(), b.parse().unwrap()))
             .unwrap();
         if !rig::is_real() {
             double::set("dead peer", behaviour);

@@ -3,6 +3,7 @@
 mod bad_input;
 mod failures;
 mod handles;
+mod insight;
 mod join;
 #[path = "../model/mod.rs"]
 mod model;
@@ -11,6 +12,8 @@ mod process_sets;
 mod processes;
 mod random_programs;
 mod results;
+mod several_hosts;
+mod shared_buffers;
 mod starting;
 #[path = "../support/mod.rs"]
 mod support;
@@ -45,17 +48,5 @@ fn job_on_hosts<T: Send + 'static>(
     body: impl Fn(Communicator) -> Result<T> + Send + Sync + 'static,
 ) -> Vec<Result<T>> {
     let hosts = hosts.clone();
-    let coordinator = format!("10.77.0.{}:29500", placement[0] + 1);
-    let config = config.size(placement.len()).coordinator(coordinator).secret("a test's secret");
-    support::within_deadline(move || {
-        let rank = |rank: usize| {
-            hosts.enter(placement[rank]);
-            config.clone().rank(rank).launch(1, &body).map(|mut results| results.remove(0))
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                (0..placement.len()).map(|index| scope.spawn(move || rank(index))).collect();
-            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-        })
-    })
+    support::within_deadline(move || hosts.launch(config, &placement, body))
 }

@@ -11,7 +11,7 @@ use crate::support::hosts::Hosts;
 use crate::{job, job_on_hosts};
 
 impl Program {
-    fn run_on_host(&self, comm: &Communicator) -> Result<()> {
+    pub fn run_on_host(&self, comm: &Communicator) -> Result<()> {
         self.run(comm, |operation, turn| operation.submit(turn, &Host))
     }
 
@@ -42,8 +42,8 @@ proptest! {
 
 #[test]
 fn several_hosts_match_the_model() {
-    let Some(hosts) = Hosts::new(3).map(Arc::new) else { return };
-    proptest!(settings(), |(program in programs(1..=7), placement in vec(0..3_usize, 7))| {
+    let Some(hosts) = Hosts::new(5).map(Arc::new) else { return };
+    proptest!(settings(), |(program in programs(1..=7), placement in (2..=5_usize).prop_flat_map(|hosts| vec(0..hosts, 7)))| {
         let (config, placement) = (Config::new().fusion_threshold(program.threshold), placement[..program.size].to_vec());
         job_on_hosts(&hosts, config, placement, move |comm| program.run_on_host(&comm)).into_iter().for_each(Result::unwrap);
     });

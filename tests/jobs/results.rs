@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use ringfuse::{Compression, Config, ReduceOp, ReduceOptions, Shaped, bf16, f16};
+use ringfuse::{
+    Communicator, Compression, Config, ReduceOp, ReduceOptions, Result, Shaped, bf16, f16,
+};
 
 use crate::{TRANSPORTS, job, on_each_transport};
 
@@ -28,30 +30,31 @@ fn a_name_can_change_its_operation_and_its_rows() {
 #[test]
 fn half_averages_neither_overflow_nor_flush() {
     for ranks in [4, 7] {
-        on_each_transport(ranks, |comm| {
-            for len in [1, 50_000] {
-                for value in [f16::from_f32(32768.0), f16::MAX, f16::MIN, f16::from_bits(1)] {
-                    assert_eq!(
-                        comm.allreduce_async("x", vec![value; len], ReduceOp::Average).wait()?,
-                        vec![value; len]
-                    );
-                }
-                for value in [bf16::MAX, bf16::MIN, bf16::from_bits(1)] {
-                    assert_eq!(
-                        comm.allreduce_async("x", vec![value; len], ReduceOp::Average).wait()?,
-                        vec![value; len]
-                    );
-                }
-                let compressed =
-                    ReduceOptions::new(ReduceOp::Average).compression(Compression::F16);
-                assert_eq!(
-                    comm.allreduce_async("x", vec![32768.0_f32; len], compressed).wait()?,
-                    vec![32768.0; len]
-                );
-            }
-            Ok(())
-        });
+        on_each_transport(ranks, |comm| extreme_half_averages(&comm));
     }
+}
+
+pub fn extreme_half_averages(comm: &Communicator) -> Result<()> {
+    for len in [1, 50_000] {
+        for value in [f16::from_f32(32768.0), f16::MAX, f16::MIN, f16::from_bits(1)] {
+            assert_eq!(
+                comm.allreduce_async("x", vec![value; len], ReduceOp::Average).wait()?,
+                vec![value; len]
+            );
+        }
+        for value in [bf16::MAX, bf16::MIN, bf16::from_bits(1)] {
+            assert_eq!(
+                comm.allreduce_async("x", vec![value; len], ReduceOp::Average).wait()?,
+                vec![value; len]
+            );
+        }
+        let compressed = ReduceOptions::new(ReduceOp::Average).compression(Compression::F16);
+        assert_eq!(
+            comm.allreduce_async("x", vec![32768.0_f32; len], compressed).wait()?,
+            vec![32768.0; len]
+        );
+    }
+    Ok(())
 }
 
 #[test]
@@ -81,42 +84,34 @@ fn integer_averages_divide_an_exact_sum() {
 #[test]
 fn bits_do_not_depend_on_timing_or_fusion() {
     for transport in TRANSPORTS {
-        let mut results = Vec::new();
-        for run in 0..20_u64 {
-            let threshold = [0, 300, 20_000, 1 << 30][run as usize % 4];
-            results.extend(job(
-                Config::new().transport(transport).fusion_threshold(threshold),
-                3,
-                move |comm| {
-                    let mut rng = fastrand::Rng::with_seed(run * 3 + comm.rank() as u64);
-                    let mut order: Vec<usize> = (0..50).collect();
-                    rng.shuffle(&mut order);
-                    let mut pending = Vec::new();
-                    for index in order {
-                        std::thread::sleep(Duration::from_micros(rng.u64(..100)));
-                        // The sum is 0 or 1, depending on its order.
-                        let values: Vec<f32> = (0..1 + index * index * 9)
-                            .map(|at| [1e8, 1.0, -1e8][(comm.rank() + at) % 3])
-                            .collect();
-                        pending.push((
-                            index,
-                            comm.allreduce_async(&index.to_string(), values, ReduceOp::Sum),
-                        ));
-                    }
-                    pending.sort_by_key(|(index, _)| *index);
-                    pending
-                        .into_iter()
-                        .map(|(_, pending)| pending.wait())
-                        .collect::<Result<Vec<_>, _>>()
-                },
-            ));
-        }
-        assert!(
-            results[0][49].contains(&0.0) && results[0][49].contains(&1.0),
-            "the order matters"
-        );
-        assert!(results.iter().all(|result| *result == results[0]), "{transport}");
+        assert_reproducible(20, |config, run| {
+            job(config.transport(transport), 3, move |comm| order_dependent_sums(&comm, run))
+        });
     }
+}
+
+/// `job` gives each rank's [`order_dependent_sums`] in one run.
+pub fn assert_reproducible(runs: u64, job: impl Fn(Config, u64) -> Vec<Vec<Vec<f32>>>) {
+    let config = |run| Config::new().fusion_threshold([0, 300, 20_000, 1 << 30][run as usize % 4]);
+    let results: Vec<_> = (0..runs).flat_map(|run| job(config(run), run)).collect();
+    assert!(results[0][49].contains(&0.0) && results[0][49].contains(&1.0), "the order matters");
+    assert!(results.iter().all(|result| *result == results[0]));
+}
+
+pub fn order_dependent_sums(comm: &Communicator, run: u64) -> Result<Vec<Vec<f32>>> {
+    let mut rng = fastrand::Rng::with_seed(run * 100 + comm.rank() as u64);
+    let mut order: Vec<usize> = (0..50).collect();
+    rng.shuffle(&mut order);
+    let mut pending = Vec::new();
+    for index in order {
+        std::thread::sleep(Duration::from_micros(rng.u64(..100)));
+        // The sum is 0 or 1, depending on its order.
+        let term = |at| *[1e8, 1.0, -1e8].get((comm.rank() + at) % comm.size()).unwrap_or(&0.0);
+        let values: Vec<f32> = (0..1 + index * index * 9).map(term).collect();
+        pending.push((index, comm.allreduce_async(&index.to_string(), values, ReduceOp::Sum)));
+    }
+    pending.sort_by_key(|(index, _)| *index);
+    pending.into_iter().map(|(_, pending)| pending.wait()).collect()
 }
 
 #[test]
@@ -180,55 +175,59 @@ fn a_nan_on_any_rank_survives_every_reduction() {
 
 #[test]
 fn large_tensors_of_mixed_types_fuse_correctly() {
-    on_each_transport(3, |comm| {
-        const LEN: usize = 1_300_003;
-        let value = |at: usize, rank: usize| (at % 61 + rank) as u8;
-        let of = |rank: usize| (0..LEN).map(move |at| value(at, rank));
-        let rank = comm.rank();
-        let bytes = comm.allreduce_async("bytes", of(rank).collect::<Vec<u8>>(), ReduceOp::Max);
-        let floats = comm.allreduce_async(
-            "floats",
-            of(rank).map(f32::from).collect::<Vec<_>>(),
-            ReduceOp::Average,
-        );
-        let longs = comm.allreduce_async(
-            "longs",
-            of(rank).map(i64::from).collect::<Vec<_>>(),
-            ReduceOp::Average,
-        );
-        let spread = comm.broadcast_async("spread", of(rank).collect::<Vec<u8>>(), 1);
-        let gathered = comm.allgather_async("gathered", of(rank).collect::<Vec<u8>>());
-        let share = comm.reducescatter_async(
-            "share",
-            of(rank).map(f64::from).collect::<Vec<_>>(),
-            ReduceOp::Min,
-        );
-        assert!(bytes.wait()?.into_iter().eq(of(2)));
-        assert!(floats.wait()?.into_iter().eq(of(1).map(f32::from)));
-        assert!(longs.wait()?.into_iter().eq(of(1).map(i64::from)));
-        assert!(spread.wait()?.into_iter().eq(of(1)));
-        assert!(gathered.wait()?.into_inner().into_iter().eq((0..3).flat_map(of)));
-        let (start, len) = [(0, 433_335), (433_335, 433_334), (866_669, 433_334)][rank];
-        assert!(
-            share.wait()?.into_inner().into_iter().eq(of(0).skip(start).take(len).map(f64::from))
-        );
-        Ok(())
-    });
+    on_each_transport(3, |comm| large_mixed_tensors(&comm));
+}
+
+/// For an odd number of ranks.
+pub fn large_mixed_tensors(comm: &Communicator) -> Result<()> {
+    const LEN: usize = 1_300_003;
+    let value = |at: usize, rank: usize| (at % 61 + rank) as u8;
+    let of = |rank: usize| (0..LEN).map(move |at| value(at, rank));
+    let (rank, size) = (comm.rank(), comm.size());
+    let bytes = comm.allreduce_async("bytes", of(rank).collect::<Vec<u8>>(), ReduceOp::Max);
+    let floats = comm.allreduce_async(
+        "floats",
+        of(rank).map(f32::from).collect::<Vec<_>>(),
+        ReduceOp::Average,
+    );
+    let longs = comm.allreduce_async(
+        "longs",
+        of(rank).map(i64::from).collect::<Vec<_>>(),
+        ReduceOp::Average,
+    );
+    let spread = comm.broadcast_async("spread", of(rank).collect::<Vec<u8>>(), 1);
+    let gathered = comm.allgather_async("gathered", of(rank).collect::<Vec<u8>>());
+    let share = comm.reducescatter_async(
+        "share",
+        of(rank).map(f64::from).collect::<Vec<_>>(),
+        ReduceOp::Min,
+    );
+    assert!(bytes.wait()?.into_iter().eq(of(size - 1)));
+    assert!(floats.wait()?.into_iter().eq(of(size / 2).map(f32::from)));
+    assert!(longs.wait()?.into_iter().eq(of(size / 2).map(i64::from)));
+    assert!(spread.wait()?.into_iter().eq(of(1)));
+    assert!(gathered.wait()?.into_inner().into_iter().eq((0..size).flat_map(of)));
+    let rows = |rank| LEN / size + usize::from(rank < LEN % size);
+    let (start, len) = ((0..rank).map(rows).sum(), rows(rank));
+    assert!(share.wait()?.into_inner().into_iter().eq(of(0).skip(start).take(len).map(f64::from)));
+    Ok(())
 }
 
 #[test]
 #[ignore = "needs 5 GiB of memory; scripts/test runs it where there is room"]
 fn tensors_beyond_two_gibibytes_are_exact() {
-    on_each_transport(2, |comm| {
-        let markers = [0, 1 << 31, (1 << 31) + 7];
-        let mut bytes = vec![0_u8; (1 << 31) + 8];
-        markers.iter().for_each(|&at| bytes[at] = 10 + comm.rank() as u8);
-        comm.allreduce("x", &mut bytes, ReduceOp::Sum)?;
-        assert_eq!(markers.map(|at| bytes[at]), [21; 3]);
-        markers.iter().for_each(|&at| bytes[at] = 1 + comm.rank() as u8);
-        comm.broadcast("x", &mut bytes, 1)?;
-        assert_eq!(markers.map(|at| std::mem::take(&mut bytes[at])), [2; 3]);
-        assert!(bytes.chunks(4096).all(|page| page == &[0; 4096][..page.len()]));
-        Ok(())
-    });
+    on_each_transport(2, |comm| beyond_two_gibibytes(&comm));
+}
+
+pub fn beyond_two_gibibytes(comm: &Communicator) -> Result<()> {
+    let markers = [0, 1 << 31, (1 << 31) + 7];
+    let mut bytes = vec![0_u8; (1 << 31) + 8];
+    markers.iter().for_each(|&at| bytes[at] = 10 + comm.rank() as u8);
+    comm.allreduce("x", &mut bytes, ReduceOp::Sum)?;
+    assert_eq!(markers.map(|at| bytes[at]), [21; 3]);
+    markers.iter().for_each(|&at| bytes[at] = 1 + comm.rank() as u8);
+    comm.broadcast("x", &mut bytes, 1)?;
+    assert_eq!(markers.map(|at| std::mem::take(&mut bytes[at])), [2; 3]);
+    assert!(bytes.chunks(4096).all(|page| page == &[0; 4096][..page.len()]));
+    Ok(())
 }

@@ -73,6 +73,12 @@ fn settings_that_must_agree_are_compared() {
 }
 
 #[test]
+fn the_mpi_transport_needs_an_mpi_launcher() {
+    let error = Config::new().transport(ringfuse::Transport::Mpi).init().unwrap_err();
+    assert_mentions(error, &["RINGFUSE_TRANSPORT is mpi", "no MPI launcher"]);
+}
+
+#[test]
 fn a_job_of_no_ranks_is_refused() {
     assert_mentions(
         ringfuse::launch(0, |_| Ok::<_, Error>(())).unwrap_err(),

@@ -8,8 +8,8 @@ use fastrand::Rng;
 
 use crate::error::Result;
 use crate::protocol::{
-    Decision, Decoder, Descriptor, Encoder, Event, Layout, Member, MemberId, Node, Policy, Rank,
-    Request,
+    Decision, Decoder, Descriptor, Encoder, Event, Layout, Member, MemberId, Message, Node, Policy,
+    Rank, Request, Signature,
 };
 
 pub const POLICY: Policy = Policy {
@@ -43,6 +43,7 @@ pub struct Cluster {
     pub decided: Vec<Vec<Decision>>,
     pub warnings: Vec<String>,
     pub bytes_sent: usize,
+    pub requests_to_coordinator: usize,
     pub now: Duration,
     pub rng: Rng,
     wires: BTreeMap<(MemberId, MemberId), Wire>,
@@ -86,6 +87,7 @@ impl Cluster {
             nodes,
             warnings: Vec::new(),
             bytes_sent: 0,
+            requests_to_coordinator: 0,
             now: Duration::ZERO,
             rng: Rng::with_seed(seed),
         }
@@ -97,8 +99,10 @@ impl Cluster {
     }
 
     pub fn submit(&mut self, rank: Rank, descriptor: &Arc<Descriptor>, extents: &[usize]) {
+        let is_on_device =
+            matches!(descriptor.signature, Signature::Tensors { on_device: true, .. });
         let request =
-            Request { rank, descriptor: descriptor.clone(), extents: extents.into(), device: 0 };
+            Request::new(rank, descriptor.clone(), extents.into(), is_on_device.then_some(0));
         self.nodes[self.layout.member_of(rank)].submit(request, self.now);
     }
 
@@ -169,6 +173,7 @@ impl Cluster {
                         .filter(|&rank| decision.ranks().contains(rank))
                         .for_each(|rank| self.decided[rank].push(decision.clone()));
                 }
+                Event::Record(_) | Event::Traced(_) => unreachable!("no timeline is recorded"),
                 Event::Warning(text) => self.warnings.push(text),
                 Event::Failed(cause) => self.stop(member, State::Ended(Err(cause))),
                 Event::Finished => self.stop(member, State::Ended(Ok(()))),
@@ -194,6 +199,8 @@ impl Cluster {
         wire.arrived.extend(wire.in_flight.drain(..bytes));
         let mut rest = &wire.arrived[..];
         while let Some(message) = wire.decoder.decode(&mut rest).unwrap() {
+            self.requests_to_coordinator +=
+                usize::from(to == 0 && matches!(message, Message::Request(_)));
             node.handle_message(link, message, self.now);
         }
         wire.arrived = rest.to_vec();

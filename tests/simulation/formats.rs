@@ -17,6 +17,10 @@ proptest! {
         prop_assert_eq!(x.difference(&y), a.difference(&b).copied().collect());
         prop_assert_eq!(x.intersection(&y), a.intersection(&b).copied().collect());
         prop_assert_eq!((x.len(), x.intersects(&y)), (a.len(), !a.is_disjoint(&b)));
+        let mut union = x.clone();
+        union.add(&y);
+        prop_assert_eq!(union, a.union(&b).copied().collect());
+        prop_assert_eq!(x.includes(&y), a.is_superset(&b));
         for rank in 0..41 {
             prop_assert_eq!((x.contains(rank), x.position(rank)), (a.contains(&rank), a.range(..rank).count()));
         }
@@ -24,7 +28,7 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_is_an_error_or_a_message_and_never_a_panic(damage in vec((0..30_usize, any::<u8>()), 0..4)) {
-        let message = Message::Request(Request { rank: 3, descriptor: sum("x", 7), extents: [5][..].into(), device: 0 });
+        let message = Message::Request(Request::new(3, sum("x", 7), [5][..].into(), None));
         let mut frame = Vec::new();
         Encoder::new().encode(message.clone(), &mut frame);
         damage.iter().for_each(|&(at, byte)| frame[at] = byte);

@@ -54,6 +54,29 @@ fn batches_fill_up_while_the_coordinator_is_busy() {
 }
 
 #[test]
+fn a_host_sends_one_request_for_all_its_ranks_and_the_last_is_named() {
+    // 70 hosts of 3 ranks, so that the leaders have two levels.
+    let members: Vec<_> = (0..210).map(|member| (member / 3, 1)).collect();
+    let mut cluster = Cluster::new(&members, POLICY, 1 << 20, 0);
+    for (step, late) in [200, 4, 0, 101].into_iter().enumerate() {
+        let before = cluster.requests_to_coordinator;
+        for rank in (0..210).filter(|&rank| rank != late).chain([late]) {
+            cluster.submit(rank, &sum("x", 1), &[]);
+            if rank % 50 == 0 || rank >= 208 {
+                cluster.settle();
+            }
+        }
+        cluster.settle();
+        assert_eq!(cluster.requests_to_coordinator - before, 2 + 32);
+        for decided in &cluster.decided {
+            assert!(
+                matches!(&decided[step..], [Decision::Run(batch)] if batch.items[0].last == late)
+            );
+        }
+    }
+}
+
+#[test]
 fn a_name_is_sent_once() {
     let mut cluster = Cluster::of(2);
     let descriptor = sum(&"a long name ".repeat(50), 1);

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 
+use ringfuse::{Communicator, Config};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 pub struct Hosts {
@@ -38,6 +39,38 @@ impl Hosts {
             ip(&format!("link set port{host} master switch up"))?;
         }
         Ok(Self { hosts, _switch: switch })
+    }
+
+    /// What the host has sent to the others, headers included.
+    pub fn bytes_sent(&self, host: usize) -> u64 {
+        let read = || {
+            self.enter(host);
+            std::fs::read_to_string("/proc/thread-self/net/dev").unwrap()
+        };
+        let table = std::thread::scope(|scope| scope.spawn(read).join().unwrap());
+        let row = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
+        row.split_whitespace().nth(8).unwrap().parse().unwrap()
+    }
+
+    /// Runs a job of threads whose rank `r` is on the host `placement[r]`.
+    pub fn launch<T: Send>(
+        &self,
+        config: Config,
+        placement: &[usize],
+        body: impl Fn(Communicator) -> ringfuse::Result<T> + Sync,
+    ) -> Vec<ringfuse::Result<T>> {
+        let coordinator = format!("10.77.0.{}:29500", placement[0] + 1);
+        let config =
+            config.size(placement.len()).coordinator(coordinator).secret("a test's secret");
+        let rank = &|rank: usize| {
+            self.enter(placement[rank]);
+            config.clone().rank(rank).launch(1, &body).map(|mut results| results.remove(0))
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                (0..placement.len()).map(|index| scope.spawn(move || rank(index))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
     }
 
     /// Moves the calling thread, and so the threads and processes that it starts, to a host.

@@ -57,7 +57,7 @@ fn words_are_read_in_any_case() {
 #[test]
 fn a_bad_value_is_an_error_that_names_the_variable_and_the_fix() {
     let cases = [
-        ("RINGFUSE_TRANSPORT", "udp", "auto, shm or tcp"),
+        ("RINGFUSE_TRANSPORT", "udp", "auto, shm, tcp or mpi"),
         ("RINGFUSE_FUSION_THRESHOLD", "-1", "64MiB"),
         ("RINGFUSE_FUSION_THRESHOLD", "1,5MB", "64MiB"),
         ("RINGFUSE_PEER_TIMEOUT", "30", "with its unit"),

@@ -7,7 +7,7 @@ use crate::device::Span;
 pub(crate) struct Gpus;
 
 impl Gpus {
-    pub fn new(_: &Settings) -> Self {
+    pub fn new(_: &Settings, _: bool) -> Self {
         Self
     }
 

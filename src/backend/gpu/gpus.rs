@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
@@ -17,15 +18,21 @@ pub(crate) struct Gpus {
     nccl: OnceLock<Result<Nccl, String>>,
     /// Held from a batch's first launch to its last.
     pub gate: Mutex<()>,
+    /// Whether more kernels may yet be queued for a batch that has been begun.
+    pub(super) is_launching: AtomicBool,
+    /// Whether other members of the job are threads of this process.
+    is_thread: bool,
 }
 
 impl Gpus {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, is_thread: bool) -> Self {
         Self {
             nccl_library: settings.gpu.nccl_library.clone(),
             is_nccl_blocking: settings.gpu.is_nccl_blocking,
             nccl: OnceLock::new(),
             gate: Mutex::new(()),
+            is_launching: AtomicBool::new(false),
+            is_thread,
         }
     }
 
@@ -41,6 +48,13 @@ impl Gpus {
     /// Takes a call's buffers, on the caller's thread, or says why the call is refused. `served` is
     /// the rank's device, if it has only one.
     pub fn admit(&self, spans: &[Span], served: Option<usize>) -> Result<Handover, String> {
+        if self.is_thread {
+            return Err(
+                "the threads of `launch` take no GPU tensors, because each would launch on its \
+                        own, which can deadlock. Use `cuda::init`, or a process for each rank"
+                    .to_owned(),
+            );
+        }
         self.nccl()?;
         let device = spans[0].stream.device();
         if let Some(other) = spans.iter().find(|span| span.stream.device() != device) {

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError};
@@ -25,8 +26,9 @@ use crate::protocol::{Batch, Clique, CliqueId, Kind, Rank};
 
 /// One batch runs while the next waits on the stream. More would only keep later ones from filling.
 const IN_FLIGHT: usize = 2;
-/// This many discarded operations are worth a drain of their own.
+/// The remains of this many batches, or of batches of this size, are worth a drain of their own.
 const DISCARDS: usize = 4096;
+const DISCARDED_BYTES: usize = 1 << 30;
 const SPIN: Duration = Duration::from_micros(50);
 
 /// A local rank's part in a clique.
@@ -55,6 +57,9 @@ pub(super) struct Launcher {
     /// The results of the batch that is being launched, for each seat and item.
     outputs: Vec<Vec<Vec<Output>>>,
     discarded: Vec<Box<dyn Send>>,
+    discarded_bytes: usize,
+    /// The clique whose batch has been begun and is not yet all on the streams.
+    launching: Option<CliqueId>,
     /// By rank and device.
     lanes: BTreeMap<(Rank, u16), Rc<Lane>>,
 }
@@ -80,6 +85,8 @@ impl Launcher {
             cliques,
             outputs,
             discarded,
+            discarded_bytes: 0,
+            launching: None,
             lanes,
         }
     }
@@ -100,8 +107,12 @@ impl Launcher {
         while let Ok(order) = self.orders.recv() {
             self.file(order);
         }
-        let seats = std::mem::take(&mut self.cliques).into_values().flatten();
-        self.nccl.abort(seats.map(|seat| seat.comm).collect());
+        // Those with kernels first: aborting an idle one frees memory, which waits for them.
+        let busy = self.flights.iter().map(|flight| flight.clique).chain(self.launching);
+        let mut seats: Vec<_> = busy.filter_map(|id| self.cliques.remove(&id)).flatten().collect();
+        seats.extend(std::mem::take(&mut self.cliques).into_values().flatten());
+        self.nccl.abort(seats.into_iter().map(|seat| seat.comm).collect());
+        gpus.is_launching.store(false, SeqCst);
         for end in self.lanes.values().filter_map(|lane| lane.stream.mark().ok()) {
             while end.is_done().is_ok_and(|is_done| !is_done) {
                 std::thread::sleep(Duration::from_micros(200));
@@ -113,12 +124,13 @@ impl Launcher {
     }
 
     fn next_task(&mut self, gpus: &Gpus) -> Result<()> {
-        if self.discarded.len() >= DISCARDS {
+        if self.discarded.len() >= DISCARDS || self.discarded_bytes >= DISCARDED_BYTES {
             self.drain()?;
         }
         self.wait_until(|this| Ok(!this.tasks.is_empty() || this.flights.is_empty()))?;
         if self.flights.is_empty() {
             self.discarded.clear();
+            self.discarded_bytes = 0;
         }
         let Some((number, task)) = self.tasks.pop_front() else {
             let order = self.orders.recv().map_err(|_| hung_up())?;
@@ -202,6 +214,9 @@ impl Launcher {
             plans.push(plan(batch, *rank, &addresses, buffer));
         }
 
+        // Before the wait, which is the last look at whether the engine has hung up.
+        gpus.is_launching.store(true, SeqCst);
+        self.launching = Some(id);
         let mut gate = None;
         self.wait_until(|_| {
             gate = gpus.gate.try_lock();
@@ -224,6 +239,8 @@ impl Launcher {
             }
         }
         self.flights.push_back(Flight { task, clique: id, done });
+        self.launching = None;
+        gpus.is_launching.store(false, SeqCst);
         (self.report)(Report::Launched(task));
         Ok(())
     }
@@ -302,7 +319,10 @@ impl Launcher {
         match order {
             Order::Do(number, task) => self.tasks.push_back((number, task)),
             Order::Invitation(id, invitation) => drop(self.invitations.insert(id, invitation)),
-            Order::Discard(remains) => self.discarded.push(remains),
+            Order::Discard(remains, bytes) => {
+                self.discarded.push(remains);
+                self.discarded_bytes += bytes;
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
@@ -12,6 +13,7 @@ use super::{Gpus, Handover};
 use crate::error::{Error, Result, error};
 use crate::protocol::{Batch, Clique, CliqueId, Rank};
 use crate::transport::Bell;
+use crate::warning::warn;
 
 /// An abort can hang inside NCCL. After this long the thread is left to itself.
 const TIME_TO_STOP: Duration = Duration::from_secs(5);
@@ -29,8 +31,9 @@ pub(crate) enum Order {
     /// Tasks are carried out in turn. Reports refer to them by this number.
     Do(u64, Task),
     Invitation(CliqueId, Vec<u8>),
-    /// To be dropped where the devices are drained, since that may free device memory.
-    Discard(Box<dyn Send>),
+    /// To be dropped where the devices are drained, since that may free device memory. With the
+    /// size of its batch.
+    Discard(Box<dyn Send>, usize),
 }
 
 pub(crate) enum Report {
@@ -47,6 +50,7 @@ pub(crate) enum Report {
 pub(crate) struct Post {
     orders: Option<Sender<Order>>,
     reports: Receiver<Report>,
+    gpus: Arc<Gpus>,
 }
 
 impl Post {
@@ -65,12 +69,13 @@ impl Post {
             let _ = outbox.send(report);
             bell.ring(true);
         });
+        let shared = gpus.clone();
         let thread =
             std::thread::Builder::new().name("ringfuse-gpu".to_owned()).stack_size(8 << 20);
         thread
-            .spawn(move || Launcher::new(nccl, ranks, fusion_bytes, inbox, report).serve(&gpus))
+            .spawn(move || Launcher::new(nccl, ranks, fusion_bytes, inbox, report).serve(&shared))
             .map_err(|why| error!(System, "cannot start a thread for the GPUs: {why}"))?;
-        Ok(Self { orders: Some(orders), reports })
+        Ok(Self { orders: Some(orders), reports, gpus })
     }
 
     pub fn send(&self, order: Order) {
@@ -90,5 +95,16 @@ impl Drop for Post {
         self.orders = None;
         let deadline = std::time::Instant::now() + TIME_TO_STOP;
         while self.reports.recv_deadline(deadline).is_ok() {}
+        // A launch that is stuck may yet queue kernels on the callers' memory.
+        let is_stuck = || self.gpus.is_launching.load(SeqCst);
+        if is_stuck() {
+            warn(
+                "the job has failed, but a launch is stuck in CUDA or NCCL, and its operations \
+                 cannot end before it does. See between_launches in docs/gpu.md",
+            );
+        }
+        while is_stuck() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 }

@@ -3,7 +3,6 @@
 mod bench;
 mod output;
 mod run;
-mod workload;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -18,8 +17,8 @@ type Failure = Box<dyn std::error::Error>;
 enum Command {
     /// Start a program as several ranks on this host
     Run(run::Arguments),
-    /// Time allreduce, with processes as ranks
-    Bench(bench::Arguments),
+    /// Time collectives, with processes as ranks
+    Bench(Box<bench::Arguments>),
 }
 
 fn main() -> ExitCode {

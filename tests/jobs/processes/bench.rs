@@ -30,6 +30,61 @@ fn plain_output_is_a_name_and_a_time_for_each_workload() {
     }
 }
 
+/// Runs a benchmark, and returns its table, its JSON and its SVG.
+fn with_files(arguments: &str) -> (String, serde_json::Value, String) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("<a&b>.txt"), "5\n0\n3000\n70000\n").unwrap();
+    let mut command = ringfuse(&["bench"]);
+    command.args(arguments.split(' ')).args(["--json", "out.json", "--svg", "out.svg"]);
+    let table = finish(command.current_dir(&folder)).assert_success().stdout.clone();
+    let [json, svg] = ["out.json", "out.svg"]
+        .map(|file| std::fs::read_to_string(folder.path().join(file)).unwrap());
+    (table, serde_json::from_str(&json).unwrap(), svg)
+}
+
+#[test]
+fn a_sweep_has_a_right_row_for_each_collective_type_and_transport() {
+    let ops = "allreduce,allgather,reducescatter,broadcast,AllToAll";
+    let (table, json, svg) = with_files(&format!(
+        "-n 3 --op {ops} --type BF16,i8,f64 --transport shm,tcp 1200 <a&b>.txt"
+    ));
+    let rows = json["results"].as_array().unwrap();
+    assert_eq!((rows.len(), &json["ranks"]), (5 * 3 * 2 * 2, &3.into()));
+    for row in rows {
+        let number = |field: &str| row[field].as_f64().unwrap();
+        let factor = match row["collective"].as_str().unwrap() {
+            "allreduce" => 4.0 / 3.0,
+            "broadcast" => 1.0,
+            _ => 2.0 / 3.0,
+        };
+        let bus = number("bytes") / number("microseconds") / 1e3 * factor;
+        assert!(row["wrong"] == 0 && (number("busbw_gb_per_s") / bus - 1.0).abs() < 1e-9, "{row}");
+    }
+    assert_mentions(table, &["alltoall of i8 over tcp, on 3 ranks"]);
+    assert_mentions(svg, &["<svg", "allgather of bf16 over shm", "&lt;a&amp;b&gt;"]);
+}
+
+#[test]
+fn a_group_of_shared_buffers_is_one_batch() {
+    let (_, json, _) = with_files("--device shared --grouped Small_1000");
+    let row = &json["results"][0];
+    assert!(row["tensors"] == 1000 && row["batches"] == 1.0 && row["wrong"] == 0, "{row}");
+}
+
+#[test]
+fn the_fusion_sweep_counts_batches_and_recommends_one_of_its_thresholds() {
+    let (table, json, svg) =
+        with_files("fusion -np 2 --compute 20us --rounds 1 --thresholds OFF,1mib <a&b>.txt");
+    let [off, on] = &json["results"].as_array().unwrap()[..] else { panic!("{json}") };
+    assert!(
+        off["batches"] == 4.0 && (1.0..=4.0).contains(&on["batches"].as_f64().unwrap()),
+        "{json}"
+    );
+    let best = if json["recommended_threshold"] == 0 { "off" } else { "1MiB" };
+    assert_mentions(table, &[&format!("RINGFUSE_FUSION_THRESHOLD={best}")]);
+    assert_mentions(svg, &["1MiB", "&lt;a&amp;b&gt;"]);
+}
+
 #[test]
 fn under_a_launcher_the_benchmark_uses_its_ranks() {
     let outcome =

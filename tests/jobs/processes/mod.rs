@@ -4,5 +4,6 @@ mod bench;
 mod mpirun;
 mod program;
 mod run;
+mod shared;
 #[cfg(feature = "mpi")]
 mod through_mpi;

@@ -2,10 +2,16 @@
 
 use std::process::Command;
 
+use mpi::Threading;
 use mpi::traits::{Communicator, CommunicatorCollectives};
+use proptest::strategy::{Strategy, ValueTree};
+use proptest::test_runner::TestRunner;
+use ringfuse::{Config, Transport};
 
 use super::mpirun::{mpich, open_mpi};
 use super::program::{finish, rank_program, summing_rank};
+use crate::model::programs;
+use crate::results;
 use crate::support::assert_mentions;
 use crate::support::hosts::Hosts;
 
@@ -59,16 +65,62 @@ fn a_rank_that_exits_with_its_communicator_open_does_not_leave_the_others_waitin
     }
 }
 
+#[test]
+fn mpi_carries_every_operation() {
+    let program = rank_program(|| {
+        let config = Config::new().transport(Transport::Mpi);
+        let comm = config.init()?;
+        assert_eq!(comm.transport_to((comm.rank() + 1) % 5), Some(Transport::Mpi));
+        results::extreme_half_averages(&comm)?;
+        results::large_mixed_tensors(&comm)?;
+        let over_tcp = Config::new().transport(Transport::Tcp).init()?;
+        assert!(
+            results::order_dependent_sums(&comm, 0)?
+                == results::order_dependent_sums(&over_tcp, 1)?
+        );
+        let mut cases = TestRunner::deterministic();
+        for _ in 0..30 {
+            let program = programs(5..=5).new_tree(&mut cases).unwrap().current();
+            program.run_on_host(&config.clone().fusion_threshold(program.threshold).init()?)?;
+        }
+        summing_rank()
+    });
+    if let Some(mut mpirun) = own_mpirun(5) {
+        finish(mpirun.args(&program)).assert_summed(5);
+    }
+}
+
+#[test]
+#[ignore = "needs 5 GiB of memory; scripts/test runs it where there is room"]
+fn mpi_carries_tensors_beyond_two_gibibytes() {
+    let program = rank_program(|| {
+        results::beyond_two_gibibytes(&Config::new().transport(Transport::Mpi).init()?)?;
+        summing_rank()
+    });
+    if let Some(mut mpirun) = own_mpirun(2) {
+        finish(mpirun.args(&program).arg("--ignored")).assert_summed(2);
+    }
+}
+
 /// Each rank moves to its host after MPI has started, so that MPI's own traffic stays local.
 #[test]
-fn several_hosts_need_no_settings() {
+fn several_hosts_need_no_settings_and_use_mpi_if_threads_may() {
     let program = rank_program(|| {
-        let universe = mpi::initialize().unwrap();
+        let (threading, expected) = match std::env::var("THREADS").unwrap() == "multiple" {
+            true => (Threading::Multiple, Transport::Mpi),
+            false => (Threading::Single, Transport::Tcp),
+        };
+        let (universe, _) = mpi::initialize_with_threading(threading).unwrap();
         let namespace = std::env::var(format!("HOST_{}", universe.world().rank() % 2)).unwrap();
         let namespace = std::fs::File::open(namespace).unwrap();
         rustix::thread::move_into_link_name_space(std::os::fd::AsFd::as_fd(&namespace), None)
             .unwrap();
-        assert_eq!(ringfuse::init()?.local_size(), 2);
+        let comm = ringfuse::init()?;
+        assert_eq!(comm.transport_to(comm.rank() ^ 1), Some(expected));
+        assert_eq!(
+            (comm.local_size(), comm.transport_to(comm.rank() ^ 2)),
+            (2, Some(Transport::Shm))
+        );
         summing_rank()
     });
     let (Some(hosts), Some(mut mpirun)) = (Hosts::new(2), own_mpirun(4)) else { return };
@@ -82,5 +134,8 @@ fn several_hosts_need_no_settings() {
         let number = std::os::fd::AsRawFd::as_raw_fd(namespace);
         mpirun.env(format!("HOST_{host}"), format!("/proc/{}/fd/{number}", std::process::id()));
     }
-    finish(mpirun.args(&program)).assert_summed(4);
+    mpirun.args(&program);
+    for threads in ["single", "multiple"] {
+        finish(mpirun.env("THREADS", threads)).assert_summed(4);
+    }
 }

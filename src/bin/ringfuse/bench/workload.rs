@@ -1,55 +1,84 @@
-//! What a benchmark reduces: one tensor of a given size, or the tensors that a file lists.
+//! What a benchmark moves: one tensor of a given size, or the tensors of a training step.
 
 use std::io::Read;
 use std::path::Path;
 
 use bytesize::ByteSize;
 
-const ELEMENT_BYTES: u64 = size_of::<f32>() as u64;
+use super::case::word;
+use super::value::Type;
+
 const MOST_BYTES: u64 = 64 << 30;
 const MOST_TENSORS: usize = 1_000_000;
 const MOST_FILE_BYTES: u64 = 64 << 20;
+const BUILT_IN: [(&str, &str); 3] = [
+    ("resnet50", include_str!("../../../../benches/workloads/resnet50.txt")),
+    ("bert-base", include_str!("../../../../benches/workloads/bert-base.txt")),
+    ("small-1000", include_str!("../../../../benches/workloads/small-1000.txt")),
+];
 
 #[derive(Clone)]
 pub struct Workload {
     pub name: String,
-    /// The number of f32 elements of each tensor.
-    pub lengths: Vec<usize>,
+    size: Size,
+}
+
+#[derive(Clone)]
+enum Size {
+    Bytes(u64),
+    /// The number of elements of each tensor.
+    Lengths(Vec<u64>),
 }
 
 impl Workload {
+    /// A file wins over what else its name could mean.
     pub fn parse(argument: &str) -> Result<Self, String> {
         let path = Path::new(argument);
-        let (name, lengths) = match argument.parse::<ByteSize>() {
-            Ok(ByteSize(bytes)) if !path.is_file() => {
-                if bytes % ELEMENT_BYTES != 0 {
-                    return Err(format!("{bytes} bytes are not a whole number of f32 elements"));
-                }
-                (argument.replace(' ', ""), vec![bytes / ELEMENT_BYTES])
+        let letters = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
+        let built_in = BUILT_IN.iter().find(|(name, _)| letters(name) == letters(argument));
+        let (name, size) = match (built_in, argument.parse()) {
+            (Some((name, text)), _) if !path.is_file() => {
+                ((*name).to_owned(), Size::Lengths(lengths(text)?))
+            }
+            (_, Ok(ByteSize(bytes))) if !path.is_file() => {
+                (argument.replace(' ', ""), Size::Bytes(bytes))
             }
             _ => {
                 let name = path.file_prefix().unwrap_or_default().to_string_lossy();
-                (name.replace(char::is_whitespace, "_"), lengths(&read(path)?)?)
+                (name.replace(char::is_whitespace, "_"), Size::Lengths(lengths(&read(path)?)?))
             }
         };
-        let bytes = lengths
-            .iter()
-            .fold(0_u64, |sum, &length| sum.saturating_add(length))
-            .saturating_mul(ELEMENT_BYTES);
-        if bytes > MOST_BYTES {
-            return Err(format!("it is over the limit of {} for each rank", ByteSize(MOST_BYTES)));
-        }
-        Ok(Self { name, lengths: lengths.into_iter().map(|length| length as usize).collect() })
+        Ok(Self { name, size })
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.lengths.iter().sum::<usize>() as u64 * ELEMENT_BYTES
+    pub fn lengths(&self, element: Type) -> Result<Vec<usize>, String> {
+        let (name, size) = (&self.name, element.size() as u64);
+        let lengths = match self.size {
+            Size::Bytes(bytes) if bytes % size != 0 => {
+                return Err(format!(
+                    "{name}: {bytes} bytes are not a whole number of {} elements",
+                    word(&element)
+                ));
+            }
+            Size::Bytes(bytes) => &[bytes / size][..],
+            Size::Lengths(ref lengths) => lengths,
+        };
+        let elements = lengths.iter().fold(0_u64, |sum, &length| sum.saturating_add(length));
+        if elements.saturating_mul(size) > MOST_BYTES {
+            return Err(format!(
+                "{name} is over the limit of {} for each rank",
+                ByteSize(MOST_BYTES)
+            ));
+        }
+        Ok(lengths.iter().map(|&length| length as usize).collect())
     }
 }
 
 fn read(path: &Path) -> Result<String, String> {
     let unreadable = |why| {
-        format!("it is neither a size, such as 64MiB, nor a text file that can be read: {why}")
+        format!(
+            "it is neither a size, such as 64MiB, nor resnet50, bert-base or small-1000, nor a text file that can be read: {why}"
+        )
     };
     // Each rank reads it for itself, which a pipe would not allow.
     if !path.metadata().map_err(unreadable)?.is_file() {

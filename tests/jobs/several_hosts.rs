@@ -1,0 +1,69 @@
+//! The algorithms between hosts: two levels, few hops, and what they send.
+
+use std::sync::Arc;
+
+use ringfuse::{Config, ReduceOp, Result};
+
+use crate::job_on_hosts;
+use crate::results::{
+    assert_reproducible, extreme_half_averages, large_mixed_tensors, order_dependent_sums,
+};
+use crate::support::hosts::Hosts;
+
+const PLACEMENTS: [&[usize]; 3] = [&[0, 1, 0], &[0, 0, 1, 1, 1, 2, 2], &[2, 1, 0, 3, 1]];
+
+#[test]
+fn large_and_extreme_tensors_are_right_on_uneven_hosts() {
+    let Some(hosts) = Hosts::new(4).map(Arc::new) else { return };
+    for placement in PLACEMENTS {
+        let results = job_on_hosts(&hosts, Config::new(), placement.into(), |comm| {
+            extreme_half_averages(&comm).and_then(|()| large_mixed_tensors(&comm))
+        });
+        results.into_iter().for_each(Result::unwrap);
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_timing_or_fusion() {
+    let Some(hosts) = Hosts::new(4).map(Arc::new) else { return };
+    for placement in PLACEMENTS {
+        assert_reproducible(8, |config, run| {
+            let sums = job_on_hosts(&hosts, config, placement.into(), move |comm| {
+                order_dependent_sums(&comm, run)
+            });
+            sums.into_iter().map(Result::unwrap).collect()
+        });
+    }
+}
+
+#[test]
+fn each_host_sends_what_a_ring_of_hosts_must_and_little_more() {
+    const BYTES: usize = 16 << 20;
+    for (is_gather, least) in [(false, 1.5), (true, 0.75)] {
+        let Some(hosts) = Hosts::new(4).map(Arc::new) else { return };
+        let placement = vec![0, 0, 1, 1, 2, 2, 3, 3];
+        let results = job_on_hosts(&hosts, Config::new(), placement, move |comm| match is_gather {
+            true => comm.allgather("x", &vec![1_u8; BYTES / 8]).map(drop),
+            false => comm.allreduce("x", &mut vec![1_u8; BYTES], ReduceOp::Sum),
+        });
+        results.into_iter().for_each(Result::unwrap);
+        for host in 0..4 {
+            let ratio = hosts.bytes_sent(host) as f64 / (least * BYTES as f64);
+            assert!((1.0..1.05).contains(&ratio), "host {host} sent {ratio} times the least");
+        }
+    }
+}
+
+/// With TCP forced each rank leads a host of its own, and 40 leaders need two levels.
+#[test]
+fn leaders_relay_for_other_leaders() {
+    crate::job(Config::new().transport(ringfuse::Transport::Tcp), 40, |comm| {
+        for step in 0..comm.rank() % 3 + 1 {
+            let active = (0..40).filter(|rank| rank % 3 >= step).count() as u32;
+            assert_eq!(comm.allreduce_async("x", [1_u32], ReduceOp::Sum).wait()?, [active]);
+        }
+        comm.join()?;
+        assert!(comm.allgather("x", &[comm.rank() as u8])?.into_inner().into_iter().eq(0..40));
+        Ok(())
+    });
+}
