@@ -62,7 +62,7 @@ impl Job {
             Simulated { node, links, answered: 0 }
         };
         let tensor = |index| {
-            let name = Name::Tensor(format!("encoder.layer.{index}.attention.weight").into());
+            let name = Name::Tensor(format!("encoder.layer.{index}.attention.weight")[..].into());
             let (kind, dtype) =
                 (Kind::Allreduce(op::ReduceOp::Average.into()), element::DType::F32);
             let shapes = [[512, 256][..].into()].into();

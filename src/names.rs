@@ -57,7 +57,7 @@ impl Names {
             }
             None => Arc::from(name),
         };
-        let key = Key { set: self.set, name: Name::Tensor(name.clone()) };
+        let key = Key { set: self.set, name: Name::Tensor(name.clone().into()) };
         let entry = Arc::new(Entry {
             descriptor: Arc::new(Descriptor { key, signature }),
             held: true.into(),

@@ -17,7 +17,7 @@ use crate::backend::gpu::Gpus;
 use crate::bootstrap::Wiring;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::linux::Poller;
-use crate::protocol::{Batch, Decision, Event, Node, Policy, Rank, RankSet, SetId};
+use crate::protocol::{Decision, Event, Node, Policy, Rank, RankSet, SetId};
 use crate::transport::{Chime, Rest};
 use crate::warning::warn;
 
@@ -26,8 +26,8 @@ const BATCHES_AHEAD: usize = 2;
 /// A data link usually breaks because some rank has failed, perhaps a third one. The control links
 /// get this long to bring that first cause.
 const GRACE: Duration = Duration::from_millis(300);
-/// Callers that submit without pause must not keep a turn from getting further.
-const COMMANDS_PER_TURN: usize = 4096;
+/// A long run of submissions goes out in parts, so that the coordinator works on the first meanwhile.
+const COMMANDS_PER_TURN: usize = 128;
 
 /// The member has finished, or the job has failed. All operations have their results.
 pub(super) struct Ended;
@@ -166,7 +166,7 @@ impl Core {
         moved |= self.weigh(reported, now);
         let (on_host, on_devices) = (self.host_backlog(), self.offload.backlog());
         self.node.flush(|next| match next {
-            Decision::Run(Batch { clique: Some(_), .. }) => on_devices >= BATCHES_AHEAD,
+            Decision::Run(batch) if batch.clique.is_some() => on_devices >= BATCHES_AHEAD,
             _ => on_host >= BATCHES_AHEAD,
         });
         self.recorder.collect(&mut self.executors, &mut self.node);
@@ -215,7 +215,7 @@ impl Core {
                 self.offload.direct(clique, directive, &mut self.executors, inbox)
             }
             Decision::Run(batch) if batch.clique.is_some() => {
-                self.offload.run(batch, &mut self.executors, now)
+                self.offload.run(*batch, &mut self.executors, now)
             }
             Decision::Run(batch) => {
                 let mut own =

@@ -24,7 +24,7 @@ type Finished = (Box<Host>, SmallVec<[Operands; 1]>, Result<()>);
 pub(super) type Open = (Operation, Instant);
 
 enum Step {
-    Run(Batch, Entry),
+    Run(Box<Batch>, Entry),
     /// It waits for this many of the member's tasks on devices, so that a barrier or a join also
     /// vouches for the operations that nobody has waited for on the host.
     Settle(Verdict, u64, Entry),
@@ -70,7 +70,7 @@ impl Executor {
         first
     }
 
-    pub fn run(&mut self, batch: Batch, now: Instant) {
+    pub fn run(&mut self, batch: Box<Batch>, now: Instant) {
         let entry = self.accept(&batch, now);
         self.steps.push_back(Step::Run(batch, entry));
     }

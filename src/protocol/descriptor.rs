@@ -1,8 +1,11 @@
 //! What a rank says about an operation: which one it is, and what all ranks must agree on.
 
 use std::fmt;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::ops::Deref;
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -20,9 +23,62 @@ impl SetId {
     pub const WORLD: Self = Self(0);
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Name {
-    Tensor(Arc<str>),
+/// A tensor's name with its hash. A request is looked up several times on its way, and this keeps
+/// those lookups from fetching the text.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "Arc<str>", into = "Arc<str>")]
+pub(crate) struct Label {
+    hash: u64,
+    text: Arc<str>,
+}
+
+impl From<&str> for Label {
+    fn from(text: &str) -> Self {
+        Arc::<str>::from(text).into()
+    }
+}
+
+impl From<Arc<str>> for Label { fn from(text: Arc<str>) -> Self {
+        Self { hash: FixedState::default().hash_one(&text), text }
+    }
+}
+
+impl From<Label> for Arc<str> {
+    fn from(label: Label) -> Self {
+        label.text
+    }
+}
+
+impl Deref for Label {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.text
+    }
+}
+
+impl PartialEq for Label {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.text, &other.text) || self.text == other.text
+    }
+}
+
+impl Eq for Label {}
+
+impl Hash for Label {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+impl fmt::Debug for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)] pub(crate) enum Name {
+    Tensor(Label),
     Barrier,
     Join,
     /// The making of a process set of these ranks. Only they take part.

@@ -73,7 +73,7 @@ impl Fusion {
             }
         }
         let batch = Batch { set: set.clone(), contributors, clique, items: smallvec![item], bytes };
-        self.push_sized(Decision::Run(batch), message_bytes);
+        self.push_sized(Decision::Run(Box::new(batch)), message_bytes);
     }
 
     pub fn front(&self) -> Option<&Decision> {

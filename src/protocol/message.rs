@@ -60,7 +60,7 @@ pub(crate) struct Detail {
 /// One place in the global order. It answers the oldest open request of each key that it names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Decision<D = Arc<Descriptor>> {
-    Run(Batch<D>),
+    Run(Box<Batch<D>>),
     /// An operation that ends without moving data.
     Settle {
         ranks: RankSet,
@@ -181,12 +181,12 @@ impl<D> Message<D> {
                 Message::Request(Request { rank, earlier, descriptor: f(descriptor)?, details })
             }
             Self::Decision(Decision::Run(batch)) => {
-                let Batch { set, contributors, clique, items: old, bytes } = batch;
+                let Batch { set, contributors, clique, items: old, bytes } = *batch;
                 let mut items = SmallVec::with_capacity(old.len());
                 for Item { descriptor, extents, last } in old {
                     items.push(Item { descriptor: f(descriptor)?, extents, last });
                 }
-                Message::Decision(Decision::Run(Batch { set, contributors, clique, items, bytes }))
+                Message::Decision(Decision::Run(Box::new(Batch { set, contributors, clique, items, bytes })))
             }
             Self::Decision(Decision::Settle { ranks, descriptor, verdict, last }) => {
                 let descriptor = f(descriptor)?;

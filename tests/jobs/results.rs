@@ -102,12 +102,17 @@ pub fn order_dependent_sums(comm: &Communicator, run: u64) -> Result<Vec<Vec<f32
     let mut rng = fastrand::Rng::with_seed(run * 100 + comm.rank() as u64);
     let mut order: Vec<usize> = (0..50).collect();
     rng.shuffle(&mut order);
-    let mut pending = Vec::new();
-    for index in order {
+    // Each sum is 0 or 1, depending on its order.
+    let term = |at| {
+        let mut terms = vec![1e8, 1.0, -1e8];
+        terms.resize(comm.size(), 0.0);
+        fastrand::Rng::with_seed(at).shuffle(&mut terms);
+        terms[comm.rank()]
+    };
+    let terms: Vec<f32> = (0..97).map(term).collect();
+    let mut pending = Vec::new(); for index in order {
         std::thread::sleep(Duration::from_micros(rng.u64(..100)));
-        // The sum is 0 or 1, depending on its order.
-        let term = |at| *[1e8, 1.0, -1e8].get((comm.rank() + at) % comm.size()).unwrap_or(&0.0);
-        let values: Vec<f32> = (0..1 + index * index * 9).map(term).collect();
+        let values: Vec<f32> = terms.iter().copied().cycle().take(1 + index * index * 9).collect();
         pending.push((index, comm.allreduce_async(&index.to_string(), values, ReduceOp::Sum)));
     }
     pending.sort_by_key(|(index, _)| *index);

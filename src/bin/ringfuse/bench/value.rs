@@ -5,7 +5,8 @@ use ringfuse::{Element, bf16, f16};
 use super::cuda::DeviceValue;
 
 pub trait Value: Element + DeviceValue + PartialEq {
-    const TYPE: Type;
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+ const TYPE: Type;
     /// Every whole number up to this one is exact.
     const EXACT: usize;
 
