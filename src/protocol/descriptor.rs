@@ -38,7 +38,8 @@ impl From<&str> for Label {
     }
 }
 
-impl From<Arc<str>> for Label { fn from(text: Arc<str>) -> Self {
+impl From<Arc<str>> for Label {
+    fn from(text: Arc<str>) -> Self {
         Self { hash: FixedState::default().hash_one(&text), text }
     }
 }
@@ -77,7 +78,8 @@ impl fmt::Debug for Label {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)] pub(crate) enum Name {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Name {
     Tensor(Label),
     Barrier,
     Join,

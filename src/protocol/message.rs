@@ -186,7 +186,13 @@ impl<D> Message<D> {
                 for Item { descriptor, extents, last } in old {
                     items.push(Item { descriptor: f(descriptor)?, extents, last });
                 }
-                Message::Decision(Decision::Run(Box::new(Batch { set, contributors, clique, items, bytes })))
+                Message::Decision(Decision::Run(Box::new(Batch {
+                    set,
+                    contributors,
+                    clique,
+                    items,
+                    bytes,
+                })))
             }
             Self::Decision(Decision::Settle { ranks, descriptor, verdict, last }) => {
                 let descriptor = f(descriptor)?;

@@ -110,7 +110,8 @@ pub fn order_dependent_sums(comm: &Communicator, run: u64) -> Result<Vec<Vec<f32
         terms[comm.rank()]
     };
     let terms: Vec<f32> = (0..97).map(term).collect();
-    let mut pending = Vec::new(); for index in order {
+    let mut pending = Vec::new();
+    for index in order {
         std::thread::sleep(Duration::from_micros(rng.u64(..100)));
         let values: Vec<f32> = terms.iter().copied().cycle().take(1 + index * index * 9).collect();
         pending.push((index, comm.allreduce_async(&index.to_string(), values, ReduceOp::Sum)));

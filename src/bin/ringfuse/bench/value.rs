@@ -6,7 +6,7 @@ use super::cuda::DeviceValue;
 
 pub trait Value: Element + DeviceValue + PartialEq {
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
- const TYPE: Type;
+    const TYPE: Type;
     /// Every whole number up to this one is exact.
     const EXACT: usize;
 
