@@ -11,8 +11,13 @@ mod element;
 mod error;
 #[path = "../src/op.rs"]
 mod op;
+#[path = "../src/transport/proof.rs"]
+mod proof;
 #[path = "../src/protocol/mod.rs"]
 mod protocol;
+mod transport {
+    pub(crate) use crate::proof;
+}
 mod buffer {
     pub type Shape = smallvec::SmallVec<[usize; 4]>;
 }

@@ -19,10 +19,8 @@ fn main() -> ExitCode {
         std::fs::write(&path, "256\n".repeat(tensors)).unwrap();
         path.to_str().unwrap().to_owned()
     });
-    let trace = folder.path().join("trace.json");
+
     let typed = |element| bench(&["--type", element, "64MiB"]);
-    let mut traced = bench(&["resnet50"]);
-    traced.env("RINGFUSE_TIMELINE", trace);
 
     let mut holds = true;
     let mut report = |what: &str, ratio: f64, allowed: std::ops::RangeInclusive<f64>| {
@@ -39,11 +37,6 @@ fn main() -> ExitCode {
         "time of 10,000 tensors against 1,000",
         ratio(bench(&[&many]), bench(&[&few])),
         0.0..=12.0,
-    );
-    report(
-        "time of ResNet-50 with the timeline against without",
-        ratio(traced, bench(&["resnet50"])),
-        0.0..=1.2,
     );
     if let Some(sent) = busiest_host() {
         report("bytes from the busiest of 4 hosts against the ring's optimum", sent, 1.0..=1.05);

@@ -28,7 +28,7 @@ pub enum ErrorKind {
     /// The operation needs a rank that has closed its communicator. Operations that do not need
     /// that rank still work.
     PeerExited,
-    /// This rank has closed the communicator.
+    /// This rank has closed the communicator, or this process is a forked child of the rank.
     Closed,
     /// A setting is malformed, missing, or differs between ranks.
     Config,

@@ -72,6 +72,8 @@ mod pending;
 mod communicator;
 
 mod start;
+#[doc(hidden)]
+pub mod survey;
 
 #[cfg(feature = "cuda")]
 pub mod cuda;

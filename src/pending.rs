@@ -155,6 +155,9 @@ impl<T, B> Future for Pending<T, B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         assert!(self.finish.is_some(), "a handle gives its result once");
+        if self.driver.check_process().is_err() {
+            self.driver.wait(&self.completion, None);
+        }
         match self.completion.take_or_register(context.waker()) {
             Some(result) => Poll::Ready(self.conclude(result, false).map_err(|(error, _)| error)),
             None => Poll::Pending,

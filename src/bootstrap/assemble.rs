@@ -12,14 +12,14 @@ use super::host::{Neighbourhood, Presence, Token, can_share_memory, find_host};
 use super::network::Route;
 use super::rendezvous::Rendezvous;
 use super::wait::{Deadline, block_on, unless};
-use super::{Meeting, Venue, check_rank, clocks};
+use super::{Meeting, Venue, check_rank, clocks, door};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result, error};
-use crate::linux::{Heap, Poller, cpus};
+use crate::linux::{self, Heap, Poller, cpus};
 use crate::protocol::{Layout, Member, MemberId, RankSet};
 use crate::transport::{
-    Acceptor, Bell, Carrier, Chime, Courier, Credential, Identity, Link, Mesh, MpiWorld, Purpose,
-    TcpPeers, dial,
+    Acceptor, Bell, Carrier, Chime, Courier, Credential, Identity, Link, Listener, Mesh, MpiWorld,
+    Purpose, TcpPeers, dial,
 };
 use crate::warning::warn;
 
@@ -42,6 +42,8 @@ pub(crate) struct Wiring {
     pub origin: Instant,
     pub heap: Option<Arc<Heap>>,
     pub far_transport: Transport,
+    /// While it lives, no other process of this host can start as this one.
+    pub claim: Option<Listener>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,33 +65,35 @@ struct Hello {
 pub(crate) fn connect(meeting: Meeting, ranks: usize, settings: &Settings) -> Result<Wiring> {
     let me = meeting.rank;
     let poller = Arc::new(Poller::new().map_err(failed(me))?);
-    let mut rendezvous = Rendezvous::new(&meeting);
-    let secret = match &meeting.venue {
+    let rendezvous = Rendezvous::new(&meeting, settings);
+    let is_contested = meeting.size > 1 && !meeting.is_of_threads();
+    let claim = if is_contested { door::claim(me, &meeting.venue, &poller)? } else { None };
+    let Meeting { venue, mpi, called_off, .. } = meeting;
+    let secret = match &venue {
         Venue::Host { .. } => None,
         Venue::Network { secret, .. } => Some(secret.clone()),
     };
     let start = async {
-        let route = rendezvous.open(meeting.venue, &poller, settings.start_timeout).await?;
-        let assembly = Assembly {
-            me,
-            ranks,
-            settings,
-            poller: &poller,
-            rendezvous: &rendezvous,
-            route,
-            secret,
-            mpi: meeting.mpi,
-        };
-        let wiring = Deadline::after(settings.start_timeout).bound(assembly.run()).await;
-        wiring.unwrap_or_else(|| Err(error!(Startup, "all ranks started, but rank {me} was not connected to them within RINGFUSE_START_TIMEOUT")))
+        let (rendezvous, poller) = (&rendezvous, &poller);
+        let route = rendezvous.open(venue, poller).await?;
+        let assembly =
+            Assembly { me, ranks, settings, poller, rendezvous, route, secret, mpi, claim };
+        Deadline::after(settings.start_timeout).bound(assembly.run()).await.unwrap_or_else(|| {
+            Err(error!(
+                Startup,
+                "all ranks started, but rank {me} was not connected to them within \
+                 RINGFUSE_START_TIMEOUT. Check for a firewall, or set RINGFUSE_INTERFACE"
+            ))
+        })
     };
-    let start =
-        unless(start, || meeting.called_off.as_ref().and_then(|cause| cause.get().cloned()));
+    let start = unless(rendezvous.supervise(start), || {
+        called_off.as_ref().and_then(|cause| cause.get().cloned())
+    });
     block_on(&poller, start)
         .map_err(failed(me))
         .flatten()
         .flatten()
-        .inspect_err(|cause| rendezvous.give_up(cause))
+        .inspect_err(|cause| drop(block_on(&poller, rendezvous.give_up(cause))))
 }
 
 struct Assembly<'a> {
@@ -102,13 +106,14 @@ struct Assembly<'a> {
     /// `None` if the ranks met on one host.
     secret: Option<Vec<u8>>,
     mpi: Result<MpiWorld, String>,
+    claim: Option<Listener>,
 }
 
 impl Assembly<'_> {
     async fn run(self) -> Result<Wiring> {
         let Self { me, settings, poller, rendezvous, .. } = self;
         let presence = Presence::new(poller).map_err(failed(me))?;
-        let hellos = rendezvous.allgather(self.hello(presence.token)).await?;
+        let hellos = rendezvous.allgather(self.hello(presence.token), false).await?;
         check_agreement(&hellos)?;
         let size = hellos.iter().map(|hello| hello.ranks).sum();
         check_rank(0, size)?;
@@ -126,7 +131,7 @@ impl Assembly<'_> {
             (0..if may_need_tcp { self.ranks } else { 0 }).map(|_| route.listen(0, poller));
         let (listeners, endpoints): (Vec<_>, Vec<_>) =
             listen.collect::<io::Result<_>>().map_err(failed(me))?;
-        let places = rendezvous.allgather((host, endpoints)).await?;
+        let places = rendezvous.allgather((host, endpoints), false).await?;
 
         let (mut leaders, mut next) = (BTreeMap::new(), 0);
         let members = hellos.iter().zip(&places).enumerate().map(|(id, (hello, &(host, _)))| {
@@ -174,7 +179,8 @@ impl Assembly<'_> {
             }
             Ok(neighbourhood)
         };
-        let Neighbourhood { chime, bell, control, data, heap } = rendezvous.watch(links).await?;
+        let Neighbourhood { chime, bell, control, data, heap } =
+            rendezvous.or_first_cause(links.await).await?;
         let origin = clocks::origin(rendezvous, &layout, me).await?;
         let (spans_hosts, cores_per_rank) = (!elsewhere.is_empty(), cores_per_rank(&hellos, me));
         let carriers: Vec<_> = match self.mpi {
@@ -200,12 +206,13 @@ impl Assembly<'_> {
             origin,
             heap,
             far_transport,
+            claim: self.claim,
         })
     }
 
     fn hello(&self, token: Token) -> Hello {
         Hello {
-            hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            hostname: linux::hostname(),
             pid: std::process::id(),
             ranks: self.ranks,
             cpus: cpus::allowed(),

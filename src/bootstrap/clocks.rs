@@ -27,7 +27,8 @@ pub(super) async fn origin(
             let mut quickest = (i64::MAX, 0);
             for _ in 0..ROUND_TRIPS {
                 let asked = wall_clock();
-                let theirs = rendezvous.swap(host, || 0_i64).await?;
+                rendezvous.send(host, &());
+                let theirs: i64 = rendezvous.receive(host).await?;
                 let trip = wall_clock() - asked;
                 quickest = quickest.min((trip, theirs.saturating_sub(asked + trip / 2 - start)));
             }
@@ -35,10 +36,11 @@ pub(super) async fn origin(
         }
     } else if is_asked(me) {
         for _ in 0..ROUND_TRIPS {
-            rendezvous.swap(0, wall_clock).await?;
+            rendezvous.receive::<()>(0).await?;
+            rendezvous.send(0, &wall_clock());
         }
     }
-    let origins = rendezvous.allgather(origins).await?.swap_remove(0);
+    let origins = rendezvous.allgather(origins, true).await?.swap_remove(0);
     let ours = origins.iter().find(|(host, _)| *host == layout.members()[me].host);
     let (now, wall) = (Instant::now(), wall_clock());
     let elapsed = ours.and_then(|(_, origin)| u64::try_from(wall.saturating_sub(*origin)).ok());

@@ -3,6 +3,7 @@
 //! Names and addresses prove nothing: hosts share names, and containers share kernels. Two ranks
 //! are on one host if one can connect to the other's abstract socket.
 
+use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -10,8 +11,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::rendezvous::accept_same_user;
-use crate::linux::{self, Heap, Poller, unix};
+use super::door::poll_same_user;
+use crate::linux::{self, Heap, Mapping, Poller, unix};
 use crate::protocol::{Layout, MemberId, Rank};
 use crate::transport::{Bell, Chime, Link, Listener, Segment, ShmLink, Socket, Step, drive};
 
@@ -44,6 +45,8 @@ pub(super) struct Neighbourhood {
 
 /// Sandboxes may forbid shared memory.
 pub(super) fn can_share_memory() -> io::Result<()> {
+    // What the queues of a large host take.
+    Mapping::check_file_size(1 << 30)?;
     Segment::map(Segment::create_file(1, 1)?, 1, 1).map(drop)
 }
 
@@ -96,7 +99,7 @@ impl Presence {
         } else if neighbours.len() > 1 {
             let file = Segment::create_file(neighbours.len(), ranks.len())?;
             while lifelines.len() < neighbours.len() - 1 {
-                let socket = accept_same_user(&self.listener).await?;
+                let socket = poll_fn(|_| poll_same_user(&self.listener)).await?;
                 let mut member = [0; 4];
                 if socket.read_exact(&mut member).await.is_err() {
                     continue; // only `find_host`, which closes at once

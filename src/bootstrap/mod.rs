@@ -5,8 +5,10 @@
 
 mod assemble;
 mod clocks;
+mod door;
 mod host;
 mod launcher;
+mod line;
 #[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
 mod mpi;
 mod network;
@@ -19,7 +21,7 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use assemble::{Wiring, connect};
 pub(crate) use mpi::before_finalize;
 
-use self::launcher::Placement;
+use self::launcher::{Launcher, Placement};
 use crate::config::{Environment, Settings};
 use crate::error::{Error, Result, error};
 use crate::linux;
@@ -31,6 +33,8 @@ pub(crate) struct Meeting {
     pub rank: Rank,
     pub size: usize,
     venue: Venue,
+    /// What tells this run from others at the same venue, and is the same on all its hosts.
+    run: Option<String>,
     /// What can carry data through MPI, or why nothing can.
     mpi: Result<MpiWorld, String>,
     /// Whether the launcher is one that pins its processes to cores.
@@ -64,6 +68,7 @@ impl Meeting {
                 rank,
                 size,
                 venue,
+                run: None,
                 mpi,
                 may_be_pinned: false,
                 called_off: Some(called_off.clone()),
@@ -102,6 +107,8 @@ impl Meeting {
             ));
         };
         check_rank(rank, size)?;
+        let is_global = matches!(launcher, Launcher::OpenMpi | Launcher::Slurm { .. });
+        let run = settings.job.clone().or(job.clone().filter(|_| is_global));
         let venue = match (&settings.coordinator, &settings.secret, settings.job.clone().or(job)) {
             _ if size == 1 => Venue::Host { job: String::new() },
             (Some(address), Some(secret), _) => {
@@ -140,11 +147,43 @@ impl Meeting {
             rank,
             size,
             venue,
+            run,
             mpi: Err(why_no_mpi),
             may_be_pinned: launcher.may_pin(),
             called_off: None,
         }))
     }
+}
+
+/// What start-up would find here, for people.
+pub(crate) fn survey(
+    settings: &Settings,
+    environment: &Environment,
+) -> Vec<(&'static str, String)> {
+    let launcher = match launcher::detect(settings, environment) {
+        Ok(Some(Placement { launcher, rank, .. })) => format!("{launcher}; this is rank {rank}"),
+        Ok(None) => "none".to_owned(),
+        Err(why) => why.to_string(),
+    };
+    let shared_memory =
+        host::can_share_memory().map_or_else(|why| format!("no: {why}"), |()| "yes".into());
+    vec![
+        (
+            "host",
+            format!(
+                "{}, with {} processors for this process",
+                linux::hostname(),
+                linux::cpus::allowed().len()
+            ),
+        ),
+        ("launcher", launcher),
+        ("shared memory", shared_memory),
+        (
+            "interfaces",
+            network::interfaces().map_or_else(|why| why.to_string(), |all| network::list(&all)),
+        ),
+        ("MPI", mpi::library()),
+    ]
 }
 
 fn check_rank(rank: Rank, size: usize) -> Result<()> {

@@ -43,6 +43,13 @@ pub(crate) fn before_finalize(hook: impl FnOnce() -> bool + Send + 'static) {
     }
 }
 
+/// The MPI that this was built for.
+pub(super) fn library() -> String {
+    let version = environment::library_version().unwrap_or_default();
+    let name = version.lines().next().unwrap_or_default().split(',').next().unwrap_or_default();
+    name.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
 /// The inner error says why MPI is of no use to this process.
 pub(super) fn meet(
     placement: Option<&Placement>,
@@ -60,9 +67,7 @@ pub(super) fn meet(
         return Ok(Err("RINGFUSE_COORDINATOR is set".to_owned()));
     }
     // Under the launcher of another MPI, every process would quietly be rank 0 of 1.
-    let version = environment::library_version().unwrap_or_default();
-    let library = version.lines().next().unwrap_or_default().split(',').next().unwrap_or_default();
-    let library = library.split_whitespace().collect::<Vec<_>>().join(" ");
+    let library = library();
     let wrong_launcher =
         if library.contains("Open MPI") { Launcher::Hydra } else { Launcher::OpenMpi };
     if placement.launcher == wrong_launcher {
@@ -193,6 +198,7 @@ fn arrange(
         rank,
         size,
         venue,
+        run: None,
         mpi: MpiWorld::new(world),
         may_be_pinned: true,
         called_off: None,

@@ -102,10 +102,19 @@ pub(super) fn check_coordinator(address: &str) -> Result<u16> {
     })
 }
 
+pub(super) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
+    if_addrs::get_if_addrs()
+        .map_err(|why| error!(System, "cannot list the network interfaces: {why}"))
+}
+
+pub(super) fn list(interfaces: &[if_addrs::Interface]) -> String {
+    let each = interfaces.iter().map(|found| format!("{} ({})", found.name, found.ip()));
+    each.collect::<Vec<_>>().join(", ")
+}
+
 /// The addresses of the named interface, or of all that may lead to other hosts. Never empty.
 pub(super) fn addresses(interface: Option<&str>) -> Result<Vec<IpAddr>> {
-    let all = if_addrs::get_if_addrs()
-        .map_err(|why| error!(System, "cannot list the network interfaces: {why}"))?;
+    let all = interfaces()?;
     let chosen = all.iter().filter(|found| {
         !found.is_link_local() && interface.map_or(!found.is_loopback(), |name| found.name == name)
     });
@@ -113,9 +122,7 @@ pub(super) fn addresses(interface: Option<&str>) -> Result<Vec<IpAddr>> {
     if !addresses.is_empty() {
         return Ok(addresses);
     }
-    let known: Vec<String> =
-        all.iter().map(|found| format!("{} ({})", found.name, found.ip())).collect();
-    let known = known.join(", ");
+    let known = list(&all);
     Err(match interface {
         Some(name) => error!(
             Config,

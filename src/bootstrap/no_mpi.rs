@@ -11,3 +11,7 @@ pub(crate) fn before_finalize(_: impl FnOnce() -> bool + Send + 'static) {}
 pub(super) fn meet(_: Option<&Placement>, _: &Settings) -> Result<Result<Meeting, String>> {
     Ok(Err("this build of ringfuse lacks the `mpi` feature".to_owned()))
 }
+
+pub(super) fn library() -> String {
+    "none: this build lacks the `mpi` feature".to_owned()
+}

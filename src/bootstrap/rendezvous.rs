@@ -1,368 +1,286 @@
 //! The star of connections through which ranks exchange their details before the job exists.
 
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::io;
-use std::net::ToSocketAddrs;
-use std::os::unix::net::UnixListener;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::network::{Route, check_coordinator};
-use super::wait::{Deadline, sleep, unless};
+use super::door::{Door, reach};
+use super::line::{Frame, Line};
+use super::network::Route;
+use super::wait::{Deadline, sleep};
 use super::{Meeting, Venue};
-use crate::error::{Error, ErrorKind, Result, error};
-use crate::linux::{Poller, unix};
-use crate::protocol::{Rank, RankSet, limits};
-use crate::transport::{Acceptor, Credential, Identity, Listener, Purpose, Socket, dial};
+use crate::config::Settings;
+use crate::error::{Error, Result, error};
+use crate::linux::{self, Poller};
+use crate::protocol::{Rank, RankSet};
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const HEARTBEAT: Duration = Duration::from_millis(250);
+/// How long rank 0 stays after a failure, for ranks that would otherwise look for it in vain.
+const LATECOMERS: Duration = Duration::from_millis(600);
 /// How much longer than the start timeout a rank waits for rank 0 to say who is missing.
 const GRACE: Duration = Duration::from_secs(5);
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// A rank's first message. Its format must never change, so that any two versions can tell that
+/// Each end's first message. Its format must never change, so that any two versions can tell that
 /// they differ.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Ticket {
     version: String,
+    /// What tells this run from an earlier one at the same address, if anything does.
+    run: Option<String>,
     rank: Rank,
     size: usize,
+    /// The rank with its host and pid.
+    who: String,
     /// Rank 0 gives up when the first rank would, so that all learn who is missing.
     patience: Duration,
 }
 
-/// What a rank sends in place of a message when it gives up.
-#[derive(Serialize, Deserialize)]
-struct Failure {
-    is_config: bool,
-    message: String,
-}
-
 pub(super) struct Rendezvous {
-    rank: Rank,
-    size: usize,
-    /// On rank 0, each other rank that has come. On the others, rank 0.
-    links: Vec<(Rank, Socket)>,
-}
-
-enum Door {
-    Host(Listener),
-    Network(Acceptor),
+    ticket: Ticket,
+    peer_timeout: Duration,
+    /// On rank 0, each other rank that has come, in order once all have. On the others, rank 0.
+    lines: RefCell<Vec<(Rank, Line)>>,
+    /// Rank 0 has heard the last of everyone, and they may hang up.
+    is_ending: Cell<bool>,
+    /// Rank 0's, until all have come, with the connections whose tickets have not.
+    lobby: RefCell<Option<(Door, Vec<Line>)>>,
 }
 
 impl Rendezvous {
-    pub fn new(meeting: &Meeting) -> Self {
-        Self { rank: meeting.rank, size: meeting.size, links: Vec::new() }
+    pub fn new(meeting: &Meeting, settings: &Settings) -> Self {
+        let (rank, size, run) = (meeting.rank, meeting.size, meeting.run.clone());
+        let who = format!("rank {rank} ({}, pid {})", linux::hostname(), std::process::id());
+        let ticket = Ticket {
+            version: VERSION.into(),
+            run,
+            rank,
+            size,
+            who,
+            patience: settings.start_timeout,
+        };
+        let (lines, is_ending, lobby) = Default::default();
+        Self { ticket, peer_timeout: settings.peer_timeout, lines, is_ending, lobby }
+    }
+
+    /// Runs `work`, which makes all the other calls. Meanwhile it keeps the lines going, and fails
+    /// if a rank gives up, dies or falls silent.
+    pub async fn supervise<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let interval = HEARTBEAT.min(self.peer_timeout / 8);
+        let (mut work, mut last_beat) = (pin!(work), Instant::now());
+        poll_fn(|context| {
+            // Time for which this process stood still is no one else's silence.
+            let passed = Some(last_beat.elapsed()).filter(|&passed| passed >= interval);
+            for (_, line) in &mut *self.lines.borrow_mut() {
+                if let Some(passed) = passed {
+                    line.silence += passed.min(2 * HEARTBEAT);
+                    line.beat();
+                }
+                line.pump();
+            }
+            last_beat += passed.unwrap_or_default();
+            match work.as_mut().poll(context) {
+                Poll::Pending => {
+                    self.trouble().map_or(Poll::Pending, |cause| Poll::Ready(Err(cause)))
+                }
+                ready => ready,
+            }
+        })
+        .await
+    }
+
+    /// A rank that has gone without a word is more likely the cause than one that has given up.
+    fn trouble(&self) -> Option<Error> {
+        let lines = self.lines.borrow();
+        let mut lines = lines.iter().map(|(_, line)| line);
+        let is_gone =
+            |line: &&Line| line.is_closed && line.failure.is_none() && !self.is_ending.get();
+        if let Some(Line { who, .. }) = lines.clone().find(is_gone) {
+            return Some(error!(Startup, "{who} has crashed or exited while the job was starting"));
+        }
+        let timeout = self.peer_timeout;
+        lines.find_map(|line @ Line { who, .. }| {
+            line.failure.clone().or_else(|| {
+                (!line.is_closed && line.silence > timeout).then(|| error!(
+                    Startup,
+                    "{who} has been unresponsive for {timeout:?} (RINGFUSE_PEER_TIMEOUT) while the job \
+                     was starting: the process is stopped or starved, or the network to it is down"
+                ))
+            })
+        })
     }
 
     /// Waits until all ranks are here.
-    pub async fn open(
-        &mut self,
-        venue: Venue,
-        poller: &Arc<Poller>,
-        timeout: Duration,
-    ) -> Result<Route> {
-        if self.size == 1 {
+    pub async fn open(&self, venue: Venue, poller: &Arc<Poller>) -> Result<Route> {
+        let Ticket { rank, size, patience, .. } = self.ticket;
+        let deadline = Deadline::after(patience);
+        if size == 1 {
             return Ok(Route::LOOPBACK);
-        }
-        let deadline = Deadline::after(timeout);
-        if self.rank == 0 {
-            let (door, route) = self.listen(venue, poller)?;
+        } else if rank == 0 {
+            let (door, route) = Door::open(venue, size, poller)?;
             // The door closes before anyone is answered, so the next job of these processes
             // cannot walk into this one.
-            self.admit(door, deadline).await?;
-            for (rank, link) in &self.links {
-                send(link, &()).await.map_err(|why| lost(*rank, &why))?;
-            }
+            self.lobby.replace(Some((door, Vec::new())));
+            self.admit(deadline).await?;
+            self.announce(&());
             return Ok(route);
         }
-        let (link, route) = self.reach(&venue, poller, deadline).await?;
-        let ticket = Ticket {
-            version: VERSION.to_owned(),
-            rank: self.rank,
-            size: self.size,
-            patience: deadline.remaining(),
+        let (socket, route) = reach(rank, &venue, poller, deadline).await?;
+        let mut line = Line::new(socket, "rank 0".to_owned());
+        line.send(Frame::of(&Ticket { patience: deadline.remaining(), ..self.ticket.clone() }));
+        self.lines.borrow_mut().push((0, line));
+        let answer = async {
+            let Ticket { who, .. } = self.receive(0).await?;
+            self.lines.borrow_mut()[0].1.who = who;
+            self.receive(0).await
         };
-        send(&link, &ticket).await.map_err(|why| lost(0, &why))?;
-        let answer = Deadline::after(ticket.patience.saturating_add(GRACE))
-            .bound(receive::<()>(0, &link))
-            .await;
-        answer.unwrap_or_else(|| {
-            Err(error!(Startup, "rank 0 did not answer within RINGFUSE_START_TIMEOUT"))
-        })?;
-        self.links.push((0, link));
-        Ok(route)
+        let late = || Err(error!(Startup, "rank 0 did not answer within RINGFUSE_START_TIMEOUT"));
+        let answer =
+            Deadline::after(deadline.remaining().saturating_add(GRACE)).bound(answer).await;
+        answer.unwrap_or_else(late).map(|()| route)
     }
 
-    /// Every rank's value, in rank order.
-    pub async fn allgather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
-        if let [(0, link)] = &self.links[..] {
-            send(link, &own).await.map_err(|why| lost(0, &why))?;
-            return receive(0, link).await;
+    /// Every rank's value, in rank order. After the one that `is_last`, ranks may hang up.
+    pub async fn allgather<T: Serialize + DeserializeOwned>(
+        &self,
+        own: T,
+        is_last: bool,
+    ) -> Result<Vec<T>> {
+        if self.ticket.rank != 0 {
+            self.announce(&own);
+            return self.receive(0).await;
         }
         let mut all = vec![own];
-        for (rank, link) in &self.links {
-            all.push(receive(*rank, link).await?);
+        for rank in 1..self.ticket.size {
+            all.push(self.receive(rank).await?);
         }
-        let frame = frame(Ok(&all));
-        for (rank, link) in &self.links {
-            link.write_all(&frame).await.map_err(|why| lost(*rank, &why))?;
-        }
+        self.is_ending.set(is_last);
+        self.announce(&all);
+        let is_flushed = || self.lines.borrow().iter().all(|(_, line)| line.is_flushed());
+        poll_fn(|_| if is_flushed() { Poll::Ready(()) } else { Poll::Pending }).await;
         Ok(all)
     }
 
-    /// Sends `value` to `rank` and returns what it has sent. One of the two is rank 0.
-    pub async fn swap<T: Serialize + DeserializeOwned>(
-        &self,
-        rank: Rank,
-        value: impl FnOnce() -> T,
-    ) -> Result<T> {
-        let link = &self.links[rank.saturating_sub(1)].1;
-        // Rank 0 speaks first, and the other makes its value only then.
-        let question = if rank == 0 { Some(receive(rank, link).await?) } else { None };
-        send(link, &value()).await.map_err(|why| lost(rank, &why))?;
-        match question {
-            Some(question) => Ok(question),
-            None => receive(rank, link).await,
-        }
+    /// Sends `value` to `rank`. One of the two is rank 0.
+    pub fn send<T: Serialize>(&self, rank: Rank, value: &T) {
+        self.lines.borrow_mut()[rank.saturating_sub(1)].1.send(Frame::of(value));
     }
 
-    /// Runs `work`, which waits for other ranks, unless one of them gives up first.
-    pub async fn watch<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        match unless(work, || self.links.iter().find(|(_, link)| link.has_hung_up())).await {
-            Ok(result) => result,
-            Err((rank, link)) => {
-                receive::<()>(*rank, link).await?;
-                Err(lost(*rank, &io::ErrorKind::UnexpectedEof.into()))
-            }
+    pub async fn receive<T: DeserializeOwned>(&self, rank: Rank) -> Result<T> {
+        let take = || self.lines.borrow_mut()[rank.saturating_sub(1)].1.take();
+        poll_fn(|_| take().map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// Passes on the result of work with other ranks. An error there is usually the echo of a
+    /// rank's death, so rank 0 first gets a moment to say whose.
+    pub async fn or_first_cause<T>(&self, result: Result<T>) -> Result<T> {
+        if result.is_err() {
+            sleep(2 * HEARTBEAT).await;
         }
+        result
     }
 
     /// Tells the ranks that can still be told why this one gives up.
-    pub fn give_up(&self, cause: &Error) {
-        self.links.iter().for_each(|(_, link)| refuse(link, cause));
+    pub async fn give_up(&self, cause: &Error) {
+        self.lines.borrow_mut().iter_mut().for_each(|(_, line)| line.refuse(cause));
+        let Some((mut door, mut late)) = self.lobby.take() else { return };
+        let (expected, mut told) =
+            ((self.ticket.size - 1).saturating_sub(self.lines.borrow().len()), 0);
+        let tell = poll_fn(|context| {
+            while let Poll::Ready(Ok(socket)) = door.poll_accept(context) {
+                late.push(Line::new(socket, String::new()));
+            }
+            late[told..].iter_mut().for_each(|line| line.refuse(cause));
+            late.iter_mut().for_each(Line::pump);
+            told = late.len();
+            let are_told = told >= expected && late.iter().all(Line::is_flushed);
+            if are_told { Poll::Ready(()) } else { Poll::Pending }
+        });
+        Deadline::after(LATECOMERS).bound(tell).await;
     }
 
-    fn listen(&self, venue: Venue, poller: &Arc<Poller>) -> Result<(Door, Route)> {
-        match venue {
-            Venue::Host { job } => {
-                let listener = UnixListener::bind_addr(&unix::address(&job))
-                    .and_then(|bound| Listener::new(bound.into(), poller));
-                let listener = listener.map_err(|why| match why.kind() {
-                    io::ErrorKind::AddrInUse => {
-                        error!(Startup, "another process is already rank 0 of the job {job:?}")
-                    }
-                    _ => error!(Startup, "rank 0 cannot listen on a local socket: {why}"),
-                })?;
-                Ok((Door::Host(listener), Route::LOOPBACK))
-            }
-            Venue::Network { addresses, listener, secret } => {
-                let route = Route::of_coordinator(&addresses[0]);
-                let listener = match listener {
-                    Some(listener) => Listener::new(listener, poller),
-                    None => route
-                        .listen(check_coordinator(&addresses[0])?, poller)
-                        .map(|(listener, _)| listener),
-                };
-                let listener = listener.map_err(|why| {
-                    error!(Startup, "rank 0 cannot listen for {}: {why}", addresses[0])
-                })?;
-                Ok((
-                    Door::Network(Acceptor::new(listener, Credential::new(&secret), 0, self.size)),
-                    route,
-                ))
-            }
-        }
+    fn announce<T: Serialize>(&self, value: &T) {
+        let frame = Frame::of(value);
+        self.lines.borrow_mut().iter_mut().for_each(|(_, line)| line.send(frame.clone()));
     }
 
-    async fn admit(&mut self, mut door: Door, mut deadline: Deadline) -> Result<()> {
-        let mut arrived = RankSet::single(0);
-        while arrived.len() < self.size {
-            let arrival =
-                self.watch(async { Ok(deadline.bound(door.next_ticket()).await) }).await?;
-            let Some(arrival) = arrival else {
-                let missing = RankSet::range(0..self.size).difference(&arrived);
-                return Err(error!(
+    async fn admit(&self, mut deadline: Deadline) -> Result<()> {
+        let (size, mut arrived) = (self.ticket.size, RankSet::single(0));
+        poll_fn(|context| {
+            let mut lobby = self.lobby.borrow_mut();
+            let (door, lobby) = lobby.as_mut().expect("the door is open");
+            while let Poll::Ready(socket) = door.poll_accept(context) {
+                let socket = socket.map_err(|why| error!(Startup, "rank 0 cannot accept a connection: {why}"))?;
+                lobby.push_mut(Line::new(socket, String::new())).send(Frame::of(&self.ticket));
+            }
+            lobby.iter_mut().for_each(Line::pump);
+            for mut line in lobby.extract_if(.., |line| line.has_message() || line.is_closed) {
+                if let Some(Ok(ticket)) = line.take()
+                    && let Some(patience) = self.check_in(ticket, line, &mut arrived)?
+                {
+                    deadline = Deadline::after(deadline.remaining().min(patience));
+                }
+            }
+            let missing = RankSet::range(0..size).difference(&arrived);
+            match deadline.has_passed() {
+                _ if missing.is_empty() => Poll::Ready(Ok(())),
+                false => Poll::Pending,
+                true => Poll::Ready(Err(error!(
                     Startup,
-                    "{missing} of {} did not start within RINGFUSE_START_TIMEOUT. Look at {} output, and \
-                     check that all ranks have the same coordinator and secret, or the same job name",
-                    self.size,
+                    "{missing} of {size} did not start within RINGFUSE_START_TIMEOUT. Look at {} output, \
+                     and check that all ranks have the same coordinator and secret, or the same job name",
                     missing.verb("its", "their"),
-                ));
-            };
-            let (Ticket { version, rank, size, patience }, link) = arrival
-                .map_err(|why| error!(Startup, "rank 0 cannot accept a connection: {why}"))?;
-            if arrived.contains(rank) {
-                refuse(
-                    &link,
-                    &error!(Startup, "another process is already rank {rank} of this job"),
-                );
-                continue;
+                ))),
             }
-            self.links.push((rank, link));
-            if version != VERSION {
-                return Err(error!(
-                    Config,
-                    "rank 0 runs ringfuse {VERSION} but rank {rank} runs {version}"
-                ));
-            }
-            if size != self.size || rank >= size {
-                return Err(error!(
-                    Config,
-                    "rank 0 is in a job of {} ranks but rank {rank} in one of {size}", self.size
-                ));
-            }
-            arrived.insert(rank);
-            deadline = Deadline::after(deadline.remaining().min(patience));
-        }
-        self.links.sort_by_key(|(rank, _)| *rank);
+        })
+        .await?;
+        let full = error!(Startup, "other processes are already all {size} ranks of this job");
+        self.lobby
+            .take()
+            .into_iter()
+            .flat_map(|(_, lobby)| lobby)
+            .for_each(|mut line| line.refuse(&full));
+        self.lines.borrow_mut().sort_by_key(|(rank, _)| *rank);
         Ok(())
     }
 
-    /// Ranks start in any order, so this tries until the deadline.
-    async fn reach(
+    /// Returns the rank's patience, unless it is turned away and the job goes on without it.
+    fn check_in(
         &self,
-        venue: &Venue,
-        poller: &Arc<Poller>,
-        deadline: Deadline,
-    ) -> Result<(Socket, Route)> {
-        let mut patience = Duration::from_secs(2);
-        loop {
-            let attempt = match venue {
-                Venue::Host { job } => knock(job, poller)
-                    .map_err(|why| format!("no process of this host is rank 0 of {job:?} ({why})")),
-                Venue::Network { addresses, secret, .. } => {
-                    self.call(addresses, secret, poller, patience.min(deadline.remaining())).await?
-                }
-            };
-            match attempt {
-                Ok(connection) => return Ok(connection),
-                Err(why) if deadline.has_passed() => {
-                    return Err(error!(
-                        Startup,
-                        "rank {} did not reach rank 0 within RINGFUSE_START_TIMEOUT: {why}",
-                        self.rank
-                    ));
-                }
-                Err(_) => sleep(Duration::from_millis(1)).await,
-            }
-            patience = (patience * 2).min(Duration::from_secs(20));
+        ticket: Ticket,
+        mut line: Line,
+        arrived: &mut RankSet,
+    ) -> Result<Option<Duration>> {
+        let (Ticket { version, run, rank, size, who, patience }, ours) = (ticket, &self.ticket);
+        if run != ours.run {
+            let [theirs, ours] = [&run, &ours.run].map(|run| run.as_deref().unwrap_or_default());
+            line.refuse(&error!(
+                Startup,
+                "{who} belongs to the job {theirs:?}, but rank 0 to {ours:?}"
+            ));
+            return Ok(None);
+        } else if arrived.contains(rank) {
+            line.refuse(&error!(Startup, "another process is already rank {rank} of this job"));
+            return Ok(None);
+        }
+        line.who = who;
+        self.lines.borrow_mut().push((rank, line));
+        if version != VERSION {
+            Err(error!(Config, "rank 0 runs ringfuse {VERSION} but rank {rank} runs {version}"))
+        } else if size != ours.size || rank >= size {
+            Err(error!(
+                Config,
+                "rank 0 is in a job of {} ranks but rank {rank} in one of {size}", ours.size
+            ))
+        } else {
+            arrived.insert(rank);
+            Ok(Some(patience))
         }
     }
-
-    /// Tries each address once. The inner error is worth another try.
-    async fn call(
-        &self,
-        addresses: &[String],
-        secret: &[u8],
-        poller: &Arc<Poller>,
-        patience: Duration,
-    ) -> Result<Result<(Socket, Route), String>> {
-        let credential = Credential::new(secret);
-        let identity = Identity { from: self.rank, to: 0, purpose: Purpose::Rendezvous };
-        let mut failures = Vec::new();
-        for address in addresses {
-            let targets =
-                address.to_socket_addrs().map_err(|why| failures.push(format!("{address}: {why}")));
-            for target in targets.into_iter().flatten() {
-                let dialled = Deadline::after(patience)
-                    .bound(dial(target, poller, &credential, identity))
-                    .await;
-                let dialled = dialled.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
-                match dialled.and_then(|socket| {
-                    Ok((Route::of_connection(address, target, &socket)?, socket))
-                }) {
-                    Ok((route, socket)) => return Ok(Ok((socket, route))),
-                    Err(why)
-                        if why.kind() == io::ErrorKind::PermissionDenied
-                            && why.raw_os_error().is_none()
-                            && addresses.len() == 1 =>
-                    {
-                        return Err(error!(
-                            Config,
-                            "the coordinator at {address} refused rank {}: {why}. Check RINGFUSE_SECRET",
-                            self.rank
-                        ));
-                    }
-                    Err(why) => failures.push(format!("{target}: {why}")),
-                }
-            }
-        }
-        Ok(Err(failures.join("; ")))
-    }
-}
-
-fn knock(job: &str, poller: &Arc<Poller>) -> io::Result<(Socket, Route)> {
-    let socket = Socket::new(unix::connect(&unix::address(job))?, poller)?;
-    if !unix::peer_is_same_user(&socket) {
-        return Err(io::Error::other("another user has taken the socket's name"));
-    }
-    Ok((socket, Route::LOOPBACK))
-}
-
-impl Door {
-    async fn next_ticket(&mut self) -> io::Result<(Ticket, Socket)> {
-        loop {
-            let link = match self {
-                Self::Host(listener) => accept_same_user(listener).await?,
-                Self::Network(acceptor) => acceptor.accept().await?.1,
-            };
-            if let Ok(ticket) = receive(0, &link).await {
-                return Ok((ticket, link));
-            }
-        }
-    }
-}
-
-pub(super) async fn accept_same_user(listener: &Listener) -> io::Result<Socket> {
-    loop {
-        let socket = poll_fn(|_| {
-            listener.accept().transpose().map_or(std::task::Poll::Pending, std::task::Poll::Ready)
-        })
-        .await?;
-        if unix::peer_is_same_user(&socket) {
-            return Ok(socket);
-        }
-    }
-}
-
-fn frame<T: Serialize>(content: Result<&T, Failure>) -> Vec<u8> {
-    let body = postcard::to_stdvec(&content).expect("a Vec takes any message");
-    [&(body.len() as u32).to_le_bytes(), &body[..]].concat()
-}
-
-async fn send<T: Serialize>(link: &Socket, value: &T) -> io::Result<()> {
-    link.write_all(&frame(Ok(value))).await
-}
-
-/// Does not wait: a rank that cannot take a short message finds the connection closed instead.
-fn refuse(link: &Socket, cause: &Error) {
-    let failure = Failure {
-        is_config: cause.kind() == ErrorKind::Config,
-        message: cause.message().to_owned(),
-    };
-    let _ = link.write(&[io::IoSlice::new(&frame::<()>(Err(failure)))]);
-}
-
-async fn receive<T: DeserializeOwned>(from: Rank, link: &Socket) -> Result<T> {
-    let read = async {
-        let mut header = [0; 4];
-        link.read_exact(&mut header).await?;
-        let length = u32::from_le_bytes(header) as usize;
-        if length > limits::FRAME_BYTES {
-            return Err(io::Error::other("its message is too long"));
-        }
-        let mut body = vec![0; length];
-        link.read_exact(&mut body).await?;
-        postcard::from_bytes::<Result<T, Failure>>(&body).map_err(io::Error::other)
-    };
-    read.await.map_err(|why| lost(from, &why))?.map_err(|Failure { is_config, message }| {
-        Error::new(if is_config { ErrorKind::Config } else { ErrorKind::Startup }, message)
-    })
-}
-
-fn lost(rank: Rank, why: &io::Error) -> Error {
-    error!(Startup, "rank {rank} went away while the job was starting: {why}")
 }

@@ -115,6 +115,8 @@ impl Communicator {
         loan: Loan<'_>,
         completion: Arc<Completion>,
     ) -> Result<Submitted> {
+        // First, since a fork may have left any lock taken.
+        self.engine().driver.check_process()?;
         let Call { name, kind, .. } = call;
         if name.len() > limits::NAME_BYTES {
             // No rank can submit this name, so there is no turn to take.

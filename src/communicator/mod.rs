@@ -161,6 +161,7 @@ impl Communicator {
     /// # Ok::<_, ringfuse::Error>(())
     /// ```
     pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<Shared<T>> {
+        self.engine().driver.check_process()?;
         match Block::new(self.engine().heap.as_ref(), len.saturating_mul(size_of::<T>())) {
             Ok(block) => Ok(Shared::new(block, len)),
             Err(why) => Err(error!(

@@ -27,7 +27,8 @@ pub(crate) struct Settings {
     pub size: Option<usize>,
     pub job: Option<String>,
     pub timeline: Option<PathBuf>,
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    /// The socket on which `ringfuse run` hears who failed whom.
+    pub launcher: Option<String>,
     pub gpu: GpuSettings,
 }
 
@@ -64,6 +65,7 @@ impl Settings {
             size: table.get("SIZE", config.size, count)?,
             job: table.get("JOB", config.job, text)?,
             timeline: table.get("TIMELINE", config.timeline, str::parse)?,
+            launcher: table.get("LAUNCHER", None, text)?,
             gpu: GpuSettings {
                 nccl_library: table.get("NCCL_LIBRARY", config.nccl_library, str::parse)?,
                 is_launch_blocking: is_on("CUDA_LAUNCH_BLOCKING"),
@@ -74,15 +76,35 @@ impl Settings {
         Ok((settings, table.unknown()))
     }
 
-    /// The settings on which all ranks must agree, each as its variable and its value.
-    pub fn shared(&self) -> Vec<(String, String)> {
+    /// Each setting as its variable and its value. The secret is not shown.
+    pub fn list(&self) -> Vec<(String, String)> {
+        let or_unset = |value: Option<String>| value.unwrap_or_else(|| "unset".to_owned());
+        let path =
+            |path: &Option<PathBuf>| or_unset(path.as_ref().map(|path| path.display().to_string()));
         [
             ("TRANSPORT", self.transport.to_string()),
             ("FUSION_THRESHOLD", self.fusion_threshold.to_string()),
             ("PEER_TIMEOUT", show_time(self.peer_timeout)),
+            ("START_TIMEOUT", show_time(self.start_timeout)),
+            ("STALL_WARNING", show_time(self.stall_warning)),
+            ("STALL_TIMEOUT", show_time(self.stall_timeout)),
+            ("COORDINATOR", or_unset(self.coordinator.clone())),
+            ("SECRET", or_unset(self.secret.as_ref().map(|_| "set".to_owned()))),
+            ("INTERFACE", or_unset(self.interface.clone())),
+            ("JOB", or_unset(self.job.clone())),
+            ("TIMELINE", path(&self.timeline)),
+            ("NCCL_LIBRARY", path(&self.gpu.nccl_library)),
         ]
         .map(|(name, value)| (format!("{PREFIX}{name}"), value))
         .into()
+    }
+
+    /// Those on which all ranks must agree.
+    pub fn shared(&self) -> Vec<(String, String)> {
+        let is_shared = |(variable, _): &(String, String)| {
+            ["TRANSPORT", "FUSION_THRESHOLD", "PEER_TIMEOUT"].contains(&&variable[PREFIX.len()..])
+        };
+        self.list().into_iter().filter(is_shared).collect()
     }
 }
 

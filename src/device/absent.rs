@@ -10,3 +10,7 @@ impl Span {
 
 #[derive(Debug)]
 pub enum Allocation {}
+
+pub(crate) fn survey(_: Option<&std::path::Path>) -> [(&'static str, String); 1] {
+    [("CUDA and NCCL", "none: this build lacks the `cuda` feature".to_owned())]
+}

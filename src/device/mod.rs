@@ -62,3 +62,15 @@ pub(crate) fn load(nccl_library: Option<&Path>) -> Result<Nccl, String> {
         )
     })
 }
+
+/// What a job would find, for people.
+pub(crate) fn survey(nccl_library: Option<&Path>) -> [(&'static str, String); 2] {
+    let nccl = Nccl::open(nccl_library.unwrap_or(Path::new("libnccl.so.2")));
+    [
+        (
+            "CUDA",
+            count().map_or_else(|why| format!("none: {why}"), |count| format!("{count} GPUs")),
+        ),
+        ("NCCL", nccl.map_or_else(|why| format!("none: {why}"), |nccl| nccl.version().to_string())),
+    ]
+}

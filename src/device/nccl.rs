@@ -79,6 +79,10 @@ impl Nccl {
         unsafe { Library::open(path) }.map(Self)
     }
 
+    pub fn version(&self) -> Version {
+        self.0.version()
+    }
+
     /// Whether kernels use the unregistered buffers of other ranks of their process directly.
     pub fn reaches_into_peers(&self) -> bool {
         self.0.version() < Version(2_23_00)

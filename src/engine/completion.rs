@@ -1,8 +1,8 @@
 //! An operation on its way through the engine, and the place where its result is left.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -27,6 +27,8 @@ pub(crate) enum Reply {
 /// whatever becomes of its handle: the buffers of an asynchronous call.
 pub(crate) struct Completion<P: ?Sized = dyn Send + Sync> {
     done: AtomicBool,
+    /// How many callers are blocked on it.
+    pub(super) waiters: AtomicU32,
     state: Mutex<State>,
     changed: Condvar,
     pub payload: P,
@@ -42,6 +44,7 @@ impl<P> Completion<P> {
     pub fn new(payload: P) -> Arc<Self> {
         Arc::new(Self {
             done: AtomicBool::new(false),
+            waiters: AtomicU32::new(0),
             state: Mutex::default(),
             changed: Condvar::new(),
             payload,
@@ -134,6 +137,13 @@ impl Operation {
     pub(super) unsafe fn withdraw(&self) {
         // SAFETY: the buffers are still lent, so only a batch could be using them.
         self.exposed.iter().for_each(|block| unsafe { block.set_aside() });
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        let is_launch_awaited =
+            self.launch.as_ref().is_some_and(|launch| launch.waiters.load(Relaxed) > 0);
+        is_launch_awaited
+            || self.completion.as_ref().is_some_and(|done| done.waiters.load(Relaxed) > 0)
     }
 
     pub(super) fn announce_launch(&self) {

@@ -42,9 +42,8 @@ impl ControlLink {
         }
     }
 
-    /// Hands over everything that has come. Returns whether anything had.
-    pub fn receive(&mut self, mut handle: impl FnMut(Incoming)) -> bool {
-        let mut moved = false;
+    /// Hands over everything that has come.
+    pub fn receive(&mut self, mut handle: impl FnMut(Incoming)) {
         while let Some(link) = &mut self.link {
             if self.filled == self.input.len() {
                 self.input.resize((2 * self.filled).max(READ_BYTES), 0);
@@ -61,9 +60,7 @@ impl ControlLink {
                 self.link = None;
                 handle(trouble);
             }
-            moved = true;
         }
-        moved
     }
 
     fn decode(&mut self, handle: &mut impl FnMut(Incoming)) -> Result<(), String> {
@@ -84,23 +81,21 @@ impl ControlLink {
         self.urgent |= urgent;
     }
 
-    /// Writes as much as the link takes. Returns whether it took anything.
-    pub fn flush(&mut self) -> bool {
-        let mut moved = false;
+    /// Writes as much as the link takes.
+    pub fn flush(&mut self) {
         while !self.is_flushed() {
             let unwritten = [IoSlice::new(&self.output[self.written..])];
             match self.link.as_mut().map(|link| link.write(&unwritten, self.urgent)) {
                 // Whatever is left must make an idle peer read, or the queue would stay full.
                 Some(Ok(0)) if !self.urgent => self.urgent = true,
-                Some(Ok(0)) => return moved,
-                Some(Ok(count)) => (self.written, moved) = (self.written + count, true),
+                Some(Ok(0)) => return,
+                Some(Ok(count)) => self.written += count,
                 // Reading reports the broken link, after whatever the peer said before it went.
                 Some(Err(_)) | None => break,
             }
         }
         self.output.clear();
         (self.written, self.urgent) = (0, false);
-        moved
     }
 
     pub fn is_flushed(&self) -> bool {

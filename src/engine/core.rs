@@ -17,15 +17,19 @@ use crate::backend::gpu::Gpus;
 use crate::bootstrap::Wiring;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::linux::Poller;
-use crate::protocol::{Decision, Event, Node, Policy, Rank, RankSet, SetId};
-use crate::transport::{Chime, Rest};
+use crate::protocol::{Decision, Event, Message, Node, Policy, Rank, RankSet, SetId};
+use crate::transport::{Chime, Listener, Rest};
 use crate::warning::warn;
 
 /// With this many batches in hand, the coordinator lets the next ones fill up.
 const BATCHES_AHEAD: usize = 2;
 /// A data link usually breaks because some rank has failed, perhaps a third one. The control links
-/// get this long to bring that first cause.
-const GRACE: Duration = Duration::from_millis(300);
+/// get this long to bring that first cause: members notice a frozen one up to two ticks apart.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long the cause of a failure may take to get out.
+const LINGER: Duration = Duration::from_millis(300);
+/// A caller that has waited this long for a decision counts as blocked.
+const BLOCKED: Duration = Duration::from_millis(500);
 /// A long run of submissions goes out in parts, so that the coordinator works on the first meanwhile.
 const COMMANDS_PER_TURN: usize = 128;
 
@@ -44,6 +48,8 @@ pub(super) struct Core {
     chime: Arc<Chime>,
     clock: Clock,
     first_rank: Rank,
+    peer_timeout: Duration,
+    _claim: Option<Listener>,
     /// If not, sockets bring only wake-ups and deaths, and a turn need not ask the kernel.
     spans_hosts: bool,
     /// The ranks that have not left the job.
@@ -65,6 +71,7 @@ impl Core {
             spans_hosts,
             origin,
             heap,
+            claim,
             ..
         } = wiring;
         let ranks = layout.members()[me].ranks.clone();
@@ -85,6 +92,8 @@ impl Core {
             chime,
             clock: Clock::new(policy.tick()),
             first_rank: ranks.start,
+            peer_timeout: policy.peer_timeout,
+            _claim: claim,
             spans_hosts,
             staying: RankSet::range(ranks),
             suspicion: None,
@@ -157,7 +166,7 @@ impl Core {
         // In this order: requests that piled up while this member slept came before its own.
         let mut moved = self.receive(now) | self.take_commands(inbox, now);
         if tick {
-            self.node.handle_tick(now);
+            self.tick(now);
         }
         if let Some((cause, _)) = self.suspicion.take_if(|(_, due)| now >= *due) {
             self.node.abort(cause);
@@ -173,7 +182,7 @@ impl Core {
         if self.staying.is_empty() && self.is_idle() && !self.offload.is_needed() {
             self.node.retire();
         }
-        moved |= self.transmit();
+        self.transmit();
         while let Some(event) = self.node.poll_event() {
             moved = true;
             match event {
@@ -194,6 +203,18 @@ impl Core {
             moved |= self.weigh(advanced, now);
         }
         Ok(moved)
+    }
+
+    fn tick(&mut self, now: Duration) {
+        let long_ago =
+            self.clock.moment().checked_sub(BLOCKED).filter(|_| self.offload.backlog() == 0);
+        for executor in &self.executors {
+            if long_ago.is_some_and(|moment| executor.is_blocked_since(moment)) {
+                self.node.blocked(executor.rank, now);
+            }
+        }
+        self.node.handle_tick(now);
+        self.poller.find_cuts(now, self.peer_timeout);
     }
 
     /// Returns whether a backend has moved. Its error becomes the job's, at once or after the grace.
@@ -260,29 +281,36 @@ impl Core {
         moved
     }
 
+    /// Returns whether anything has come that more may follow. A sign of life is no reason to spin.
     fn receive(&mut self, now: Duration) -> bool {
         let mut moved = false;
         for (index, link) in self.control.iter_mut().enumerate() {
-            moved |= link.receive(|incoming| match incoming {
-                Incoming::Message(message) => self.node.handle_message(index, message, now),
-                Incoming::Garbage(why) => self.node.handle_garbage(index, &why),
-                Incoming::Closed => self.node.handle_link_closed(index),
+            link.receive(|incoming| {
+                moved |= !matches!(
+                    incoming,
+                    Incoming::Message(Message::Heartbeat | Message::Blocked(_))
+                );
+                match incoming {
+                    Incoming::Message(message) => self.node.handle_message(index, message, now),
+                    Incoming::Garbage(why) => self.node.handle_garbage(index, &why),
+                    Incoming::Closed => self.node.handle_link_closed(index),
+                }
             });
         }
         moved
     }
 
     /// All that a turn has for one neighbour goes in one write.
-    fn transmit(&mut self) -> bool {
+    fn transmit(&mut self) {
         while let Some(transmit) = self.node.poll_transmit() {
             self.control[transmit.link].enqueue(transmit.message, transmit.urgent);
         }
-        self.control.iter_mut().fold(false, |moved, link| moved | link.flush())
+        self.control.iter_mut().for_each(ControlLink::flush);
     }
 
     /// Gives the cause of a failure a moment to get out from behind earlier messages.
     fn linger(&mut self) {
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + LINGER;
         while !self.control.iter().all(ControlLink::is_flushed) && Instant::now() < deadline {
             self.poll_sockets(Duration::from_millis(1));
             self.transmit();

@@ -10,7 +10,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
@@ -19,17 +19,20 @@ use parking_lot::Mutex;
 use super::core::Ended;
 use super::inbox::Inbox;
 use super::patience::Patience;
+use super::witness::Witness;
 use super::{Accounts, Completion, Core, Operation, Scope};
 use crate::backend::gpu::Gpus;
 use crate::bootstrap::Wiring;
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::linux::Watch;
+use crate::linux::fork::Birthplace;
 use crate::protocol::{Policy, Request};
 use crate::transport::{Bell, Rest};
 
 pub(crate) struct Driver {
     inbox: Inbox,
+    birthplace: Birthplace,
     /// Empty once the core has ended, which closes its links.
     seat: CachePadded<Mutex<Option<Box<Core>>>>,
     /// A caller has the seat or is about to take it, and answers for the doorbell.
@@ -54,7 +57,8 @@ impl Driver {
         let policy = Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout };
         let [caller, background] = Patience::of_caller_and_background(wiring.cores_per_rank);
         Ok(Self {
-            inbox: Inbox::default(),
+            inbox: Inbox::new(Witness::new(settings.launcher.clone().zip(settings.rank))),
+            birthplace: Birthplace::here(),
             claimed: AtomicBool::new(false),
             bell: wiring.bell.clone(),
             watch: Watch::new(wiring.poller.clone())?,
@@ -66,25 +70,43 @@ impl Driver {
         })
     }
 
+    /// A forked child has a copy of the engine but not its thread, and must leave both alone.
+    pub fn check_process(&self) -> Result<()> {
+        if !self.birthplace.is_in_child() {
+            return Ok(());
+        }
+        Err(error!(
+            Closed,
+            "this process is a forked child, such as a data loader, and cannot use its parent's communicator"
+        ))
+    }
+
     /// Hands over an operation, which must be followed by [`nudge`](Self::nudge) or
     /// [`wait`](Self::wait). After an error the engine holds nothing of it.
     pub fn submit(&self, scope: &Scope, request: Request, operation: Operation) -> Result<()> {
+        self.check_process()?;
         self.inbox.submit(scope, request, operation)
     }
 
     /// Makes sure that someone looks at the inbox.
     pub fn nudge(&self) {
-        self.bell.ring(true);
+        if !self.birthplace.is_in_child() {
+            self.bell.ring(true);
+        }
     }
 
     pub fn leave(&self, scope: &Scope) {
-        self.inbox.leave(scope);
-        self.nudge();
+        if !self.birthplace.is_in_child() {
+            self.inbox.leave(scope);
+            self.nudge();
+        }
     }
 
     pub(super) fn abort(&self, cause: Error) {
-        self.inbox.abort(cause);
-        self.nudge();
+        if !self.birthplace.is_in_child() {
+            self.inbox.abort(cause);
+            self.nudge();
+        }
     }
 
     pub(super) fn start_recording(&self) {
@@ -104,19 +126,27 @@ impl Driver {
     }
 
     pub fn failure(&self) -> Option<Error> {
-        self.inbox.failure()
+        self.check_process().err().or_else(|| self.inbox.failure())
     }
 
-    /// Whether an operation of this rank has failed because another rank had gone.
+    /// Whether another rank has failed this one, or one of its operations.
     pub fn has_blamed_peer(&self) -> bool {
-        self.inbox.has_blamed_peer()
+        self.inbox.witness.is_victim()
     }
 
     /// Returns when the operation is done or the deadline has passed. It never unwinds.
     pub fn wait<P: ?Sized>(&self, completion: &Completion<P>, deadline: Option<Instant>) {
         if completion.is_done() {
             return;
+        } else if let Err(why) = self.check_process() {
+            return completion.complete(Err(why));
         }
+        completion.waiters.fetch_add(1, Relaxed);
+        self.drive_or_park(completion, deadline);
+        completion.waiters.fetch_sub(1, Relaxed);
+    }
+
+    fn drive_or_park<P: ?Sized>(&self, completion: &Completion<P>, deadline: Option<Instant>) {
         if self.claimed.swap(true, AcqRel) {
             self.nudge();
             return completion.park(deadline);

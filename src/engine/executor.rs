@@ -43,6 +43,8 @@ pub(super) struct Executor {
     /// It holds buffers of `decided`, so it must be dropped before those are finished.
     batch: Option<Pin<Box<dyn Future<Output = Finished> + Send>>>,
     entry: Option<Entry>,
+    /// The host of a failed batch. Closing its links now would give the peers a second cause.
+    wreck: Option<Box<Host>>,
     progress: Progress,
 }
 
@@ -50,7 +52,18 @@ impl Executor {
     pub fn new(rank: Rank, host: Host, ledger: Ledger) -> Self {
         let (open, steps, decided) = Default::default();
         let (host, progress) = (Some(Box::new(host)), Progress::new());
-        Self { rank, ledger, open, steps, decided, host, batch: None, entry: None, progress }
+        Self {
+            rank,
+            ledger,
+            open,
+            steps,
+            decided,
+            host,
+            batch: None,
+            entry: None,
+            wreck: None,
+            progress,
+        }
     }
 
     pub fn open(&mut self, key: Key, operation: Open) {
@@ -116,6 +129,15 @@ impl Executor {
         self.steps.len() + usize::from(self.host.is_none())
     }
 
+    /// Whether a caller waits for an operation that was submitted before `moment` and has had no
+    /// decision, while nothing moves.
+    pub fn is_blocked_since(&self, moment: Instant) -> bool {
+        let mut open =
+            self.open.values().flat_map(|(first, later)| std::iter::once(first).chain(later));
+        self.decided.is_empty()
+            && open.any(|(operation, at)| *at <= moment && operation.is_awaited())
+    }
+
     pub fn is_idle(&self) -> bool {
         self.open.is_empty() && self.decided.is_empty()
     }
@@ -130,7 +152,10 @@ impl Executor {
             Err(moved) => return Ok(started || moved),
         };
         self.batch = None;
-        result?;
+        if let Err(cause) = result {
+            self.wreck = Some(host);
+            return Err(cause);
+        }
         self.host = Some(host);
         self.ledger.close(self.entry.take().expect("a batch has an entry"));
         for Operands { buffers, outputs } in operands {

@@ -3,14 +3,15 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
+use super::witness::Witness;
 use super::{Completion, Operation, Reply, Scope};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::protocol::{Name, Rank, Request, SetId};
 
 thread_local! {
@@ -30,21 +31,23 @@ pub(super) enum Command {
     Record(Option<Arc<Completion>>),
 }
 
-#[derive(Default)]
 pub(super) struct Inbox {
     commands: SegQueue<Command>,
     /// Why the job failed, if it has. Held while a command is checked and pushed, so that none
     /// slips in behind a join, a leave or the failure.
     failure: Mutex<Option<Error>>,
-    blamed_peer: AtomicBool,
+    pub witness: Witness,
 }
 
 impl Inbox {
+    pub fn new(witness: Witness) -> Self {
+        Self { commands: SegQueue::new(), failure: Mutex::new(None), witness }
+    }
+
     /// On an error the operation is dropped without having been seen by the engine.
     pub fn submit(&self, scope: &Scope, request: Request, operation: Operation) -> Result<()> {
         let failure = self.failure.lock();
         if let Some(cause) = &*failure {
-            self.blamed_peer.store(true, Relaxed);
             return Err(cause.clone());
         }
         scope.admit(&request.descriptor)?;
@@ -63,6 +66,7 @@ impl Inbox {
     }
 
     pub fn abort(&self, cause: Error) {
+        self.witness.confess();
         self.commands.push(Command::Abort(cause));
     }
 
@@ -77,6 +81,7 @@ impl Inbox {
 
     /// Fails what is in the inbox and all that would have come.
     pub fn fail(&self, cause: &Error) {
+        self.witness.observe(cause);
         self.failure.lock().get_or_insert_with(|| cause.clone());
         while let Some(command) = self.commands.pop() {
             if let Command::Submit(_, operation) = command {
@@ -90,21 +95,13 @@ impl Inbox {
     }
 
     pub fn finish(&self, operation: Operation, result: Result<Reply>) {
-        if result
-            .as_ref()
-            .is_err_and(|error| matches!(error.kind(), ErrorKind::PeerExited | ErrorKind::PeerLost))
-        {
-            self.blamed_peer.store(true, Relaxed);
+        if let Err(error) = &result {
+            self.witness.observe(error);
         }
         // This runs a waker or a destructor of the program's. If that panics, the result has been
         // stored all the same, and other callers must not be left waiting.
         let outer = IN_CALLBACK.replace(true);
         let _ = catch_unwind(AssertUnwindSafe(|| operation.finish(result)));
         IN_CALLBACK.set(outer);
-    }
-
-    /// Whether an operation of this rank has failed because another rank had gone.
-    pub fn has_blamed_peer(&self) -> bool {
-        self.blamed_peer.load(Relaxed)
     }
 }

@@ -17,6 +17,7 @@ mod offload;
 mod patience;
 mod recorder;
 mod scope;
+mod witness;
 
 use std::ops::Range;
 use std::path::Path;
@@ -140,6 +141,7 @@ impl Engine {
 
     /// Ends the timeline, if there is one, and starts another at `path`. Only for member 0.
     pub fn set_timeline(&self, path: Option<&Path>) -> Result<()> {
+        self.driver.check_process()?;
         let _switching = self.timeline_switch.lock();
         // Before the old one ends, so that a bad path loses nothing.
         let file = path.map(Timeline::open).transpose()?;
@@ -175,6 +177,7 @@ impl Engine {
     /// Leaves the job, and returns once this member's operations have ended and no other one needs
     /// it. Fails if the job has.
     pub fn close(&self) -> Result<()> {
+        self.driver.check_process()?;
         self.worlds.iter().for_each(|world| self.driver.leave(world));
         if inbox::is_in_callback() {
             // A waker has dropped the task that owned the communicator. The engine ends by itself.
@@ -201,6 +204,10 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        if self.driver.check_process().is_err() {
+            // The thread does not exist here, and its handle may since have come to mean another.
+            std::mem::forget(self.thread.get_mut().take());
+        }
         // A failure has been reported to every operation that it affected.
         let _ = self.close();
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,6 +22,8 @@ pub(crate) struct Readiness {
     pub writable: AtomicBool,
     /// Never cleared: the other end has closed, or the connection has failed.
     pub hung_up: AtomicBool,
+    /// Never cleared: [`Poller::find_cuts`] has given up on the connection.
+    pub is_cut: AtomicBool,
 }
 
 /// All sockets of one member, edge-triggered.
@@ -29,11 +31,17 @@ pub(crate) struct Poller {
     epoll: OwnedFd,
     /// By descriptor number, so that a closed socket's entry is reused with its number.
     sockets: Mutex<HashMap<u64, Arc<Readiness>>>,
+    /// The TCP connections, each with the time since which the other host has not answered.
+    connections: Mutex<HashMap<RawFd, Option<Duration>>>,
 }
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, sockets: Mutex::default() })
+        Ok(Self {
+            epoll: epoll::create(CreateFlags::CLOEXEC)?,
+            sockets: Mutex::default(),
+            connections: Mutex::default(),
+        })
     }
 
     /// Watches `socket` until it is closed.
@@ -49,8 +57,27 @@ impl Poller {
 
     /// Stops watching `socket`. Closing it is not enough while a forked child holds a copy.
     pub fn deregister(&self, socket: impl AsFd) {
+        self.connections.lock().remove(&socket.as_fd().as_raw_fd());
         self.sockets.lock().remove(&(socket.as_fd().as_raw_fd() as u64));
         let _ = epoll::delete(&self.epoll, socket);
+    }
+
+    /// Includes a registered TCP socket in [`find_cuts`](Self::find_cuts).
+    pub fn watch_for_cut(&self, socket: impl AsFd) {
+        self.connections.lock().insert(socket.as_fd().as_raw_fd(), None);
+    }
+
+    /// Marks the connections on which the other host's kernel has not answered for `timeout`. A
+    /// peer that merely does not read still answers, which `TCP_USER_TIMEOUT` would not respect.
+    pub fn find_cuts(&self, now: Duration, timeout: Duration) {
+        for (&socket, since) in &mut *self.connections.lock() {
+            *since = is_unanswered(socket).then(|| since.unwrap_or(now));
+            if since.is_some_and(|since| now - since > timeout)
+                && let Some(readiness) = self.sockets.lock().get(&(socket as u64))
+            {
+                readiness.is_cut.store(true, Relaxed);
+            }
+        }
     }
 
     /// Waits at most `timeout` for any socket, and updates their flags. Returns whether any changed.
@@ -66,6 +93,25 @@ impl Poller {
         }
         Ok(!events.is_empty())
     }
+}
+
+/// Whether the kernel is repeating a segment or a probe.
+#[allow(unsafe_code)]
+fn is_unanswered(socket: RawFd) -> bool {
+    // The first bytes of `tcp_info`: state, congestion state, retransmissions and probes.
+    let mut info = [0_u8; 4];
+    let mut len = info.len() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes to `info`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            info.as_mut_ptr().cast(),
+            &mut len,
+        )
+    };
+    status == 0 && (info[2] > 0 || info[3] > 0)
 }
 
 /// Lets the background thread sleep until a [`Poller`] has news, without taking the news from it.

@@ -13,9 +13,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
-use rustix::process::{Resource, getrlimit};
 
 use super::Mapping;
+use super::fork::Birthplace;
 
 pub(crate) const ARENA_BYTES: usize = 1 << 40;
 
@@ -23,24 +23,21 @@ pub(crate) struct Heap {
     file: OwnedFd,
     /// The length of the free range at each address. No two touch.
     free: Mutex<BTreeMap<usize, usize>>,
-    pid: u32,
+    birthplace: Birthplace,
 }
 
 impl Heap {
     /// For the host's `member`-th member.
     pub fn new(file: OwnedFd, member: usize) -> Self {
         let free = Mutex::new([((member + 1) * ARENA_BYTES, ARENA_BYTES)].into());
-        Self { file, free, pid: std::process::id() }
+        Self { file, free, birthplace: Birthplace::here() }
     }
 
     fn reserve(&self, len: usize) -> io::Result<usize> {
         let mut free = self.free.lock();
         let fit = free.iter().find(|(_, room)| **room >= len);
         let (&address, &room) = fit.ok_or_else(|| io::Error::other("a process may have 1 TiB"))?;
-        // The kernel would answer with a signal.
-        if getrlimit(Resource::Fsize).current.is_some_and(|most| most < (address + len) as u64) {
-            return Err(io::Error::other("they need `ulimit -f unlimited`"));
-        }
+        Mapping::check_file_size(address + len)?;
         free.remove(&address);
         if room > len {
             free.insert(address + len, room - len);
@@ -52,7 +49,7 @@ impl Heap {
     fn release(&self, mut address: usize, mut len: usize) {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // A forked child has a copy of its parent's buffers, which are still in use there.
-        if self.pid != std::process::id()
+        if self.birthplace.is_in_child()
             || fallocate(&self.file, punch, address as u64, len as u64).is_err()
         {
             return;

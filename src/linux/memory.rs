@@ -8,6 +8,8 @@ use std::ptr::{NonNull, null_mut};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
+use rustix::process::{Resource, getrlimit};
+
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Page-aligned memory that starts out as zeros. Pages cost nothing until they are touched.
@@ -25,10 +27,19 @@ impl Mapping {
     /// A file to pass to [`shared`](Self::shared). It can only grow, since a process that shrank
     /// it would crash the others with SIGBUS.
     pub fn create_file(len: usize) -> io::Result<OwnedFd> {
+        Self::check_file_size(len)?;
         let file = memfd_create("ringfuse", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, len as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         Ok(file)
+    }
+
+    /// Over the limit, the kernel would answer with a signal.
+    pub fn check_file_size(len: usize) -> io::Result<()> {
+        match getrlimit(Resource::Fsize).current {
+            Some(most) if most < len as u64 => Err(io::Error::other("`ulimit -f` is too low")),
+            _ => Ok(()),
+        }
     }
 
     pub fn shared(file: impl AsFd, len: usize) -> io::Result<Self> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod cpus;
 mod epoll;
+pub(crate) mod fork;
 mod heap;
 mod memory;
 pub(crate) mod unix;
@@ -10,6 +11,10 @@ pub(crate) use epoll::{Poller, Readiness, Watch};
 pub use heap::Block;
 pub(crate) use heap::{Heap, HeapView};
 pub(crate) use memory::Mapping;
+
+pub(crate) fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
 
 /// Bytes from the kernel's random number generator.
 pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {

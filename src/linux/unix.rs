@@ -3,7 +3,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 
@@ -34,6 +34,10 @@ pub(crate) fn connect(address: &SocketAddr) -> io::Result<OwnedFd> {
 /// Abstract names have no permissions, so both ends of a connection check each other.
 pub(crate) fn peer_is_same_user(socket: impl AsFd) -> bool {
     socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+pub(crate) fn peer_pid(socket: impl AsFd) -> Option<u32> {
+    inherited_peer(socket.as_fd().as_raw_fd()).map(|pid| pid as u32)
 }
 
 /// The process that made the other end of the socket which this one inherited as `descriptor`.

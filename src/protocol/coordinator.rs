@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
+
 use super::clique::Cliques;
 use super::fusion::Fusion;
+use super::history::History;
 use super::process_set::{Closed, Join, ProcessSet};
 use super::turn::Turn;
 use super::{
@@ -13,6 +16,10 @@ use super::{
     stall, validate,
 };
 use crate::error::{Error, Result, error};
+
+/// With nothing decided for this long and every rank blocked, the job is taken to be deadlocked. It
+/// is only a warning, because another thread of some rank may yet submit something.
+const DEADLOCK: Duration = Duration::from_millis(750);
 
 pub(super) struct Coordinator {
     layout: Arc<Layout>,
@@ -27,6 +34,10 @@ pub(super) struct Coordinator {
     /// The rank whose news is being handled, and so the one that closes turns.
     last: Rank,
     quiet_until: Duration,
+    history: History,
+    /// When each rank last said that it was blocked. Emptied by progress.
+    blocked: HashMap<Rank, Duration>,
+    is_deadlock_known: bool,
 }
 
 impl Coordinator {
@@ -41,6 +52,9 @@ impl Coordinator {
             progress: Duration::ZERO,
             last: 0,
             quiet_until: Duration::ZERO,
+            history: History::default(),
+            blocked: HashMap::default(),
+            is_deadlock_known: false,
         }
     }
 
@@ -80,9 +94,18 @@ impl Coordinator {
         self.review(id, now);
     }
 
+    pub fn blocked(&mut self, rank: Rank, now: Duration) {
+        self.blocked.insert(rank, now);
+    }
+
     /// Returns a warning about stalled operations when one is due, and fails at the stall timeout.
     pub fn check_stalls(&mut self, now: Duration) -> Result<Option<String>> {
-        let report = |limit| stall::report(&self.sets, &self.layout, now, self.progress, limit);
+        let Some(world) = self.sets.get(&SetId::WORLD) else { return Ok(None) };
+        let staying = world.ranks.difference(&world.left);
+        let report = |limit| {
+            let stalls = stall::report(&self.sets, &self.layout, now, self.progress, limit)?;
+            Some(format!("{stalls}. {}", self.history.describe(&self.sets, &staying)))
+        };
         if let Some(report) = report(self.policy.stall_timeout) {
             return Err(error!(
                 Stalled,
@@ -91,9 +114,19 @@ impl Coordinator {
                  expected, raise RINGFUSE_STALL_TIMEOUT"
             ));
         }
-        let warning =
-            (now >= self.quiet_until).then(|| report(self.policy.stall_warning)).flatten();
+        let is_blocked = |rank| self.blocked.get(&rank).is_some_and(|&said| now - said < DEADLOCK);
+        let is_deadlock = !self.is_deadlock_known
+            && self.policy.stall_warning != Duration::MAX
+            && now - self.progress >= DEADLOCK
+            && staying.iter().all(is_blocked);
+        let warning = if is_deadlock {
+            report(Duration::ZERO)
+                .map(|report| format!("every rank is waiting for another: {report}"))
+        } else {
+            (now >= self.quiet_until).then(|| report(self.policy.stall_warning)).flatten()
+        };
         if warning.is_some() {
+            self.is_deadlock_known |= is_deadlock;
             self.quiet_until = now.saturating_add(self.policy.stall_warning);
         }
         Ok(warning)
@@ -147,9 +180,15 @@ impl Coordinator {
 
     fn end_join(&mut self, id: SetId, ranks: RankSet, verdict: Verdict, now: Duration) {
         let descriptor = Descriptor::control(id, Name::Join);
+        self.advance(&descriptor, &ranks, now);
         self.decisions.push(Decision::Settle { ranks, descriptor, verdict, last: self.last });
         self.family(id).for_each(|set| set.unjoin(id));
-        self.progress = now;
+    }
+
+    fn advance(&mut self, descriptor: &Arc<Descriptor>, ranks: &RankSet, now: Duration) {
+        self.history.note(descriptor, ranks);
+        self.blocked.clear();
+        (self.progress, self.is_deadlock_known) = (now, false);
     }
 
     fn drain(&mut self, key: &Key, now: Duration) {
@@ -161,7 +200,8 @@ impl Coordinator {
     }
 
     fn decide(&mut self, closed: Closed<Turn>, now: Duration) {
-        self.progress = now;
+        let (Closed::Complete(turn) | Closed::Abandoned(turn, _)) = &closed;
+        self.advance(&turn.descriptor, &turn.arrived, now);
         let (verdict, turn) = match closed {
             Closed::Abandoned(turn, gone) => {
                 (Verdict::Failed(self.abandoned(&turn.descriptor, &gone)), turn)

@@ -22,6 +22,9 @@ pub(crate) enum Message<D = Arc<Descriptor>> {
         rank: Rank,
         set: SetId,
     },
+    /// Travels up, at each tick for which it holds: a caller of this rank has long been waiting for
+    /// a decision.
+    Blocked(Rank),
     /// Travels up.
     Bulletin(Clique, Bulletin),
     /// Travels down.
@@ -201,6 +204,7 @@ impl<D> Message<D> {
             Self::Trace(trace) => Message::Trace(trace.try_map(f)?),
             Self::Record(on) => Message::Record(on),
             Self::Recorded => Message::Recorded,
+            Self::Blocked(rank) => Message::Blocked(rank),
             Self::Decision(Decision::Clique(clique, directive)) => {
                 Message::Decision(Decision::Clique(clique, directive))
             }

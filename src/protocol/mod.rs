@@ -11,6 +11,7 @@ mod codec;
 mod coordinator;
 mod descriptor;
 mod fusion;
+mod history;
 mod layout;
 pub(crate) mod limits;
 mod message;

@@ -152,6 +152,14 @@ impl Node {
         }
     }
 
+    /// Says that a caller of `rank` has long been waiting for a decision. It counts for about a tick.
+    pub fn blocked(&mut self, rank: Rank, now: Duration) {
+        match &mut self.coordinator {
+            Some(coordinator) => coordinator.blocked(rank, now),
+            None => self.send(PARENT, Message::Blocked(rank), true),
+        }
+    }
+
     /// Passes news of a clique towards the coordinator.
     pub fn tell(&mut self, clique: Clique, bulletin: Bulletin) {
         let Some(coordinator) = &mut self.coordinator else {
@@ -227,6 +235,7 @@ impl Node {
             }
             Message::Bulletin(clique, bulletin) if !from_parent => self.tell(clique, bulletin),
             Message::Decision(decision) if from_parent => self.distribute(decision),
+            Message::Blocked(rank) if neighbour.subtree.contains(rank) => self.blocked(rank, now),
             Message::Record(on) if from_parent => self.record(on),
             Message::Trace(trace) if neighbour.subtree.contains(trace.rank) => self.trace(trace),
             Message::Recorded if !from_parent => neighbour.owes_traces = false,

@@ -72,7 +72,11 @@ fn describe(Stall { missing, waiting, waited, operations }: &Stall, layout: &Lay
     )
 }
 
-fn abridge(parts: impl ExactSizeIterator<Item = String>, shown: usize, separator: &str) -> String {
+pub(super) fn abridge(
+    parts: impl ExactSizeIterator<Item = String>,
+    shown: usize,
+    separator: &str,
+) -> String {
     let more = parts
         .len()
         .checked_sub(shown)

@@ -15,6 +15,15 @@ use self::number::{Cast, Stored};
 use crate::element::DType;
 use crate::op::{Compression, ReduceOp, ReduceOptions};
 
+/// What the kernels use on this processor.
+pub(crate) fn instruction_set() -> &'static str {
+    if isa::detect().is_some() {
+        "AVX2 and F16C"
+    } else {
+        "those that every processor of this kind has"
+    }
+}
+
 /// One rank's wire values in a fold.
 pub(crate) enum Operand<'a> {
     Read(&'a [u8]),

@@ -1,13 +1,4 @@
-//! Proof, at the start of each TCP connection, that both ends belong to this job.
-//!
-//! ```text
-//! acceptor -> dialer   magic, nonce
-//! dialer -> acceptor   nonce, identity, MAC("dial", both nonces, identity)
-//! acceptor -> dialer   MAC("accept", both nonces, identity)
-//! ```
-//!
-//! The parts have fixed sizes, and nothing is decoded before its MAC has been checked. What follows
-//! on the connection is neither encrypted nor authenticated again.
+//! The exchange of [proofs](super::proof) at the start of each TCP connection.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -17,72 +8,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use super::proof::{self, Credential, Identity};
 use super::{Listener, Socket};
 use crate::linux::{self, Poller};
 
-const MAGIC: [u8; 8] = *b"ringfuse";
-const NONCE: usize = 16;
-const IDENTITY: usize = 9;
-const MAC: usize = blake3::OUT_LEN;
 /// How many handshakes may be unfinished, beyond one for each member. Then the oldest is dropped.
 const STRANGERS: usize = 64;
-
-/// The key that the members of one generation of one job share.
-#[derive(Clone)]
-pub(crate) struct Credential([u8; blake3::KEY_LEN]);
-
-impl Credential {
-    pub fn new(secret: &[u8]) -> Self {
-        Self(blake3::derive_key("ringfuse connection key 1", secret))
-    }
-
-    /// A key that is good only within `scope`, such as one run of a job.
-    pub fn within(&self, scope: &[u8]) -> Self {
-        Self(*blake3::keyed_hash(&self.0, scope).as_bytes())
-    }
-
-    fn mac(&self, role: &[u8], challenge: &[u8], answer: &[u8]) -> blake3::Hash {
-        blake3::keyed_hash(&self.0, &[role, challenge, answer].concat())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Purpose {
-    Rendezvous,
-    Control,
-    Data,
-}
-
-/// Who dials whom, and what for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Identity {
-    pub from: usize,
-    pub to: usize,
-    pub purpose: Purpose,
-}
-
-impl Identity {
-    fn to_bytes(self) -> Vec<u8> {
-        [
-            &(self.from as u32).to_le_bytes()[..],
-            &(self.to as u32).to_le_bytes(),
-            &[self.purpose as u8],
-        ]
-        .concat()
-    }
-
-    fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let (from, rest) = bytes.split_first_chunk()?;
-        let (to, rest) = rest.split_first_chunk()?;
-        let purpose = *[Purpose::Rendezvous, Purpose::Control, Purpose::Data]
-            .get(usize::from(*rest.first()?))?;
-        Some(Self {
-            from: u32::from_le_bytes(*from) as usize,
-            to: u32::from_le_bytes(*to) as usize,
-            purpose,
-        })
-    }
-}
+/// A flood of strangers may push out a member's handshake too, so it is tried this often.
+const ATTEMPTS: usize = 16;
 
 /// Connects and proves `identity`. Fails with `PermissionDenied` if the other end has another key.
 pub(crate) async fn dial(
@@ -91,45 +24,46 @@ pub(crate) async fn dial(
     credential: &Credential,
     identity: Identity,
 ) -> io::Result<Socket> {
-    let socket = Socket::connect(address, poller)?;
-    let mut challenge = [0; MAGIC.len() + NONCE];
+    let mut attempts = 1..ATTEMPTS;
+    loop {
+        let socket = Socket::connect(address, poller)?;
+        let Err(why) = introduce(&socket, credential, identity).await else { return Ok(socket) };
+        let was_dropped = matches!(
+            why.kind(),
+            io::ErrorKind::UnexpectedEof
+                | io::ErrorKind::ConnectionReset
+                | io::ErrorKind::BrokenPipe
+        );
+        if !was_dropped || attempts.next().is_none() {
+            return Err(why);
+        }
+    }
+}
+
+async fn introduce(socket: &Socket, credential: &Credential, identity: Identity) -> io::Result<()> {
+    let (mut challenge, mut verdict) = ([0; _], [0; _]);
     socket.read_exact(&mut challenge).await?;
-    if !challenge.starts_with(&MAGIC) {
+    let Some(answer) = credential.answer(&challenge, linux::random()?, identity) else {
         return Err(io::Error::new(
             io::ErrorKind::InvalidData,
             "what listens there is not ringfuse",
         ));
+    };
+    socket.write_all(&answer).await?;
+    socket.read_exact(&mut verdict).await?;
+    if !credential.is_accepted(&challenge, &answer, &verdict) {
+        let why = "it has another secret, or belongs to another job";
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
     }
-    let answer = [&linux::random::<NONCE>()?[..], &identity.to_bytes()].concat();
-    socket
-        .write_all(&[&answer[..], credential.mac(b"dial", &challenge, &answer).as_bytes()].concat())
-        .await?;
-    let mut proof = [0; MAC];
-    socket.read_exact(&mut proof).await?;
-    if credential.mac(b"accept", &challenge, &answer) != proof {
-        return Err(io::Error::new(
-            io::ErrorKind::PermissionDenied,
-            "it has another secret, or belongs to another job",
-        ));
-    }
-    Ok(socket)
+    Ok(())
 }
 
 async fn greet(socket: Socket, credential: Credential, me: usize) -> Option<(Identity, Socket)> {
-    let challenge = [&MAGIC[..], &linux::random::<NONCE>().ok()?].concat();
+    let (challenge, mut answer) = (proof::challenge(linux::random().ok()?), [0; _]);
     socket.write_all(&challenge).await.ok()?;
-    let mut reply = [0; NONCE + IDENTITY + MAC];
-    socket.read_exact(&mut reply).await.ok()?;
-    let (answer, mac) = reply.split_at(NONCE + IDENTITY);
-    // Comparing a `Hash` takes constant time.
-    let proven = credential.mac(b"dial", &challenge, answer) == *mac;
-    let identity = proven
-        .then(|| Identity::from_bytes(&answer[NONCE..]))
-        .flatten()
-        .filter(|identity| identity.to == me);
-    // Zeros tell a dialer with the wrong secret why it is dropped, and nothing about ours.
-    let proof = identity.map_or([0; MAC], |_| credential.mac(b"accept", &challenge, answer).into());
-    socket.write_all(&proof).await.ok()?;
+    socket.read_exact(&mut answer).await.ok()?;
+    let (identity, verdict) = credential.judge(&challenge, &answer, me);
+    socket.write_all(&verdict).await.ok()?;
     Some((identity?, socket))
 }
 

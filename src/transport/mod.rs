@@ -6,6 +6,7 @@ mod handshake;
 mod mesh;
 #[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
 mod mpi;
+pub(crate) mod proof;
 mod queue;
 mod segment;
 mod shm;
@@ -19,8 +20,9 @@ use std::sync::atomic;
 pub(crate) use self::mpi::{Courier, MpiWorld};
 pub(crate) use bell::{Bell, Chime};
 pub(crate) use doorbell::Rest;
-pub(crate) use handshake::{Acceptor, Credential, Identity, Purpose, dial};
+pub(crate) use handshake::{Acceptor, dial};
 pub(crate) use mesh::{Carrier, Mesh, TcpPeers};
+pub(crate) use proof::{Credential, Identity, Purpose};
 pub(crate) use segment::Segment;
 pub(crate) use shm::ShmLink;
 pub(crate) use socket::{Listener, Socket};

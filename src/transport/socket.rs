@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +14,7 @@ use rustix::net::{
 };
 
 use super::{Step, drive};
-use crate::linux::{Poller, Readiness};
+use crate::linux::{Poller, Readiness, fork};
 
 /// The most buffers that one vectored call takes (`IOV_MAX`).
 const PARTS: usize = 1024;
@@ -29,21 +29,22 @@ pub(crate) struct Socket {
 impl Socket {
     pub fn new(descriptor: OwnedFd, poller: &Arc<Poller>) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&descriptor, true)?;
-        if matches!(
-            rustix::net::getsockname(&descriptor)?.address_family(),
-            AddressFamily::INET | AddressFamily::INET6
-        ) {
+        let family = rustix::net::getsockname(&descriptor)?.address_family();
+        let is_tcp = matches!(family, AddressFamily::INET | AddressFamily::INET6);
+        if is_tcp {
             sockopt::set_tcp_nodelay(&descriptor, true)?;
-            // Heartbeats watch the control links. These notice a data link that is cut by itself.
+            // Heartbeats watch the control links. Probes show an idle data link that is cut by itself.
             sockopt::set_socket_keepalive(&descriptor, true)?;
-            sockopt::set_tcp_keepidle(&descriptor, Duration::from_secs(30))?;
-            sockopt::set_tcp_keepintvl(&descriptor, Duration::from_secs(10))?;
+            sockopt::set_tcp_keepidle(&descriptor, Duration::from_secs(1))?;
+            sockopt::set_tcp_keepintvl(&descriptor, Duration::from_secs(1))?;
+            sockopt::set_tcp_keepcnt(&descriptor, 127)?;
         }
-        Ok(Self {
-            readiness: poller.register(&descriptor, true)?,
-            descriptor,
-            poller: poller.clone(),
-        })
+        let readiness = poller.register(&descriptor, true)?;
+        if is_tcp && !sockopt::socket_acceptconn(&descriptor)? {
+            poller.watch_for_cut(&descriptor);
+        }
+        fork::close_in_children(descriptor.as_raw_fd(), true);
+        Ok(Self { readiness, descriptor, poller: poller.clone() })
     }
 
     /// Starts to connect. If that fails, so does the first read.
@@ -119,6 +120,10 @@ impl Socket {
         ready: &AtomicBool,
         call: impl FnMut() -> rustix::io::Result<T>,
     ) -> io::Result<Option<T>> {
+        if self.readiness.is_cut.load(Relaxed) {
+            let why = "the network between them has been down for RINGFUSE_PEER_TIMEOUT";
+            return Err(io::Error::new(io::ErrorKind::TimedOut, why));
+        }
         if !ready.load(Relaxed) && !self.has_hung_up() {
             return Ok(None);
         }
@@ -141,6 +146,7 @@ impl AsFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        fork::close_in_children(self.descriptor.as_raw_fd(), false);
         self.poller.deregister(&self.descriptor);
     }
 }

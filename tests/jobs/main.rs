@@ -7,6 +7,7 @@ mod insight;
 mod join;
 #[path = "../model/mod.rs"]
 mod model;
+mod network;
 mod process_sets;
 #[cfg(feature = "cli")]
 mod processes;

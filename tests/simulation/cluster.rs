@@ -43,6 +43,8 @@ pub struct Cluster {
     pub decided: Vec<Vec<Decision>>,
     pub warnings: Vec<String>,
     pub bytes_sent: usize,
+    /// All messages, if they are wanted.
+    pub log: Option<Vec<Message>>,
     pub requests_to_coordinator: usize,
     pub now: Duration,
     pub rng: Rng,
@@ -87,6 +89,7 @@ impl Cluster {
             nodes,
             warnings: Vec::new(),
             bytes_sent: 0,
+            log: None,
             requests_to_coordinator: 0,
             now: Duration::ZERO,
             rng: Rng::with_seed(seed),
@@ -161,6 +164,7 @@ impl Cluster {
                 .wires
                 .get_mut(&(member, node.neighbours().nth(transmit.link).unwrap()))
                 .unwrap();
+            self.log.iter_mut().for_each(|log| log.push(transmit.message.clone()));
             let before = wire.in_flight.len();
             wire.encoder.encode(transmit.message, &mut wire.in_flight);
             self.bytes_sent += wire.in_flight.len() - before;

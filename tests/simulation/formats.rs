@@ -4,9 +4,14 @@ use std::collections::BTreeSet;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::Index;
 
-use super::sum;
-use crate::protocol::{Decoder, Encoder, Message, RankSet, Request};
+use crate::protocol::{self, Decoder, Encoder, RankSet};
+
+use crate::transport::proof;
+
+#[path = "../../fuzz/checks.rs"]
+mod checks;
 
 proptest! {
     #[test]
@@ -27,13 +32,18 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_frame_is_an_error_or_a_message_and_never_a_panic(damage in vec((0..30_usize, any::<u8>()), 0..4)) {
-        let message = Message::Request(Request::new(3, sum("x", 7), [5][..].into(), None));
-        let mut frame = Vec::new();
-        Encoder::new().encode(message.clone(), &mut frame);
-        damage.iter().for_each(|&(at, byte)| frame[at] = byte);
-        let decoded = Decoder::default().decode(&mut &frame[..]);
-        prop_assert!(!damage.is_empty() || decoded == Ok(Some(message)));
+    fn damaged_frames_are_errors_or_messages(seed: u64, damage in vec((any::<Index>(), any::<u8>()), 0..4), piece: u8) {
+        let (mut encoder, mut stream) = (Encoder::new(), vec![piece]);
+        let messages = super::seeded::messages(seed);
+        messages.iter().for_each(|message| encoder.encode(message.clone(), &mut stream));
+        damage.iter().for_each(|(at, byte)| *at.get_mut(&mut stream) = *byte);
+        let decoded = checks::decoder(&stream);
+        prop_assert!(!damage.is_empty() || decoded == messages);
+    }
+
+    #[test]
+    fn a_handshake_with_any_damage_is_refused(bytes in vec(prop_oneof![50 => Just(0), 1 => any::<u8>()], 0..200)) {
+        checks::handshake(&bytes);
     }
 }
 

@@ -119,6 +119,29 @@ fn a_name_that_changes_its_operation_is_right_with_a_table_of_two() {
 }
 
 #[test]
+fn ranks_that_are_all_blocked_are_reported_once_and_at_once_with_where_they_parted() {
+    let mut cluster = Cluster::of(4);
+    for name in ["p", "q", "r", "s"] {
+        (0..4).for_each(|rank| cluster.submit(rank, &sum(name, 1), &[]));
+        cluster.settle();
+    }
+    (0..4).for_each(|rank| cluster.submit(rank, &sum(if rank == 3 { "b" } else { "a" }, 1), &[]));
+    cluster.pass(1);
+    for blocked in [3, 3, 4, 4] {
+        assert_eq!(cluster.warnings.len(), usize::from(cluster.now.as_secs() > 3));
+        cluster.now += std::time::Duration::from_secs(1);
+        (0..blocked).for_each(|rank| cluster.nodes[rank].blocked(rank, cluster.now));
+        cluster.settle();
+        cluster.nodes[0].handle_tick(cluster.now);
+        cluster.settle();
+    }
+    let done = r#"did allreduce "q", allreduce "r", allreduce "s" and then submitted allreduce"#;
+    let [warning] = &cluster.warnings[..] else { panic!("{:?}", cluster.warnings) };
+    assert!(warning.starts_with("every rank is waiting for another: "), "{warning}");
+    assert!(warning.ends_with(&format!(r#"ranks 0-2 {done} "a"; rank 3 {done} "b""#)), "{warning}");
+}
+
+#[test]
 fn a_rank_that_submits_twice_never_stands_in_for_another() {
     let mut cluster = Cluster::of(2);
     (0..2).for_each(|_| cluster.submit(1, &sum("g", 1), &[]));
@@ -137,7 +160,11 @@ fn a_stall_is_a_warning_and_then_an_error_that_names_tensors_and_ranks() {
     cluster.pass(30);
     assert_eq!(
         cluster.warnings,
-        [r#"ranks 0-3 have waited 60.0 s for ranks 4-7 to submit allreduce "x", allreduce "y""#]
+        [concat!(
+            r#"ranks 0-3 have waited 60.0 s for ranks 4-7 to submit allreduce "x", allreduce "y". "#,
+            r#"Most recently, ranks 0-3 did nothing and then submitted allreduce "x", allreduce "y"; "#,
+            "ranks 4-7 did nothing and then submitted nothing"
+        )]
     );
     cluster.pass(1800 - 90);
     assert!(cluster.states.iter().all(|state| *state == State::Running));
@@ -161,9 +188,10 @@ fn waiting_in_join_is_a_stall_only_without_progress() {
     }
     assert!(cluster.warnings.is_empty());
     cluster.pass(60);
-    assert_eq!(
-        cluster.warnings,
-        ["rank 0 has waited 60.0 s for rank 1 (node-0, pid 101) to submit join"]
+    let [warning] = &cluster.warnings[..] else { panic!("{:?}", cluster.warnings) };
+    assert!(
+        warning
+            .starts_with("rank 0 has waited 60.0 s for rank 1 (node-0, pid 101) to submit join.")
     );
 }
 

@@ -7,7 +7,9 @@ use fastrand::Rng;
 
 use super::cluster::{Cluster, POLICY, State};
 use super::tensor;
-use crate::protocol::{Decision, Descriptor, Kind, Name, Policy, Rank, RankSet, SetId, Verdict};
+use crate::protocol::{
+    Decision, Descriptor, Kind, Message, Name, Policy, Rank, RankSet, SetId, Verdict,
+};
 
 /// The only set that a job makes.
 const SUBSET: SetId = SetId(1);
@@ -177,6 +179,14 @@ impl Job {
     }
 }
 
+/// The first messages of a job, of all its links.
+pub fn messages(seed: u64) -> Vec<Message> {
+    let mut job = Job::new(seed);
+    job.cluster.log = Some(Vec::new());
+    job.run(1000);
+    job.cluster.log.unwrap()
+}
+
 #[test]
 fn every_schedule_gives_one_order_and_a_clean_end() {
     for seed in 0..1500 {
@@ -192,32 +202,51 @@ fn every_schedule_gives_one_order_and_a_clean_end() {
     }
 }
 
-#[test]
-fn a_member_that_dies_or_freezes_at_any_moment_is_named_by_all_who_need_it() {
-    let mut failures = 0;
-    for seed in 0..1500 {
-        let mut job = Job::new(seed);
-        let rng = &mut Rng::with_seed(!seed);
-        job.run(rng.usize(..1000));
-        let victim = rng.usize(..job.cluster.nodes.len());
-        if rng.bool() {
-            job.cluster.kill(victim);
-        } else {
-            job.cluster.states[victim] = State::Frozen;
-            job.run(2000);
-            job.cluster.pass(POLICY.peer_timeout.as_secs() + 1);
-        }
-        assert!(job.run(200_000), "seed {seed} hangs");
-        for state in &job.cluster.states {
-            if let State::Ended(Err(cause)) = state {
-                assert!(
-                    cause.message().starts_with(&job.cluster.layout.describe(victim)),
-                    "seed {seed}: {cause}"
-                );
-                failures += 1;
-            }
-        }
-        job.check_decisions(seed);
+/// Returns how many members failed. A member that is cut off is, to the others, one that is frozen.
+fn inject(seed: u64, step: usize, victim: usize, is_killed: bool) -> usize {
+    let mut job = Job::new(seed);
+    job.run(step);
+    let victim = victim % job.cluster.nodes.len();
+    if is_killed {
+        job.cluster.kill(victim);
+    } else {
+        job.cluster.states[victim] = State::Frozen;
+        job.run(2000);
+        job.cluster.pass(POLICY.peer_timeout.as_secs() + 1);
     }
-    assert!(failures > 1000);
+    assert!(job.run(200_000), "seed {seed} hangs after step {step}");
+    job.check_decisions(seed);
+    let causes = job.cluster.states.iter().filter_map(|state| match state {
+        State::Ended(Err(cause)) => Some(cause.message()),
+        _ => None,
+    });
+    let name = job.cluster.layout.describe(victim);
+    causes
+        .inspect(|cause| assert!(cause.starts_with(&name), "seed {seed}, step {step}: {cause}"))
+        .count()
+}
+
+#[test]
+fn a_member_that_dies_or_freezes_in_any_job_is_named_by_all_who_need_it() {
+    let inject = |seed: u64| {
+        let rng = &mut Rng::with_seed(!seed);
+        inject(seed, rng.usize(..1000), rng.usize(..), rng.bool())
+    };
+    assert!((0..1500).map(inject).sum::<usize>() > 1000);
+}
+
+#[test]
+fn every_member_is_named_if_it_dies_or_freezes_at_every_step() {
+    // The first job that has a relay, and takes a few hundred steps.
+    let fits = |&seed: &u64| {
+        let mut job = Job::new(seed);
+        let has_relay =
+            (1..job.cluster.nodes.len()).any(|member| job.cluster.layout.parent(member) != Some(0));
+        job.cluster.nodes.len() == 4 && has_relay && !job.run(300) && job.run(400)
+    };
+    let (seed, mut failures) = ((0..).find(fits).unwrap(), 0);
+    for (step, victim) in (0..700).flat_map(|step| (0..4).map(move |victim| (step, victim))) {
+        failures += inject(seed, step, victim, true) + inject(seed, step, victim, false);
+    }
+    assert!(failures > 300 * 4 * 2);
 }

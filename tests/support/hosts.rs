@@ -41,14 +41,86 @@ impl Hosts {
         Ok(Self { hosts, _switch: switch })
     }
 
+    /// Runs `work` on a thread of the host.
+    pub fn on<T: Send>(&self, host: usize, work: impl FnOnce() -> T + Send) -> T {
+        let work = || {
+            self.enter(host);
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+    }
+
+    /// Silently drops all packets between `host` and `others`.
+    pub fn cut(&self, host: usize, others: &[usize]) {
+        let drop_from = |receiver: usize, senders: &[usize]| {
+            let senders: Vec<_> =
+                senders.iter().map(|sender| format!("10.77.0.{}", sender + 1)).collect();
+            let chain = "chain cut { type filter hook input priority 0;";
+            self.nft(
+                receiver,
+                &format!(
+                    "table ip cut {{ {chain} ip saddr {{ {} }} drop; }}; }}",
+                    senders.join(", ")
+                ),
+            );
+        };
+        drop_from(host, others);
+        others.iter().for_each(|&other| drop_from(other, &[host]));
+    }
+
+    pub fn heal(&self) {
+        (0..self.hosts.len()).for_each(|host| self.nft(host, "flush ruleset"));
+    }
+
+    /// False, with a message, without nftables.
+    pub fn can_be_cut(&self) -> bool {
+        let status = self.on(0, || Command::new("nft").arg("flush ruleset").status());
+        let works = status.is_ok_and(|status| status.success());
+        if !works {
+            eprintln!("skipped: partitions need nftables");
+        }
+        works
+    }
+
+    fn nft(&self, host: usize, rules: &str) {
+        assert!(self.on(host, || Command::new("nft").arg(rules).status()).unwrap().success());
+    }
+
+    /// Leaves host `n` only the address `fd00::(n + 1)`.
+    pub fn use_ipv6_only(&self) {
+        for host in 0..self.hosts.len() {
+            let commands = [
+                "-4 address flush dev eth0".to_owned(),
+                "-4 address flush dev docker0".to_owned(),
+                "-4 address flush dev lo".to_owned(),
+                format!("address add fd00::{}/64 dev eth0 nodad", host + 1),
+            ];
+            self.on(host, || commands.iter().try_for_each(|command| ip(command))).unwrap();
+        }
+    }
+
+    /// A table of `/proc/net`, without its title line.
+    pub fn table(&self, host: usize, name: &str) -> Vec<String> {
+        let text =
+            self.on(host, || std::fs::read_to_string(format!("/proc/thread-self/net/{name}")));
+        text.unwrap().lines().skip(1).map(|line| line.trim().to_owned()).collect()
+    }
+
+    /// The addresses, in the kernel's hexadecimal, and the ports on which the host listens.
+    pub fn listeners(&self, host: usize) -> Vec<(String, u16)> {
+        let rows = ["tcp", "tcp6"].map(|name| self.table(host, name)).concat();
+        let listener = |row: &String| {
+            let fields: Vec<_> = row.split_whitespace().collect();
+            let (address, port) = fields[1].split_once(':').filter(|_| fields[3] == "0A")?;
+            Some((address.to_owned(), u16::from_str_radix(port, 16).unwrap()))
+        };
+        rows.iter().filter_map(listener).collect()
+    }
+
     /// What the host has sent to the others, headers included.
     pub fn bytes_sent(&self, host: usize) -> u64 {
-        let read = || {
-            self.enter(host);
-            std::fs::read_to_string("/proc/thread-self/net/dev").unwrap()
-        };
-        let table = std::thread::scope(|scope| scope.spawn(read).join().unwrap());
-        let row = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
+        let table = self.table(host, "dev");
+        let row = table.iter().find_map(|line| line.strip_prefix("eth0:")).unwrap();
         row.split_whitespace().nth(8).unwrap().parse().unwrap()
     }
 

@@ -1,7 +1,7 @@
 //! The `ringfuse` command.
 
 mod bench;
-mod output;
+mod doctor;
 mod run;
 
 use std::ffi::OsString;
@@ -19,17 +19,26 @@ enum Command {
     Run(run::Arguments),
     /// Time collectives, with processes as ranks
     Bench(Box<bench::Arguments>),
+    /// Show what this build and machine offer; under a launcher, check the job too
+    Doctor,
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse_from(arguments()) {
-        Command::Run(arguments) => run::main(&arguments),
-        Command::Bench(arguments) => bench::main(&arguments),
+    let line = arguments();
+    let result = match Command::parse_from(&line) {
+        Command::Run(arguments) => run::main(&arguments, &line),
+        Command::Bench(arguments) => bench::main(&arguments, &line),
+        Command::Doctor => doctor::main(),
     };
     result.unwrap_or_else(|failure| {
         eprintln!("ringfuse: {failure}");
         ExitCode::FAILURE
     })
+}
+
+/// What starts this command again.
+fn own_command() -> std::io::Result<Vec<OsString>> {
+    Ok(vec![std::env::current_exe()?.into()])
 }
 
 /// The command line with mpirun's `-np` spelt as clap needs it. Only the first count is ours:

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-pub use crate::support::program::{Outcome, finish, rank_program};
+pub use crate::support::program::{Outcome, Running, finish, rank_program};
 
 pub const RINGFUSE: &str = env!("CARGO_BIN_EXE_ringfuse");
 
@@ -10,6 +10,11 @@ pub fn ringfuse(arguments: &[&str]) -> Command {
     let mut command = Command::new(RINGFUSE);
     command.args(arguments);
     command
+}
+
+/// A name for a job on this host that no other test has.
+pub fn job_name() -> String {
+    format!("test {:x}", fastrand::u128(..))
 }
 
 /// A rank that checks a sum and prints `sum ok on rank R of N`.

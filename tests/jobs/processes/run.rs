@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use ringfuse::ReduceOp;
-use rustix::process::{Signal, getppid, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 
-use super::program::{finish, rank_program, ringfuse, summing_rank};
+use super::program::{Running, finish, rank_program, ringfuse, summing_rank};
 use crate::support::assert_mentions;
 
 fn shell(ranks: &str, script: &str) -> super::program::Outcome {
@@ -78,23 +78,60 @@ fn the_first_failure_ends_the_job_and_gives_its_status() {
 }
 
 #[test]
-fn no_rank_outlives_the_launcher() {
+fn the_rank_that_failed_the_others_is_named_although_it_exits_last() {
     let program = rank_program(|| {
         let comm = ringfuse::init()?;
-        if comm.rank() == 0 {
-            let signal = Signal::from_named_raw(std::env::var("SIGNAL").unwrap().parse().unwrap());
-            kill_process(getppid().unwrap(), signal.unwrap()).unwrap();
+        if comm.rank() != 2 {
+            comm.allgather("pids", &[std::process::id()])?;
+            return comm.barrier();
         }
-        loop {
-            std::thread::park();
+        let pids = comm.allgather("pids", &[0_u32; 0])?;
+        let panic = move || {
+            let _comm = comm;
+            std::panic::resume_unwind(Box::new(()))
+        };
+        drop(std::thread::spawn(panic).join());
+        while pids.as_slice().iter().any(|pid| std::fs::exists(format!("/proc/{pid}")).unwrap()) {
+            std::thread::yield_now();
         }
+        std::process::exit(42)
     });
-    // The ranks keep a copy of the launcher's output, which `finish` reads to its end.
-    for (signal, code) in [("15", Some(143)), ("9", None)] {
-        let mut command = std::process::Command::new("sh");
-        command.args(["-c", "exec \"$@\" 3>&1", "sh", super::program::RINGFUSE, "run", "-n", "3"]);
-        assert_eq!(finish(command.args(&program).env("SIGNAL", signal)).code, code);
+    let outcome = finish(ringfuse(&["run", "-n", "3"]).args(&program));
+    assert_eq!(outcome.code, Some(42));
+    assert_mentions(outcome.stderr, &["ringfuse: rank 2 (pid "]);
+}
+
+/// The ranks ignore the signal, and have children and orphans. All share the launcher's output,
+/// which `finish` reads to its end.
+#[test]
+fn nothing_outlives_the_launcher_whichever_half_gets_which_signal() {
+    let script = "trap '' INT TERM; (setsid sleep 1000 &); sleep 1000 & echo ready $PPID; wait";
+    for (signal, is_for_supervisor) in
+        [(Signal::INT, false), (Signal::TERM, false), (Signal::KILL, false), (Signal::KILL, true)]
+    {
+        let arguments = ["run", "-n", "2", "--no-tags", "--grace", "100MS", "sh", "-c", script];
+        let mut launcher = Running::start(&mut ringfuse(&arguments));
+        let [_, line] = [(); 2].map(|()| launcher.expect("ready"));
+        match is_for_supervisor {
+            true => {
+                kill_process(Pid::from_raw(line[6..].parse().unwrap()).unwrap(), signal).unwrap()
+            }
+            false => launcher.signal(signal),
+        }
+        assert_ne!(launcher.finish(), Some(0));
     }
+}
+
+#[test]
+fn signals_reach_the_ranks() {
+    let script = "trap 'echo saved' USR1; trap 'exit 0' TERM; echo ready; while :; do sleep 1000 & wait; done";
+    let mut launcher =
+        Running::start(&mut ringfuse(&["run", "-n", "1", "--grace", "1h", "sh", "-c", script]));
+    launcher.expect("[0] ready");
+    launcher.signal(Signal::USR1);
+    launcher.expect("[0] saved");
+    launcher.signal(Signal::TERM);
+    assert_eq!(launcher.finish(), Some(0));
 }
 
 #[test]

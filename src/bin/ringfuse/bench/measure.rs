@@ -77,14 +77,17 @@ impl Task<'_> {
 
         let mut wrong = [step.count_wrong()?];
         let before = comm.stats();
-        let micros = step.time(calls, |step| step.run().map(drop))?;
+        let median = step.time(calls, |step| step.run().map(drop))?;
         let batches =
             comm.stats().since(&before).batches() as f64 / f64::from(SAMPLES as u32 * calls);
+        let micros = slowest(comm, median)?;
         wrong[0] += step.count_wrong()?;
         comm.allreduce("wrong", &mut wrong, SUM)?;
         step.prepare()?;
         let bare_micros = match memory.bare(comm, case.collective, &step.tensors)? {
-            Some(mut bare) => Some(step.time(calls, |step| bare(&mut step.tensors))?),
+            Some(mut bare) => {
+                Some(slowest(comm, step.time(calls, |step| bare(&mut step.tensors))?)?)
+            }
             None => None,
         };
         Ok(Measurement {
@@ -115,7 +118,7 @@ impl<T: Value, M: Memory<T>> Step<'_, T, M> {
         &mut self,
         calls: u32,
         mut call: impl FnMut(&mut Self) -> Result<(), Failure>,
-    ) -> Result<f64, Failure> {
+    ) -> Result<Duration, Failure> {
         let mut samples = [Duration::ZERO; SAMPLES];
         for sample in &mut samples {
             self.prepare()?;
@@ -126,9 +129,7 @@ impl<T: Value, M: Memory<T>> Step<'_, T, M> {
             (self.task.sampled)();
         }
         samples.sort();
-        let mut micros = [samples[SAMPLES / 2].as_secs_f64() * 1e6];
-        self.task.comm.allreduce("slowest", &mut micros, ReduceOp::Max)?;
-        Ok(micros[0])
+        Ok(samples[SAMPLES / 2])
     }
 
     fn prepare(&mut self) -> Result<(), Failure> {
@@ -240,6 +241,12 @@ impl<T: Value, M: Memory<T>> Step<'_, T, M> {
         }
         Ok(wrong)
     }
+}
+
+/// In microseconds.
+fn slowest(comm: &Communicator, time: Duration) -> ringfuse::Result<f64> {
+    let mut micros = [time.as_secs_f64() * 1e6];
+    comm.allreduce("slowest", &mut micros, ReduceOp::Max).map(|()| micros[0])
 }
 
 /// Keeps the core busy, as a backward pass would.

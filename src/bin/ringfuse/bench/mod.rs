@@ -56,7 +56,7 @@ struct Setup {
     as_rank: bool,
 }
 
-pub fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
+pub fn main(arguments: &Arguments, line: &[OsString]) -> Result<ExitCode, Failure> {
     let setup = match &arguments.mode {
         Some(Mode::Fusion(fusion)) => fusion.check().map(|()| &fusion.setup),
         None => arguments.sweep.check().map(|()| &arguments.sweep.setup),
@@ -72,10 +72,12 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
             None => sweep::run(&arguments.sweep),
         };
     }
-    let mut program: Vec<OsString> = std::env::args_os().collect();
-    program[0] = std::env::current_exe()?.into();
-    program.insert(if arguments.mode.is_some() { 3 } else { 2 }, "--as-rank".into());
-    run::launch(setup.ranks.unwrap_or(2).into(), &program, false)
+    let (command, rest) = line[1..].split_at(if arguments.mode.is_some() { 2 } else { 1 });
+    let options =
+        ["--no-tags", "-n", &setup.ranks.unwrap_or(2).to_string(), "--"].map(OsString::from);
+    run::launch(
+        &[&options[..], &crate::own_command()?, command, &["--as-rank".into()], rest].concat(),
+    )
 }
 
 /// `None` leaves the choice to `RINGFUSE_TRANSPORT`.

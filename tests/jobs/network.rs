@@ -1,0 +1,132 @@
+//! Addresses, strangers and partitions, between network namespaces.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
+
+use ringfuse::{Communicator, Config, ErrorKind, ReduceOp, Result, Transport};
+
+use crate::support::hosts::Hosts;
+use crate::support::{DEADLINE, assert_mentions, within_deadline};
+use crate::{job, job_on_hosts};
+
+fn sum(comm: &Communicator) -> Result<()> {
+    let values = comm.allreduce_async("x", vec![1_u32; 100_000], ReduceOp::Sum).wait()?;
+    assert_eq!(values, [comm.size() as u32; 100_000]);
+    Ok(())
+}
+
+/// Starts each rank on its host.
+fn start(hosts: &Hosts, config: &Config, placement: &[usize], rank: usize) -> Result<Communicator> {
+    hosts.on(placement[rank], || config.clone().size(placement.len()).rank(rank).init())
+}
+
+#[test]
+fn ipv6_alone_is_enough_and_ranks_start_in_any_order() {
+    let Some(hosts) = Hosts::new(2) else { return };
+    hosts.use_ipv6_only();
+    within_deadline(move || {
+        for (address, placement) in [("[fd00::1]:29500", [0, 1, 1]), ("[::1]:29500", [0, 0, 0])] {
+            let config = Config::new().coordinator(address).secret("s").transport(Transport::Tcp);
+            let rank = &|rank: usize| {
+                // Links are dialled by the thread that waits, so it must stay on its host.
+                hosts.enter(placement[rank]);
+                sum(&start(&hosts, &config, &placement, rank).unwrap()).unwrap();
+            };
+            std::thread::scope(|scope| {
+                for (index, delay) in [(2, 0), (1, 50), (0, 50)] {
+                    std::thread::sleep(Duration::from_millis(delay));
+                    scope.spawn(move || rank(index));
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_job_on_one_host_listens_on_no_external_interface() {
+    let Some(hosts) = Hosts::new(1).map(Arc::new) else { return };
+    hosts.enter(0);
+    for (transport, expected) in [(Transport::Auto, 0), (Transport::Tcp, 3)] {
+        let hosts = hosts.clone();
+        job(Config::new().transport(transport), 3, move |comm| {
+            sum(&comm)?;
+            let listeners = hosts.listeners(0);
+            assert!(
+                listeners.len() == expected && listeners.iter().all(|(ip, _)| ip == "0100007F"),
+                "{listeners:?}"
+            );
+            comm.barrier()
+        });
+    }
+}
+
+/// Returns the silent ones, which are still connected.
+fn strangers(address: (&str, u16)) -> Vec<TcpStream> {
+    let connect = || TcpStream::connect(address).unwrap();
+    drop(connect());
+    // The second has the length of an answer, and so is one with the wrong secret.
+    for bytes in [&[0xff; 4][..], &[1; 57], b"GET / HTTP/1.1\r\n\r\n", &[0xff; 10_000]] {
+        connect().write_all(bytes).unwrap();
+    }
+    (0..200).map(|_| connect()).collect()
+}
+
+#[test]
+fn strangers_are_dropped_at_every_port_and_the_job_goes_on() {
+    let Some(hosts) = Hosts::new(3) else { return };
+    within_deadline(move || {
+        let (config, placement) =
+            (Config::new().coordinator("10.77.0.1:29500").secret("s"), [0, 1]);
+        let (mut silent, comms) = std::thread::scope(|scope| {
+            let first = scope.spawn(|| start(&hosts, &config, &placement, 0).unwrap());
+            while hosts.listeners(0).is_empty() {}
+            let silent = hosts.on(2, || strangers(("10.77.0.1", 29500)));
+            // The oldest is pushed out by the later ones, having been told nothing but a challenge.
+            let mut heard = Vec::new();
+            silent[0].set_read_timeout(Some(DEADLINE)).unwrap();
+            assert_eq!((&silent[0]).read_to_end(&mut heard).unwrap(), 24);
+            let error = start(&hosts, &config.clone().secret("guess"), &[0, 2], 1).unwrap_err();
+            assert_mentions(error, &["refused rank 1", "RINGFUSE_SECRET"]);
+            let second = start(&hosts, &config, &placement, 1).unwrap();
+            (silent, [first.join().unwrap(), second])
+        });
+        for (host, ip) in ["10.77.0.1", "10.77.0.2"].into_iter().enumerate() {
+            let [(_, port)] = hosts.listeners(host)[..] else { panic!("a rank has one port") };
+            silent.extend(hosts.on(2, || strangers((ip, port))));
+        }
+        // Rank 1 dials from the thread that waits, which must be on its host.
+        std::thread::scope(|scope| {
+            for (host, comm) in comms.into_iter().enumerate() {
+                let hosts = &hosts;
+                scope.spawn(move || hosts.on(host, move || sum(&comm).unwrap()));
+            }
+        });
+    });
+}
+
+/// Hosts 1 and 2 both still reach the coordinator, so only their own link can show the cut.
+#[test]
+fn a_cut_between_two_hosts_fails_all_ranks_with_both_names() {
+    let Some(hosts) = Hosts::new(3).filter(Hosts::can_be_cut).map(Arc::new) else { return };
+    for is_connected in [true, false] {
+        let (network, ready) = (hosts.clone(), Barrier::new(3));
+        let config = Config::new().peer_timeout(Duration::from_secs(2));
+        let results = job_on_hosts(&hosts, config, vec![0, 1, 2], move |comm| {
+            if is_connected {
+                sum(&comm)?;
+            }
+            if ready.wait().is_leader() {
+                network.cut(1, &[2]);
+            }
+            ready.wait();
+            sum(&comm)
+        });
+        for error in results.into_iter().map(Result::unwrap_err) {
+            assert_eq!(error.kind(), ErrorKind::PeerLost);
+            assert_mentions(error, &["rank 1 (", "rank 2 (", "RINGFUSE_PEER_TIMEOUT"]);
+        }
+        hosts.heal();
+    }
+}
