@@ -42,6 +42,8 @@ pub enum ErrorKind {
     System,
     /// CUDA or NCCL is missing or has failed. The job is over.
     Device,
+    /// A checkpoint cannot be written, or is damaged, newer or does not fit. The job goes on.
+    Checkpoint,
 }
 
 impl Error {

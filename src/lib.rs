@@ -29,10 +29,11 @@
 //! ```
 //!
 //! Start with [`init`] or [`launch`], or with [`Config`] to change settings. [`Communicator`] has
-//! the operations.
+//! the operations, and [`training`] builds optimizers, embeddings and checkpoints on them.
 //!
 //! # Features
 //!
+//! - `candle`: a distributed optimizer for candle, in `training::candle`.
 //! - `cli` (default): the `ringfuse` command. A library needs none of it.
 //! - `cuda`: the `cuda` module, for tensors on NVIDIA GPUs. It builds with no CUDA installed.
 //! - `mpi`: under mpirun or srun, MPI starts the job on any number of hosts with no settings.
@@ -77,6 +78,7 @@ pub mod survey;
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod training;
 
 pub use half::{bf16, f16};
 

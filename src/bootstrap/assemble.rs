@@ -64,7 +64,7 @@ struct Hello {
 /// serves `ranks` ranks. Until those are numbered, a member's own number is called its rank.
 pub(crate) fn connect(meeting: Meeting, ranks: usize, settings: &Settings) -> Result<Wiring> {
     let me = meeting.rank;
-    let poller = Arc::new(Poller::new().map_err(failed(me))?);
+    let poller = Arc::new(Poller::new(settings.peer_timeout).map_err(failed(me))?);
     let rendezvous = Rendezvous::new(&meeting, settings);
     let is_contested = meeting.size > 1 && !meeting.is_of_threads();
     let claim = if is_contested { door::claim(me, &meeting.venue, &poller)? } else { None };

@@ -162,8 +162,9 @@ impl Rendezvous {
         }
         self.is_ending.set(is_last);
         self.announce(&all);
-        let is_flushed = || self.lines.borrow().iter().all(|(_, line)| line.is_flushed());
-        poll_fn(|_| if is_flushed() { Poll::Ready(()) } else { Poll::Pending }).await;
+        // Hanging up first could reset a connection that has yet to deliver this.
+        let is_through = || !is_last || self.lines.borrow().iter().all(|(_, line)| line.is_closed);
+        poll_fn(|_| if is_through() { Poll::Ready(()) } else { Poll::Pending }).await;
         Ok(all)
     }
 

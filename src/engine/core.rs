@@ -48,7 +48,7 @@ pub(super) struct Core {
     chime: Arc<Chime>,
     clock: Clock,
     first_rank: Rank,
-    peer_timeout: Duration,
+
     _claim: Option<Listener>,
     /// If not, sockets bring only wake-ups and deaths, and a turn need not ask the kernel.
     spans_hosts: bool,
@@ -92,7 +92,7 @@ impl Core {
             chime,
             clock: Clock::new(policy.tick()),
             first_rank: ranks.start,
-            peer_timeout: policy.peer_timeout,
+
             _claim: claim,
             spans_hosts,
             staying: RankSet::range(ranks),
@@ -214,7 +214,7 @@ impl Core {
             }
         }
         self.node.handle_tick(now);
-        self.poller.find_cuts(now, self.peer_timeout);
+        self.poller.find_cuts(now);
     }
 
     /// Returns whether a backend has moved. Its error becomes the job's, at once or after the grace.

@@ -61,6 +61,9 @@ impl Inbox {
     pub fn leave(&self, scope: &Scope) {
         let failure = self.failure.lock();
         if !scope.left.swap(true, Relaxed) && failure.is_none() {
+            if scope.id == SetId::WORLD {
+                self.witness.confess();
+            }
             self.commands.push(Command::Leave(scope.rank, scope.id));
         }
     }

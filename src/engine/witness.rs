@@ -36,7 +36,7 @@ impl Witness {
         }
     }
 
-    /// This member ends the job.
+    /// This member ends the job or leaves it, so whatever follows may be its own doing.
     pub fn confess(&self) {
         let _ = self.is_victim.set(false);
     }

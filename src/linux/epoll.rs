@@ -33,14 +33,17 @@ pub(crate) struct Poller {
     sockets: Mutex<HashMap<u64, Arc<Readiness>>>,
     /// The TCP connections, each with the time since which the other host has not answered.
     connections: Mutex<HashMap<RawFd, Option<Duration>>>,
+    /// How long that may last.
+    pub patience: Duration,
 }
 
 impl Poller {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(patience: Duration) -> io::Result<Self> {
         Ok(Self {
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             sockets: Mutex::default(),
             connections: Mutex::default(),
+            patience,
         })
     }
 
@@ -67,12 +70,12 @@ impl Poller {
         self.connections.lock().insert(socket.as_fd().as_raw_fd(), None);
     }
 
-    /// Marks the connections on which the other host's kernel has not answered for `timeout`. A
+    /// Marks the connections on which the other host's kernel has not answered for too long. A
     /// peer that merely does not read still answers, which `TCP_USER_TIMEOUT` would not respect.
-    pub fn find_cuts(&self, now: Duration, timeout: Duration) {
+    pub fn find_cuts(&self, now: Duration) {
         for (&socket, since) in &mut *self.connections.lock() {
             *since = is_unanswered(socket).then(|| since.unwrap_or(now));
-            if since.is_some_and(|since| now - since > timeout)
+            if since.is_some_and(|since| now - since > self.patience)
                 && let Some(readiness) = self.sockets.lock().get(&(socket as u64))
             {
                 readiness.is_cut.store(true, Relaxed);

@@ -281,6 +281,7 @@ pub(super) mod mirror {
             Stalled,
             System,
             Device,
+            Checkpoint,
         }
 
         #[derive(Serialize, Deserialize)]

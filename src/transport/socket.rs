@@ -36,7 +36,9 @@ impl Socket {
             // Heartbeats watch the control links. Probes show an idle data link that is cut by itself.
             sockopt::set_socket_keepalive(&descriptor, true)?;
             sockopt::set_tcp_keepidle(&descriptor, Duration::from_secs(1))?;
-            sockopt::set_tcp_keepintvl(&descriptor, Duration::from_secs(1))?;
+            // The kernel gives up after 127 probes, which must come later than we do.
+            let interval = (poller.patience.as_secs() / 100 + 1).min(i16::MAX as u64);
+            sockopt::set_tcp_keepintvl(&descriptor, Duration::from_secs(interval))?;
             sockopt::set_tcp_keepcnt(&descriptor, 127)?;
         }
         let readiness = poller.register(&descriptor, true)?;

@@ -123,6 +123,27 @@ fn nothing_outlives_the_launcher_whichever_half_gets_which_signal() {
 }
 
 #[test]
+fn a_rank_that_leaves_first_is_named_although_another_panics_over_it() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        if comm.rank() == 1 {
+            comm.barrier().unwrap();
+        }
+        drop(comm);
+        std::process::exit(42)
+    });
+    assert_eq!(finish(ringfuse(&["run", "-n", "2"]).args(&program)).code, Some(42));
+}
+
+#[test]
+fn nohup_protects_the_ranks() {
+    let script = "kill -HUP $PPID $$; echo alive";
+    let arguments = [super::program::RINGFUSE, "run", "-n", "1", "sh", "-c", script];
+    let outcome = finish(std::process::Command::new("nohup").args(arguments));
+    assert_eq!(outcome.assert_success().stdout, "[0] alive\n");
+}
+
+#[test]
 fn signals_reach_the_ranks() {
     let script = "trap 'echo saved' USR1; trap 'exit 0' TERM; echo ready; while :; do sleep 1000 & wait; done";
     let mut launcher =

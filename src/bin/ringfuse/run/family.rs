@@ -20,16 +20,31 @@ pub enum Event {
 }
 
 pub fn listen<E: From<Event> + Send + 'static>(events: Sender<E>) -> io::Result<()> {
-    let numbers = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+    // Catching SIGHUP under nohup would take its protection from the ranks too.
+    let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    let numbers = [SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().chain(hang_up);
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(numbers)?;
     let event = |info: libc::siginfo_t| match Signal::from_named_raw(info.si_signo) {
         Some(Signal::CHILD) | None => Event::ChildEnded,
-        Some(signal) => Event::Signal { signal, is_from_terminal: info.si_code == libc::SI_KERNEL },
+        Some(signal) => Event::Signal {
+            signal,
+            is_from_terminal: info.si_code == libc::SI_KERNEL && signal != Signal::HUP,
+        },
     };
     std::thread::spawn(move || {
         signals.forever().try_for_each(|info| events.send(event(info).into())).is_ok()
     });
     Ok(())
+}
+
+#[allow(unsafe_code)]
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only writes the old one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Has the kernel send `signal` to the command's process when this one dies.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::Receiver;
 use rustix::net::sockopt::socket_peercred;
-use rustix::process::{Pid, Signal, geteuid, getppid, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, geteuid, getppid, kill_process, wait};
 
 use super::family::{self, Descendants, Event};
 use super::{Arguments, output};
@@ -127,10 +127,14 @@ impl Job<'_> {
 
     fn reap(&mut self) -> io::Result<()> {
         let mut exits = Vec::new();
-        for (rank, child) in &mut self.running {
-            exits.extend(child.try_wait()?.map(|status| (*rank, child.id(), status)));
+        // Adopted orphans end here too.
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            for (rank, child) in
+                self.running.extract_if(.., |(_, child)| Pid::from_child(child) == pid)
+            {
+                exits.push((rank, child.id(), ExitStatus::from_raw(status.as_raw())));
+            }
         }
-        self.running.retain(|(rank, _)| exits.iter().all(|(exited, ..)| exited != rank));
         // Of those seen together, one that a signal killed is more likely the cause.
         exits.sort_by_key(|(.., status)| status.signal().is_none());
         self.failures.extend(exits.into_iter().filter(|(.., status)| !status.success()));

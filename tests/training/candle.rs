@@ -1,0 +1,155 @@
+//! The optimizer for candle.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::{AdamW, Init, ParamsAdamW, SGD, VarMap};
+use ringfuse::Communicator;
+use ringfuse::training::candle::{DistributedOptimizer, Resumable};
+use ringfuse::training::{Checkpoint, Optimizer, StoredCheckpoint, Strategy, finish_epoch};
+
+use crate::{assert_close, job, noise, share, unanimous};
+
+/// Ranks make their variables in different orders, and with different values.
+fn variables(comm: &Communicator) -> Result<VarMap> {
+    let (mut variables, mut names) = (VarMap::new(), ["a", "b", "unused"]);
+    names.rotate_left(comm.rank() % 3);
+    for name in names {
+        variables.get((3, 3), name, Init::Const(0.0), DType::F32, &Device::Cpu)?;
+        let values =
+            (0..9).map(|index| noise(7000 + comm.rank(), index + name.as_bytes()[0] as usize));
+        variables.set_one(name, Tensor::from_iter(values, &Device::Cpu)?.reshape((3, 3))?)?;
+    }
+    Ok(variables)
+}
+
+fn get(variables: &VarMap, name: &str) -> Tensor {
+    variables.data().lock().unwrap()[name].as_tensor().clone()
+}
+
+fn loss(variables: &VarMap, samples: &[usize]) -> Result<Tensor> {
+    let data = |first| {
+        let values = samples
+            .iter()
+            .flat_map(|&sample| (first..first + 3).map(move |index| noise(sample, index)));
+        Tensor::from_iter(values, &Device::Cpu)?.reshape(((), 3))
+    };
+    let output =
+        data(0)?.matmul(&get(variables, "a").t()?)?.tanh()?.matmul(&get(variables, "b"))?;
+    (output - data(3)?)?.sqr()?.mean_all()
+}
+
+fn flat(variables: &VarMap) -> Result<Vec<f32>> {
+    Tensor::cat(&["a", "b", "unused"].map(|name| get(variables, name)), 0)?.flatten_all()?.to_vec1()
+}
+
+fn twenty_steps<O: candle_nn::Optimizer>(
+    ranks: usize,
+    config: O::Config,
+    strategy: Strategy,
+) -> Vec<f32>
+where
+    O::Config: Clone + Send + Sync + 'static,
+{
+    unanimous(job(ranks, move |comm| {
+        let variables = variables(comm)?;
+        let mut optimizer =
+            DistributedOptimizer::<O>::new(comm, "model", &variables, config.clone(), strategy)?;
+        let unused = flat(&variables)?.split_off(18);
+        for step in 0..20 {
+            optimizer
+                .backward_step(comm, &loss(&variables, &share(step, comm.rank(), comm.size()))?)?;
+        }
+        finish_epoch(comm, &mut [&mut optimizer])?;
+        assert_eq!(flat(&variables)?[18..], unused);
+        flat(&variables)
+    }))
+}
+
+#[test]
+fn ranks_match_one_process_and_our_adamw_matches_candles() {
+    for strategy in [Strategy::new(), Strategy::new().accumulate(3)] {
+        let config = ParamsAdamW { lr: 0.02, ..ParamsAdamW::default() };
+        let alone = twenty_steps::<AdamW>(1, config.clone(), strategy);
+        assert_close(&twenty_steps::<AdamW>(3, config, strategy), &alone);
+        assert_close(&twenty_steps::<Resumable>(4, Optimizer::adamw(0.02), strategy), &alone);
+    }
+    let synchronous = twenty_steps::<SGD>(1, 0.1, Strategy::new());
+    assert_close(&twenty_steps::<SGD>(3, 0.1, Strategy::new().local_sgd(1)), &synchronous);
+}
+
+#[test]
+fn the_rules_are_the_same_on_slices_and_on_tensors() -> Result<()> {
+    let sgd = Optimizer::sgd(0.1).weight_decay(0.1);
+    for rule in [
+        sgd,
+        sgd.momentum(0.9),
+        sgd.momentum(0.9).nesterov(),
+        Optimizer::adamw(0.1).second_beta(0.9),
+    ] {
+        let variable = candle_core::Var::new(&[1.0_f32, -2.0], &Device::Cpu)?;
+        let mut optimizer = <Resumable as candle_nn::Optimizer>::new(vec![variable.clone()], rule)?;
+        let (mut weights, mut state) = ([1.0, -2.0], vec![0.0; 2 * rule.state_per_weight()]);
+        for step in 1..=10 {
+            candle_nn::Optimizer::backward_step(&mut optimizer, &variable.sqr()?.sum_all()?)?;
+            let gradient = weights.map(|weight| 2.0 * weight);
+            rule.update(&mut weights, &mut state, &gradient, step);
+        }
+        assert_close(&variable.to_vec1()?, &weights);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gradient_of_one_rank_is_averaged_in_any_float_type() {
+    for dtype in [DType::F32, DType::BF16, DType::F64] {
+        let ours = unanimous(job(2, move |comm| {
+            let variables = VarMap::new();
+            let [used, other] = ["used", "other"]
+                .map(|name| variables.get((), name, Init::Const(1.0), dtype, &Device::Cpu));
+            let (used, other) = (used?, other?);
+            let mut optimizer =
+                DistributedOptimizer::<SGD>::new(comm, "model", &variables, 1.0, Strategy::new())?;
+            optimizer
+                .backward_step(comm, &(if comm.rank() == 0 { &used } else { &other } * 4.0)?)?;
+            used.to_dtype(DType::F32)?.to_scalar::<f32>()
+        }));
+        assert_eq!(ours, 1.0 - 2.0);
+    }
+}
+
+#[test]
+fn a_run_goes_on_from_its_checkpoint_as_if_it_had_not_stopped() {
+    let local = Strategy::new().local_sgd(2).outer_momentum(0.9);
+    for (rule, strategy) in
+        [(Optimizer::adamw(0.02), Strategy::new()), (Optimizer::sgd(0.1), local)]
+    {
+        let run = |epochs: &'static [usize], folder: Arc<tempfile::TempDir>| {
+            unanimous(job(3, move |comm| {
+                let variables = variables(comm)?;
+                let mut optimizer = DistributedOptimizer::<Resumable>::new(
+                    comm, "model", &variables, rule, strategy,
+                )?;
+                StoredCheckpoint::open(comm, &*folder)?
+                    .map(|stored| optimizer.load(&stored))
+                    .transpose()?;
+                for epoch in epochs {
+                    for batch in 0..[2, 4, 7][comm.rank()] {
+                        optimizer.backward_step(
+                            comm,
+                            &loss(&variables, &share(epoch * 7 + batch, comm.rank(), 3))?,
+                        )?;
+                    }
+                    finish_epoch(comm, &mut [&mut optimizer])?;
+                }
+                let mut checkpoint = Checkpoint::new();
+                optimizer.save(&mut checkpoint)?;
+                checkpoint.save(comm, &*folder)?;
+                Result::Ok((flat(&variables)?, optimizer.steps()))
+            }))
+        };
+        let [broken, unbroken] = [(); 2].map(|()| Arc::new(tempfile::tempdir().unwrap()));
+        run(&[0], broken.clone());
+        assert_eq!(run(&[1], broken), run(&[0, 1], unbroken));
+    }
+}
