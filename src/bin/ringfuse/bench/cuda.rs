@@ -178,7 +178,10 @@ impl Nccl {
 impl Drop for Nccl {
     fn drop(&mut self) {
         // SAFETY: the handle is live, and is not used again.
-        unsafe { (self.library.ncclCommDestroy)(self.comm) };
+        unsafe {
+            (self.library.ncclCommFinalize)(self.comm);
+            (self.library.ncclCommDestroy)(self.comm);
+        }
     }
 }
 
