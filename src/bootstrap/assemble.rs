@@ -19,7 +19,7 @@ use crate::linux::{self, Heap, Poller, cpus};
 use crate::protocol::{Layout, Member, MemberId, RankSet};
 use crate::transport::{
     Acceptor, Bell, Carrier, Chime, Courier, Credential, Identity, Link, Listener, Mesh, MpiWorld,
-    Purpose, TcpPeers, dial,
+    Purpose, Socket, TcpPeers, dial,
 };
 use crate::warning::warn;
 
@@ -42,8 +42,14 @@ pub(crate) struct Wiring {
     pub origin: Instant,
     pub heap: Option<Arc<Heap>>,
     pub far_transport: Transport,
-    /// While it lives, no other process of this host can start as this one.
-    pub claim: Option<Listener>,
+    pub held: HeldSockets,
+}
+
+/// Sockets that nobody uses, but that must stay open for as long as the member runs.
+pub(crate) struct HeldSockets {
+    /// Keeps other processes of this host from starting as this one.
+    _claim: Option<Listener>,
+    _unfinished: Vec<Socket>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -206,7 +212,7 @@ impl Assembly<'_> {
             origin,
             heap,
             far_transport,
-            claim: self.claim,
+            held: HeldSockets { _claim: self.claim, _unfinished: rendezvous.take_unfinished() },
         })
     }
 

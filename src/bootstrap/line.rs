@@ -56,6 +56,10 @@ impl Line {
         Self { socket, who, input, messages, output, written, silence, failure, is_closed }
     }
 
+    pub fn into_socket(self) -> Socket {
+        self.socket
+    }
+
     pub fn send(&mut self, frame: Frame) {
         self.output.push_back(frame);
         self.flush();

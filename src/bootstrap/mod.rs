@@ -18,7 +18,7 @@ mod wait;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use assemble::{Wiring, connect};
+pub(crate) use assemble::{HeldSockets, Wiring, connect};
 pub(crate) use mpi::before_finalize;
 
 use self::launcher::{Launcher, Placement};

@@ -19,6 +19,7 @@ use crate::config::Settings;
 use crate::error::{Error, Result, error};
 use crate::linux::{self, Poller};
 use crate::protocol::{Rank, RankSet};
+use crate::transport::Socket;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -72,7 +73,7 @@ impl Rendezvous {
     /// Runs `work`, which makes all the other calls. Meanwhile it keeps the lines going, and fails
     /// if a rank gives up, dies or falls silent.
     pub async fn supervise<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let interval = HEARTBEAT.min(self.peer_timeout / 8);
+        let interval = self.beat();
         let (mut work, mut last_beat) = (pin!(work), Instant::now());
         poll_fn(|context| {
             // Time for which this process stood still is no one else's silence.
@@ -162,10 +163,28 @@ impl Rendezvous {
         }
         self.is_ending.set(is_last);
         self.announce(&all);
-        // Hanging up first could reset a connection that has yet to deliver this.
-        let is_through = || !is_last || self.lines.borrow().iter().all(|(_, line)| line.is_closed);
-        poll_fn(|_| if is_through() { Poll::Ready(()) } else { Poll::Pending }).await;
+        if is_last {
+            self.until_all(Line::is_flushed).await;
+            // Only briefly: the others' engines have started, and expect to hear from rank 0's.
+            Deadline::after(self.beat()).bound(self.until_all(|line| line.is_closed)).await;
+        }
         Ok(all)
+    }
+
+    /// The connections that rank 0 must keep open: hanging up first could reset one that has yet to
+    /// deliver the last message.
+    pub fn take_unfinished(&self) -> Vec<Socket> {
+        let lines = self.lines.take().into_iter().filter(|_| self.ticket.rank == 0);
+        lines.filter(|(_, line)| !line.is_closed).map(|(_, line)| line.into_socket()).collect()
+    }
+
+    async fn until_all(&self, holds: impl Fn(&Line) -> bool) {
+        let all = || self.lines.borrow().iter().all(|(_, line)| holds(line));
+        poll_fn(|_| if all() { Poll::Ready(()) } else { Poll::Pending }).await;
+    }
+
+    fn beat(&self) -> Duration {
+        HEARTBEAT.min(self.peer_timeout / 8)
     }
 
     /// Sends `value` to `rank`. One of the two is rank 0.

@@ -14,11 +14,11 @@ use super::offload::Offload;
 use super::recorder::Recorder;
 use crate::backend::Host;
 use crate::backend::gpu::Gpus;
-use crate::bootstrap::Wiring;
+use crate::bootstrap::{HeldSockets, Wiring};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::linux::Poller;
 use crate::protocol::{Decision, Event, Message, Node, Policy, Rank, RankSet, SetId};
-use crate::transport::{Chime, Listener, Rest};
+use crate::transport::{Chime, Rest};
 use crate::warning::warn;
 
 /// With this many batches in hand, the coordinator lets the next ones fill up.
@@ -49,7 +49,7 @@ pub(super) struct Core {
     clock: Clock,
     first_rank: Rank,
 
-    _claim: Option<Listener>,
+    _held: HeldSockets,
     /// If not, sockets bring only wake-ups and deaths, and a turn need not ask the kernel.
     spans_hosts: bool,
     /// The ranks that have not left the job.
@@ -71,7 +71,7 @@ impl Core {
             spans_hosts,
             origin,
             heap,
-            claim,
+            held,
             ..
         } = wiring;
         let ranks = layout.members()[me].ranks.clone();
@@ -93,7 +93,7 @@ impl Core {
             clock: Clock::new(policy.tick()),
             first_rank: ranks.start,
 
-            _claim: claim,
+            _held: held,
             spans_hosts,
             staying: RankSet::range(ranks),
             suspicion: None,
