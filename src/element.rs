@@ -22,6 +22,10 @@ macro_rules! elements {
         }
 
         impl DType {
+            pub(crate) fn is_float(self) -> bool {
+                matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+            }
+
             pub(crate) fn size(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$type>()),+

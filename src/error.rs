@@ -44,6 +44,8 @@ pub enum ErrorKind {
     Device,
     /// A checkpoint cannot be written, or is damaged, newer or does not fit. The job goes on.
     Checkpoint,
+    /// The communicator belongs to a generation of an [elastic](crate::elastic) job that has ended.
+    Superseded,
 }
 
 impl Error {
@@ -54,6 +56,12 @@ impl Error {
     /// The class of this error, which tells whether the communicator is still usable.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Whether a rank has gone or come, so that an [elastic](crate::elastic) job can go on in a new
+    /// generation.
+    pub fn is_about_members(&self) -> bool {
+        matches!(self.kind, ErrorKind::PeerLost | ErrorKind::PeerExited | ErrorKind::Superseded)
     }
 
     pub(crate) fn message(&self) -> &str {

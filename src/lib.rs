@@ -29,7 +29,8 @@
 //! ```
 //!
 //! Start with [`init`] or [`launch`], or with [`Config`] to change settings. [`Communicator`] has
-//! the operations, and [`training`] builds optimizers, embeddings and checkpoints on them.
+//! the operations, and [`training`] builds optimizers, embeddings and checkpoints on them. An
+//! [`elastic`] job outlives the loss of a rank.
 //!
 //! # Features
 //!
@@ -52,6 +53,7 @@ mod device;
 mod buffer;
 mod config;
 mod reduce;
+mod report;
 
 mod protocol;
 
@@ -72,13 +74,17 @@ mod pending;
 
 mod communicator;
 
+pub mod elastic;
+mod invitation;
 mod start;
-#[doc(hidden)]
-pub mod survey;
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod training;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 
 pub use half::{bf16, f16};
 
@@ -87,6 +93,7 @@ pub use self::communicator::{Communicator, Joined};
 pub use self::config::{Config, Transport};
 pub use self::element::Element;
 pub use self::error::{Error, ErrorKind, Result};
+pub use self::invitation::Invitation;
 pub use self::op::{Compression, Divisor, ReduceOp, ReduceOptions};
 pub use self::pending::Pending;
 pub use self::start::{init, launch};

@@ -15,6 +15,13 @@ pub enum ReduceOp {
     Max,
     /// Integers wrap.
     Product,
+    /// Adaptive summation, of each tensor as a whole: two that are orthogonal add up, and two that are
+    /// equal give their mean. `a` and `b` become `(1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b`, computed in
+    /// f64, along a binary tree: ranks 0 and 1, ranks 2 and 3, those two results, and so on.
+    ///
+    /// It is for an allreduce of floats on the host, with no compression, and needs working memory of
+    /// 8 bytes for each element beside a copy of the tensor.
+    Adasum,
 }
 
 /// A narrower type in which f32 and f64 values travel between ranks.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use crate::bootstrap::Meeting;
 use crate::communicator::Communicator;
-use crate::config::{Config, Environment, Settings};
+use crate::config::{Config, Settings};
 use crate::engine::Engine;
 use crate::error::{Error, Result, error};
 use crate::warning::warn;
@@ -106,9 +106,12 @@ impl Config {
     }
 
     fn prepare(&self) -> Result<(Settings, Option<Meeting>)> {
-        let environment = Environment::of_process();
-        let (settings, warnings) = Settings::resolve(self, &environment)?;
-        warnings.iter().for_each(|warning| warn(warning));
+        let (settings, environment) = Settings::of_process(self)?;
+        if settings.min_ranks.is_some() {
+            warn(
+                "RINGFUSE_MIN_RANKS is ignored: a job is elastic only if it starts with `elastic::init`",
+            );
+        }
         let meeting = Meeting::of_launcher(&settings, &environment)?;
         Ok((settings, meeting))
     }

@@ -10,9 +10,10 @@ use smallvec::SmallVec;
 use super::roster::Roster;
 use super::{Operands, Output, result_shapes, shared};
 use crate::buffer::{Region, Shape, Storage};
-use crate::collective::{self, Block, Data, Team, Tensor, row_share};
+use crate::collective::{self, AdasumTensor, Block, Data, Team, Tensor, row_share};
 use crate::error::{Result, error};
 use crate::linux::{Heap, HeapView};
+use crate::op::ReduceOp;
 use crate::protocol::{Batch, Item, Kind, Layout, Rank};
 use crate::reduce::Reduction;
 use crate::transport::Mesh;
@@ -74,13 +75,20 @@ struct Call<'a> {
 impl Call<'_> {
     async fn allreduce(
         self,
-        team: Team<'_>,
+        mut team: Team<'_>,
         heap: Option<&mut HeapView>,
         operands: &mut [Operands],
     ) -> Result<()> {
         let mut tensors = SmallVec::<[Tensor<'_>; 1]>::with_capacity(operands.len());
-        let mut mapped = Vec::new();
+        let (mut mapped, mut adaptive) = (Vec::new(), Vec::new());
         for (item, Operands { buffers, .. }) in self.batch.items.iter().zip(operands) {
+            if let (&Kind::Allreduce(options), dtype, _) = item.signature()
+                && options.op == ReduceOp::Adasum
+            {
+                let tensors = buffers.iter_mut().map(Region::bytes_mut);
+                adaptive.extend(tensors.map(|bytes| AdasumTensor { dtype, options, bytes }));
+                continue;
+            }
             let reduction = self.reduction(item);
             // Every contributor has given an address for every tensor.
             if !buffers.is_empty()
@@ -96,15 +104,17 @@ impl Call<'_> {
                     .map(|buffer| Tensor { reduction, data: Data::InPlace(buffer.bytes_mut()) }),
             );
         }
-        let Team { mesh, lineup, scratch, stages } = team;
-        if let Some(heap) = heap.filter(|_| !mapped.is_empty()) {
-            Box::pin(shared::allreduce(Team { mesh, lineup, scratch, stages }, heap, &mut mapped))
+        if !adaptive.is_empty() {
+            Box::pin(collective::adasum(team.reborrow(), &mut adaptive, &self.roster.places))
                 .await?;
+        }
+        if let Some(heap) = heap.filter(|_| !mapped.is_empty()) {
+            Box::pin(shared::allreduce(team.reborrow(), heap, &mut mapped)).await?;
         }
         if tensors.is_empty() {
             return Ok(());
         }
-        collective::allreduce(Team { mesh, lineup, scratch, stages }, &mut tensors).await
+        collective::allreduce(team, &mut tensors).await
     }
 
     async fn reducescatter(self, team: Team<'_>, operands: &mut [Operands]) -> Result<()> {

@@ -12,7 +12,7 @@ use super::host::{Neighbourhood, Presence, Token, can_share_memory, find_host};
 use super::network::Route;
 use super::rendezvous::Rendezvous;
 use super::wait::{Deadline, block_on, unless};
-use super::{Meeting, Venue, check_rank, clocks, door};
+use super::{Company, Meeting, Venue, check_rank, clocks, door};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result, error};
 use crate::linux::{self, Heap, Poller, cpus};
@@ -72,9 +72,9 @@ pub(crate) fn connect(meeting: Meeting, ranks: usize, settings: &Settings) -> Re
     let me = meeting.rank;
     let poller = Arc::new(Poller::new(settings.peer_timeout).map_err(failed(me))?);
     let rendezvous = Rendezvous::new(&meeting, settings);
-    let is_contested = meeting.size > 1 && !meeting.is_of_threads();
+    let is_contested = meeting.size > 1 && matches!(meeting.company, Company::Processes);
     let claim = if is_contested { door::claim(me, &meeting.venue, &poller)? } else { None };
-    let Meeting { venue, mpi, called_off, .. } = meeting;
+    let Meeting { venue, mpi, company, .. } = meeting;
     let secret = match &venue {
         Venue::Host { .. } => None,
         Venue::Network { secret, .. } => Some(secret.clone()),
@@ -92,14 +92,16 @@ pub(crate) fn connect(meeting: Meeting, ranks: usize, settings: &Settings) -> Re
             ))
         })
     };
-    let start = unless(rendezvous.supervise(start), || {
-        called_off.as_ref().and_then(|cause| cause.get().cloned())
+    let start = unless(rendezvous.supervise(start), || match &company {
+        Company::Processes => None,
+        Company::Threads(cause) | Company::Generation(cause) => cause.get().cloned(),
     });
-    block_on(&poller, start)
-        .map_err(failed(me))
-        .flatten()
-        .flatten()
-        .inspect_err(|cause| drop(block_on(&poller, rendezvous.give_up(cause))))
+    block_on(&poller, start).map_err(failed(me)).flatten().flatten().inspect_err(|cause| {
+        rendezvous.give_up(cause);
+        if !matches!(company, Company::Generation(_)) {
+            let _ = block_on(&poller, rendezvous.tell_latecomers(cause));
+        }
+    })
 }
 
 struct Assembly<'a> {

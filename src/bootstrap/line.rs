@@ -81,6 +81,10 @@ impl Line {
         self.output.is_empty()
     }
 
+    pub fn backlog(&self) -> usize {
+        self.output.len()
+    }
+
     pub fn has_message(&self) -> bool {
         !self.messages.is_empty()
     }

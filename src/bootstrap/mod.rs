@@ -6,12 +6,13 @@
 mod assemble;
 mod clocks;
 mod door;
+pub(crate) mod elastic;
 mod host;
 mod launcher;
 mod line;
 #[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
 mod mpi;
-mod network;
+pub(crate) mod network;
 mod rendezvous;
 mod wait;
 
@@ -20,6 +21,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use assemble::{HeldSockets, Wiring, connect};
 pub(crate) use mpi::before_finalize;
+pub(crate) use wait::{Deadline, block_on};
 
 use self::launcher::{Launcher, Placement};
 use crate::config::{Environment, Settings};
@@ -39,8 +41,16 @@ pub(crate) struct Meeting {
     mpi: Result<MpiWorld, String>,
     /// Whether the launcher is one that pins its processes to cores.
     pub may_be_pinned: bool,
-    /// Set when a rank of this same process has failed to start, so that the rest need not wait.
-    called_off: Option<Arc<OnceLock<Error>>>,
+    company: Company,
+}
+
+/// Who the other ranks are. An error in the cell calls the start off.
+enum Company {
+    Processes,
+    /// Of this process. One that has failed to start calls off the rest.
+    Threads(Arc<OnceLock<Error>>),
+    /// The members of one generation of an elastic job, which the next one calls off.
+    Generation(Arc<OnceLock<Error>>),
 }
 
 enum Venue {
@@ -71,7 +81,7 @@ impl Meeting {
                 run: None,
                 mpi,
                 may_be_pinned: false,
-                called_off: Some(called_off.clone()),
+                company: Company::Threads(called_off.clone()),
             }
         };
         Ok((0..size).map(meeting).collect())
@@ -79,7 +89,7 @@ impl Meeting {
 
     /// Whether there are other ranks, and they are threads of this process.
     pub fn is_of_threads(&self) -> bool {
-        self.called_off.is_some() && self.size > 1
+        matches!(self.company, Company::Threads(_)) && self.size > 1
     }
 
     /// The meeting that this process's launcher implies, or `None` if no launcher started it.
@@ -109,32 +119,22 @@ impl Meeting {
         check_rank(rank, size)?;
         let is_global = matches!(launcher, Launcher::OpenMpi | Launcher::Slurm { .. });
         let run = settings.job.clone().or(job.clone().filter(|_| is_global));
-        let venue = match (&settings.coordinator, &settings.secret, settings.job.clone().or(job)) {
+        let venue = match (&settings.coordinator, settings.job.clone().or(job)) {
             _ if size == 1 => Venue::Host { job: String::new() },
-            (Some(address), Some(secret), _) => {
-                network::check_coordinator(address)?;
-                Venue::Network {
-                    addresses: vec![address.clone()],
-                    listener: None,
-                    secret: secret.0.clone().into(),
-                }
-            }
-            (Some(_), None, _) => {
-                return Err(error!(
-                    Config,
-                    "RINGFUSE_COORDINATOR is set but RINGFUSE_SECRET is not. Set it to the same long \
-                     random text on every rank, so that strangers cannot join the job"
-                ));
-            }
-            (None, _, Some(job)) if one_host => Venue::Host { job },
-            (None, _, None) if one_host => {
+            (Some(addresses), _) => Venue::Network {
+                secret: secret(settings)?,
+                addresses: network::split_coordinator(addresses)?,
+                listener: None,
+            },
+            (None, Some(job)) if one_host => Venue::Host { job },
+            (None, None) if one_host => {
                 return Err(error!(
                     Config,
                     "nothing tells this job from others on this host: set RINGFUSE_JOB to a name of its \
                      own on every rank or, for several hosts, RINGFUSE_COORDINATOR and RINGFUSE_SECRET"
                 ));
             }
-            (None, ..) => {
+            (None, _) => {
                 return Err(error!(
                     Config,
                     "{launcher} has started {size} ranks on several hosts, and {why_no_mpi}. Set \
@@ -150,12 +150,13 @@ impl Meeting {
             run,
             mpi: Err(why_no_mpi),
             may_be_pinned: launcher.may_pin(),
-            called_off: None,
+            company: Company::Processes,
         }))
     }
 }
 
 /// What start-up would find here, for people.
+#[cfg(feature = "cli")]
 pub(crate) fn survey(
     settings: &Settings,
     environment: &Environment,
@@ -184,6 +185,16 @@ pub(crate) fn survey(
         ),
         ("MPI", mpi::library()),
     ]
+}
+
+fn secret(settings: &Settings) -> Result<Vec<u8>> {
+    settings.secret.as_ref().map(|secret| secret.0.clone().into()).ok_or_else(|| {
+        error!(
+            Config,
+            "RINGFUSE_COORDINATOR is set but RINGFUSE_SECRET is not. Set it to the same long random \
+             text on every rank, so that strangers cannot join the job"
+        )
+    })
 }
 
 fn check_rank(rank: Rank, size: usize) -> Result<()> {

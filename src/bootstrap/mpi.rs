@@ -20,7 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::launcher::{Launcher, Placement};
-use super::{Meeting, Venue, check_rank, network};
+use super::{Company, Meeting, Venue, check_rank, network};
 use crate::config::Settings;
 use crate::error::{Result, error};
 use crate::linux::{self, unix};
@@ -201,7 +201,7 @@ fn arrange(
         run: None,
         mpi: MpiWorld::new(world),
         may_be_pinned: true,
-        called_off: None,
+        company: Company::Processes,
     })
 }
 

@@ -2,17 +2,18 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, error};
 use crate::linux::Poller;
-use crate::transport::{Listener, Socket};
+use crate::transport::{Listener, Socket, bind_tcp};
 
 /// Where a member accepts TCP links.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Endpoint {
+pub(crate) struct Endpoint {
     /// `None` on the coordinator's host, which each member reaches the way that it already has.
     ip: Option<IpAddr>,
     port: u16,
@@ -20,7 +21,7 @@ pub(super) struct Endpoint {
 
 /// How this member reaches rank 0, and so how others reach it.
 #[derive(Clone, Copy)]
-pub(super) struct Route {
+pub(crate) struct Route {
     coordinator: IpAddr,
     /// This end's address. `None` if that is the coordinator's host, where the others may come in
     /// on any interface.
@@ -70,20 +71,44 @@ impl Route {
 
     /// Port 0 is any free port.
     pub fn listen(self, port: u16, poller: &Arc<Poller>) -> io::Result<(Listener, Endpoint)> {
-        let on = |ip: IpAddr| Listener::tcp((ip, port).into(), poller);
-        let listener = match self.own {
-            Some(ip) => on(ip)?,
-            None => {
-                on(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| on(Ipv4Addr::UNSPECIFIED.into()))?
-            }
-        };
+        let listener = self.bind(|ip| Listener::tcp((ip, port).into(), poller))?;
         let endpoint = Endpoint { ip: self.own, port: listener.address()?.port() };
         Ok((listener, endpoint))
+    }
+
+    /// A port that nothing else gets while the socket lives, but on which [`listen`](Self::listen) can.
+    pub fn reserve(self) -> io::Result<(OwnedFd, u16)> {
+        let socket = self.bind(|ip| bind_tcp((ip, 0).into()))?;
+        let port = SocketAddr::try_from(rustix::net::getsockname(&socket)?)?.port();
+        Ok((socket, port))
+    }
+
+    /// This end's address, unless any of the host's may be.
+    pub fn only_address(self) -> Option<IpAddr> {
+        self.own
+    }
+
+    fn bind<T>(self, on: impl Fn(IpAddr) -> io::Result<T>) -> io::Result<T> {
+        match self.own {
+            Some(ip) => on(ip),
+            None => on(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| on(Ipv4Addr::UNSPECIFIED.into())),
+        }
     }
 
     pub fn resolve(self, endpoint: Endpoint) -> SocketAddr {
         (endpoint.ip.unwrap_or(self.coordinator), endpoint.port).into()
     }
+}
+
+/// The addresses of a list. Never empty.
+pub(super) fn split_coordinator(list: &str) -> Result<Vec<String>> {
+    let addresses: Vec<_> =
+        list.split([',', ';', ' ', '\t', '\n']).filter(|it| !it.is_empty()).collect();
+    check_coordinator(addresses.first().unwrap_or(&list))?;
+    addresses
+        .into_iter()
+        .map(|address| check_coordinator(address).map(|_| address.to_owned()))
+        .collect()
 }
 
 /// The port of a `host:port`.
@@ -113,7 +138,7 @@ pub(super) fn list(interfaces: &[if_addrs::Interface]) -> String {
 }
 
 /// The addresses of the named interface, or of all that may lead to other hosts. Never empty.
-pub(super) fn addresses(interface: Option<&str>) -> Result<Vec<IpAddr>> {
+pub(crate) fn addresses(interface: Option<&str>) -> Result<Vec<IpAddr>> {
     let all = interfaces()?;
     let chosen = all.iter().filter(|found| {
         !found.is_link_local() && interface.map_or(!found.is_loopback(), |name| found.name == name)

@@ -207,8 +207,12 @@ impl Rendezvous {
     }
 
     /// Tells the ranks that can still be told why this one gives up.
-    pub async fn give_up(&self, cause: &Error) {
+    pub fn give_up(&self, cause: &Error) {
         self.lines.borrow_mut().iter_mut().for_each(|(_, line)| line.refuse(cause));
+    }
+
+    /// Tells those that come in the next moments too.
+    pub async fn tell_latecomers(&self, cause: &Error) {
         let Some((mut door, mut late)) = self.lobby.take() else { return };
         let (expected, mut told) =
             ((self.ticket.size - 1).saturating_sub(self.lines.borrow().len()), 0);

@@ -11,7 +11,7 @@ use crate::transport::Progress;
 
 /// Polls `future` whenever a socket has news, and in between often enough for the deadlines
 /// below: soon at first, since most jobs start within milliseconds, and then less often.
-pub(super) fn block_on<T>(poller: &Poller, future: impl Future<Output = T>) -> io::Result<T> {
+pub(crate) fn block_on<T>(poller: &Poller, future: impl Future<Output = T>) -> io::Result<T> {
     let (mut future, progress, start) = (pin!(future), Progress::new(), Instant::now());
     loop {
         let nap = (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50));
@@ -37,7 +37,7 @@ pub(super) async fn unless<T, I>(
 
 /// A moment that may be never.
 #[derive(Clone, Copy)]
-pub(super) struct Deadline(Option<Instant>);
+pub(crate) struct Deadline(Option<Instant>);
 
 impl Deadline {
     pub fn after(wait: Duration) -> Self {

@@ -2,6 +2,7 @@
 //!
 //! Every participant runs the same algorithm on the same sizes, so nothing but data is sent.
 
+mod adasum;
 mod allgather;
 mod broadcast;
 mod exchange;
@@ -14,6 +15,7 @@ mod shared_reduce;
 mod two_level;
 mod window;
 
+pub(crate) use adasum::{AdasumTensor, run as adasum};
 pub(crate) use allgather::allgather;
 pub(crate) use broadcast::broadcast;
 pub(crate) use exchange::{Block, alltoall};
@@ -40,6 +42,10 @@ pub(crate) struct Team<'a> {
 }
 
 impl Team<'_> {
+    pub fn reborrow(&mut self) -> Team<'_> {
+        Team { mesh: self.mesh, lineup: self.lineup, scratch: self.scratch, stages: self.stages }
+    }
+
     fn len(&self) -> usize {
         self.lineup.ranks.len()
     }

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use crate::buffer::Shape;
 use crate::element::DType;
+use crate::op::{Compression, ReduceOp};
 use crate::protocol::{Extents, Kind, Signature, limits};
 
 /// Everything about a call but its tensors.
@@ -62,6 +63,18 @@ fn check_shape(shape: &[usize], len: usize, dtype: DType) -> Result<(), String> 
     }
 }
 
+fn check_adasum(kind: Kind, dtype: DType, on_device: bool) -> Result<(), &'static str> {
+    match kind {
+        Kind::Allreduce(options) if options.compression != Compression::None => {
+            Err("Adasum takes no compression")
+        }
+        Kind::Allreduce(_) if !dtype.is_float() => Err("Adasum needs floats"),
+        Kind::Allreduce(_) if on_device => Err("Adasum runs on the host. Copy the tensor there"),
+        Kind::Allreduce(_) => Ok(()),
+        _ => Err("Adasum is only for an allreduce"),
+    }
+}
+
 impl<'a> Call<'a> {
     pub fn new(name: &'a str, kind: Kind) -> Self {
         Self { name, kind, splits: None }
@@ -85,6 +98,9 @@ impl<'a> Call<'a> {
                 "prescale {} and postscale {} must both be finite",
                 options.prescale, options.postscale
             ));
+        }
+        if self.kind.options().is_some_and(|options| options.op == ReduceOp::Adasum) {
+            check_adasum(self.kind, dtype, on_device)?;
         }
         let extents = match self.kind {
             Kind::Broadcast { root } if root >= size => {

@@ -76,6 +76,24 @@ impl<'a> Loan<'a> {
 }
 
 impl Communicator {
+    /// Takes this rank's turn for `name` without an operation, so that the others' fails with `reason`
+    /// instead of waiting. It is for a layer above that has refused a call's arguments itself.
+    pub fn refuse(&self, name: &str, reason: &str) -> Result<()> {
+        let (driver, scope) = (&self.0.engine.driver, &self.0.place.scope);
+        driver.check_process()?;
+        let name = &name[..name.floor_char_boundary(limits::NAME_BYTES)];
+        let reason =
+            format!("{name:?}: {}", &reason[..reason.floor_char_boundary(limits::NAME_BYTES)]);
+        let Some(hold) = self.0.names.lock().hold(name, Signature::Refused(reason.into())) else {
+            return Err(error!(
+                InvalidArgument,
+                "this rank already has an operation called {name:?}"
+            ));
+        };
+        let request = Request::new(scope.rank, hold.descriptor().clone(), Extents::new(), None);
+        driver.submit(scope, request, Operation::refused()).map(|()| driver.nudge())
+    }
+
     pub(super) fn run(&self, call: Call<'_>, loan: Loan<'_>) -> Result<Vec<Output>> {
         let completion = Completion::new(());
         let submitted = self.submit(call, loan, completion.clone())?;

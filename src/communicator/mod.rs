@@ -21,7 +21,7 @@ use crate::engine::{Driver, Engine, Scope};
 use crate::error::{Result, error};
 use crate::linux::Block;
 use crate::names::Names;
-use crate::protocol::{Rank, RankSet, SetId};
+use crate::protocol::{Rank, RankSet, SetId, limits};
 
 /// One rank's connection to a job, or to a [process set](Self::process_set) within one.
 ///
@@ -102,6 +102,16 @@ impl Communicator {
         Self(Arc::new(Membership { place, ranks, shares_memory, names, _parent: parent, engine }))
     }
 
+    /// Another handle to the same membership.
+    pub(crate) fn share(&self) -> Self {
+        Self(self.0.clone())
+    }
+
+    /// The part of [`close`](Self::close) that does not wait.
+    pub(crate) fn leave(&self) {
+        self.0.engine.driver.leave(&self.0.place.scope);
+    }
+
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.engine
     }
@@ -132,6 +142,13 @@ impl Communicator {
     /// The number of the communicator's ranks on this host.
     pub fn local_size(&self) -> usize {
         self.local_ranks().count()
+    }
+
+    /// A number that is equal for two ranks exactly when they are on one host. `None` if the
+    /// communicator has no such rank.
+    pub fn host_of(&self, rank: usize) -> Option<usize> {
+        let layout = &self.engine().layout;
+        Some(layout.members()[layout.member_of(self.0.ranks.nth(rank)?)].host)
     }
 
     /// How host data travels between this rank and `rank`: never [`Transport::Auto`]. `None` if the
@@ -188,11 +205,18 @@ impl Communicator {
     /// close blocks. It fails if the job has failed. Closing again changes nothing.
     pub fn close(&self) -> Result<()> {
         let Membership { place, engine, .. } = &*self.0;
-        engine.driver.leave(&place.scope);
+        self.leave();
         if place.scope.id == SetId::WORLD && engine.have_all_left() {
             return engine.close();
         }
         engine.driver.failure().map_or(Ok(()), Err)
+    }
+
+    /// Fails the whole job on all ranks, as a panic does, so that nothing waits any more. They get
+    /// [`PeerLost`](crate::ErrorKind::PeerLost), with this rank and `reason`.
+    pub fn abort(&self, reason: &str) {
+        let reason = &reason[..reason.floor_char_boundary(limits::NAME_BYTES)];
+        self.engine().abort(&format!("has given up: {reason}"));
     }
 }
 

@@ -90,6 +90,7 @@ pub struct Config {
     rank: Option<usize>,
     size: Option<usize>,
     job: Option<String>,
+    min_ranks: Option<usize>,
     nccl_library: Option<PathBuf>,
     timeline: Option<PathBuf>,
 }
@@ -135,7 +136,8 @@ impl Config {
     }
 
     /// The `host:port` on which rank 0 listens, for a job on several hosts without MPI. It needs a
-    /// [`secret`](Self::secret).
+    /// [`secret`](Self::secret). Further addresses may follow, after commas: other ways to reach rank 0,
+    /// or in an elastic job, other hosts at which a newcomer can ask.
     pub fn coordinator(self, address: impl Into<String>) -> Self {
         Self { coordinator: Some(address.into()), ..self }
     }
@@ -165,6 +167,12 @@ impl Config {
     /// A name that tells this job from others that start on the same host at the same time.
     pub fn job(self, name: impl Into<String>) -> Self {
         Self { job: Some(name.into()), ..self }
+    }
+
+    /// The fewest ranks with which an [elastic](crate::elastic) job goes on. All ranks must agree. The
+    /// default is 1.
+    pub fn min_ranks(self, ranks: usize) -> Self {
+        Self { min_ranks: Some(ranks), ..self }
     }
 
     /// A file in which rank 0 records the operations of all ranks, for Perfetto. Rank 0's value

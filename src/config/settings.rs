@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 
 use super::{Config, Environment, Secret, Transport};
 use crate::error::{Result, error};
+use crate::warning::warn;
 
 const PREFIX: &str = "RINGFUSE_";
 
@@ -26,8 +27,9 @@ pub(crate) struct Settings {
     pub rank: Option<usize>,
     pub size: Option<usize>,
     pub job: Option<String>,
+    pub min_ranks: Option<usize>,
     pub timeline: Option<PathBuf>,
-    /// The socket on which `ringfuse run` hears who failed whom.
+    /// The socket on which `ringfuse run` takes reports.
     pub launcher: Option<String>,
     pub gpu: GpuSettings,
 }
@@ -43,6 +45,14 @@ pub(crate) struct GpuSettings {
 }
 
 impl Settings {
+    /// The settings of this process, with a warning for each variable that is none.
+    pub fn of_process(config: &Config) -> Result<(Self, Environment)> {
+        let environment = Environment::of_process();
+        let (settings, warnings) = Self::resolve(config, &environment)?;
+        warnings.iter().for_each(|warning| warn(warning));
+        Ok((settings, environment))
+    }
+
     /// Also returns a warning for each `RINGFUSE_*` variable that is no setting.
     pub fn resolve(config: &Config, environment: &Environment) -> Result<(Self, Vec<String>)> {
         let config = config.clone();
@@ -64,6 +74,7 @@ impl Settings {
             rank: table.get("RANK", config.rank, count)?,
             size: table.get("SIZE", config.size, count)?,
             job: table.get("JOB", config.job, text)?,
+            min_ranks: table.get("MIN_RANKS", config.min_ranks, count)?,
             timeline: table.get("TIMELINE", config.timeline, str::parse)?,
             launcher: table.get("LAUNCHER", None, text)?,
             gpu: GpuSettings {
@@ -73,6 +84,9 @@ impl Settings {
                 is_direct_access_off: is_on("NCCL_P2P_DIRECT_DISABLE") || is_on("NCCL_P2P_DISABLE"),
             },
         };
+        if settings.min_ranks == Some(0) {
+            return Err(error!(Config, "{PREFIX}MIN_RANKS is 0, and a job needs at least 1 rank"));
+        }
         Ok((settings, table.unknown()))
     }
 
@@ -92,6 +106,7 @@ impl Settings {
             ("SECRET", or_unset(self.secret.as_ref().map(|_| "set".to_owned()))),
             ("INTERFACE", or_unset(self.interface.clone())),
             ("JOB", or_unset(self.job.clone())),
+            ("MIN_RANKS", or_unset(self.min_ranks.map(|ranks| ranks.to_string()))),
             ("TIMELINE", path(&self.timeline)),
             ("NCCL_LIBRARY", path(&self.gpu.nccl_library)),
         ]
@@ -102,7 +117,8 @@ impl Settings {
     /// Those on which all ranks must agree.
     pub fn shared(&self) -> Vec<(String, String)> {
         let is_shared = |(variable, _): &(String, String)| {
-            ["TRANSPORT", "FUSION_THRESHOLD", "PEER_TIMEOUT"].contains(&&variable[PREFIX.len()..])
+            ["TRANSPORT", "FUSION_THRESHOLD", "PEER_TIMEOUT", "MIN_RANKS"]
+                .contains(&&variable[PREFIX.len()..])
         };
         self.list().into_iter().filter(is_shared).collect()
     }

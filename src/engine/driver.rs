@@ -28,6 +28,7 @@ use crate::error::{Error, Result, error};
 use crate::linux::Watch;
 use crate::linux::fork::Birthplace;
 use crate::protocol::{Policy, Request};
+use crate::report::Launcher;
 use crate::transport::{Bell, Rest};
 
 pub(crate) struct Driver {
@@ -57,7 +58,7 @@ impl Driver {
         let policy = Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout };
         let [caller, background] = Patience::of_caller_and_background(wiring.cores_per_rank);
         Ok(Self {
-            inbox: Inbox::new(Witness::new(settings.launcher.clone().zip(settings.rank))),
+            inbox: Inbox::new(Witness::new(Launcher::of(settings))),
             birthplace: Birthplace::here(),
             claimed: AtomicBool::new(false),
             bell: wiring.bell.clone(),
@@ -107,6 +108,11 @@ impl Driver {
             self.inbox.abort(cause);
             self.nudge();
         }
+    }
+
+    pub(super) fn supersede(&self, cause: Error) {
+        self.inbox.supersede(cause);
+        self.nudge();
     }
 
     pub(super) fn start_recording(&self) {

@@ -73,6 +73,12 @@ impl Inbox {
         self.commands.push(Command::Abort(cause));
     }
 
+    /// Like `abort`, but later calls get `cause` even if the job has failed for another.
+    pub fn supersede(&self, cause: Error) {
+        *self.failure.lock() = Some(cause.clone());
+        self.abort(cause);
+    }
+
     pub fn record(&self, stopped: Option<Arc<Completion>>) {
         self.commands.push(Command::Record(stopped));
     }

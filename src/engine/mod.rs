@@ -35,7 +35,7 @@ pub(crate) use self::scope::Scope;
 use crate::backend::gpu::Gpus;
 use crate::bootstrap::{self, Meeting};
 use crate::config::{Settings, Transport};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::linux::{Heap, cpus};
 use crate::protocol::{Layout, Rank};
 use crate::stats::Stats;
@@ -193,6 +193,11 @@ impl Engine {
         let failure = self.driver.failure();
         self.closed_cleanly.store(failure.is_none(), Relaxed);
         failure.map_or(Ok(()), Err)
+    }
+
+    /// Ends a generation of an elastic job, if it has not failed, and gives `cause` to all later calls.
+    pub fn supersede(&self, cause: Error) {
+        self.driver.supersede(cause);
     }
 
     /// Fails the job on all ranks. `what` is what this rank did, such as "panicked".

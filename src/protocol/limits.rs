@@ -12,3 +12,7 @@ pub(crate) const TENSOR_BYTES: usize = 1 << 48;
 /// Row counts that one operation tells every rank. An alltoall has one for each pair of ranks.
 pub(crate) const EXTENTS: usize = 1 << 24;
 pub(crate) const FRAME_BYTES: usize = 1 << 28;
+/// A leader of an elastic job holds two connections for each.
+pub(crate) const ELASTIC_RANKS: usize = 1024;
+/// Each holds three descriptors for each of the others.
+pub(crate) const ELASTIC_LOCAL_RANKS: usize = 128;

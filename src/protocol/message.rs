@@ -245,6 +245,7 @@ pub(super) mod mirror {
         Min,
         Max,
         Product,
+        Adasum,
     }
 
     #[derive(Serialize, Deserialize)]
@@ -282,6 +283,7 @@ pub(super) mod mirror {
             System,
             Device,
             Checkpoint,
+            Superseded,
         }
 
         #[derive(Serialize, Deserialize)]

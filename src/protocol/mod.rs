@@ -20,6 +20,7 @@ mod process_set;
 mod rank_set;
 mod relay;
 mod stall;
+pub(crate) mod succession;
 mod trace;
 mod turn;
 mod validate;

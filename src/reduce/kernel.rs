@@ -84,6 +84,7 @@ pub(super) fn fold_on<W: Stored>(isa: impl Isa, operands: &mut [Operand<'_>], fo
         ReduceOp::Min => fold_with::<W>(isa, operands, &usual, Number::least),
         ReduceOp::Max => fold_with::<W>(isa, operands, &usual, Number::greatest),
         ReduceOp::Product => fold_with::<W>(isa, operands, &usual, Number::multiply),
+        ReduceOp::Adasum => unreachable!("Adasum is not element-wise"),
     }
 }
 

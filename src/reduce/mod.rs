@@ -123,7 +123,7 @@ impl Reduction {
     pub fn new(dtype: DType, options: &ReduceOptions, contributors: usize, size: usize) -> Self {
         let kernels = Kernels::choose(dtype, options);
         let divisor = options.divisor_for(contributors, size);
-        let float = matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64);
+        let float = dtype.is_float();
         let [fold_factor, decode_factor] = match float && kernels.wire_size == kernels.element_size
         {
             true => [options.postscale, 1.0],

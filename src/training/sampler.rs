@@ -32,6 +32,35 @@ impl Sampler {
 
     /// This rank's samples. It is a local call.
     pub fn shard(&self, comm: &Communicator, epoch: u64) -> Vec<usize> {
+        self.order(epoch).into_iter().skip(comm.rank()).step_by(comm.size()).collect()
+    }
+
+    /// This rank's batches of what is left of an epoch, for a job whose size may change.
+    ///
+    /// `done` is how many samples all ranks together have been through, at whatever sizes. Each batch
+    /// comes with the value that it has after that step. All ranks get as many batches, so the last
+    /// ones may be short or empty. It is a local call.
+    ///
+    /// # Panics
+    ///
+    /// If `batch_size` is 0.
+    pub fn batches(
+        &self,
+        comm: &Communicator,
+        epoch: u64,
+        done: usize,
+        batch_size: usize,
+    ) -> impl Iterator<Item = (Vec<usize>, usize)> + use<> {
+        assert!(batch_size > 0, "a batch needs at least one sample");
+        let (order, rank, size) = (self.order(epoch), comm.rank(), comm.size());
+        let step = batch_size.saturating_mul(size);
+        (done..order.len()).step_by(step).map(move |start| {
+            let end = order.len().min(start.saturating_add(step));
+            (order[start..end].iter().copied().skip(rank).step_by(size).collect(), end)
+        })
+    }
+
+    fn order(&self, epoch: u64) -> Vec<usize> {
         let mut order: Vec<usize> = (0..self.len).collect();
         if let Some(seed) = self.seed {
             let stream = mix(mix(seed) ^ epoch);
@@ -40,7 +69,7 @@ impl Sampler {
                 order.swap(last, ((random * (last as u128 + 1)) >> 64) as usize);
             }
         }
-        order.into_iter().skip(comm.rank()).step_by(comm.size()).collect()
+        order
     }
 }
 

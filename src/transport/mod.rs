@@ -25,7 +25,7 @@ pub(crate) use mesh::{Carrier, Mesh, TcpPeers};
 pub(crate) use proof::{Credential, Identity, Purpose};
 pub(crate) use segment::Segment;
 pub(crate) use shm::ShmLink;
-pub(crate) use socket::{Listener, Socket};
+pub(crate) use socket::{Listener, Socket, bind_tcp};
 pub(crate) use step::{Progress, Step, drive};
 
 /// A reliable, ordered stream of bytes in each direction.

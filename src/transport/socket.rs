@@ -160,14 +160,8 @@ impl Listener {
         Socket::new(descriptor, poller).map(Self)
     }
 
-    /// The unspecified IPv6 address takes IPv4 connections too.
     pub fn tcp(address: SocketAddr, poller: &Arc<Poller>) -> io::Result<Self> {
-        let descriptor = tcp_socket(address)?;
-        sockopt::set_socket_reuseaddr(&descriptor, true)?;
-        if address.is_ipv6() {
-            sockopt::set_ipv6_v6only(&descriptor, false)?;
-        }
-        rustix::net::bind(&descriptor, &address)?;
+        let descriptor = bind_tcp(address)?;
         // The kernel lowers this to its own limit. Thousands of ranks may connect at once.
         rustix::net::listen(&descriptor, i32::MAX)?;
         Self::new(descriptor, poller)
@@ -195,6 +189,17 @@ impl Drop for Listener {
         // Refuses connections from now on, even if a child that is being spawned holds a copy.
         let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
     }
+}
+
+/// The unspecified IPv6 address takes IPv4 connections too.
+pub(crate) fn bind_tcp(address: SocketAddr) -> io::Result<OwnedFd> {
+    let descriptor = tcp_socket(address)?;
+    sockopt::set_socket_reuseaddr(&descriptor, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&descriptor, false)?;
+    }
+    rustix::net::bind(&descriptor, &address)?;
+    Ok(descriptor)
 }
 
 fn tcp_socket(address: SocketAddr) -> io::Result<OwnedFd> {

@@ -101,3 +101,40 @@ fn a_rank_that_exits_without_joining_fails_only_what_needs_it() {
     })
     .pass(3);
 }
+
+#[test]
+fn an_elastic_job_goes_on_with_new_communicators_after_two_kills() {
+    let job = Job::new(|| {
+        let (gpu, job) = (Gpu::new(process()), ringfuse::elastic::init()?);
+        let die = || kill_process(getpid(), Signal::KILL).unwrap();
+        let mut sums = Vec::new();
+        let ran = job.run(&mut sums, |attempt, sums: &mut Vec<u32>| {
+            let comm = attempt.communicator();
+            while sums.len() < 4 {
+                let dies = sums.len() == 2 && process() == 0;
+                let own = gpu.store(&[1_u32; 1000]);
+                let _never_ready = dies.then(|| gpu.block());
+                let sum = comm.allreduce_async("x", own, ReduceOp::Sum).wait_on_stream();
+                let launched = comm.allreduce("launched", &mut [0], ReduceOp::Sum);
+                if dies {
+                    die();
+                }
+                let ended = launched.and_then(|()| comm.barrier());
+                if ended.is_err() && process() == 1 {
+                    die();
+                }
+                ended?;
+                sums.push(Gpu::load(&sum?)[999]);
+                attempt.commit(sums)?;
+            }
+            Ok(())
+        });
+        ran.unwrap();
+        assert_eq!(sums, [4, 4, 2, 2]);
+        assert!(rig::is_real() || double::get("aborts") == 1);
+        Ok(())
+    });
+    for (rank, outcome) in job.run(4).iter().enumerate() {
+        assert_eq!(outcome.code, (rank > 1).then_some(0), "{}", outcome.stderr);
+    }
+}

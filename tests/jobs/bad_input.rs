@@ -171,3 +171,16 @@ fn a_closed_communicator_refuses_work() {
         comm.close()
     });
 }
+
+#[test]
+fn a_call_that_a_layer_above_has_refused_fails_on_the_other_ranks() {
+    job(Config::new(), 2, |comm| {
+        if comm.rank() == 0 {
+            comm.refuse("x", "it is no tensor")?;
+        } else {
+            let error = comm.allreduce("x", &mut [1], ReduceOp::Sum).unwrap_err();
+            assert_mentions(error, &["it is no tensor (on rank 0)"]);
+        }
+        comm.allreduce("x", &mut [1], ReduceOp::Sum)
+    });
+}

@@ -1,5 +1,6 @@
 //! Whole jobs, through the public API. Ranks are threads, except under `processes`.
 
+mod adasum;
 mod bad_input;
 mod failures;
 mod handles;

@@ -67,3 +67,18 @@ fn leaders_relay_for_other_leaders() {
         Ok(())
     });
 }
+
+#[test]
+fn an_invitation_leads_the_other_hosts_to_rank_0() {
+    let Some(hosts) = Hosts::new(2) else { return };
+    let invitation = hosts.on(0, || Config::new().invite()).unwrap();
+    let config =
+        Config::new().size(3).coordinator(invitation.coordinator()).secret(invitation.secret());
+    let rank = |rank: usize| {
+        hosts.enter(rank % 2);
+        let comm =
+            config.clone().rank(rank).start_timeout(crate::support::DEADLINE).init().unwrap();
+        assert_eq!([0, 1, 2, 3].map(|rank| comm.host_of(rank)), [Some(0), Some(1), Some(0), None]);
+    };
+    std::thread::scope(|scope| (0..3).for_each(|index| drop(scope.spawn(move || rank(index)))));
+}

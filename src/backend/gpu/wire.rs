@@ -49,6 +49,7 @@ impl Wire {
             ReduceOp::Product => (ncclProd, one(wire)),
             ReduceOp::Min => (ncclMin, extreme(wire, true)),
             ReduceOp::Max => (ncclMax, extreme(wire, false)),
+            ReduceOp::Adasum => unreachable!("Adasum on a device is refused"),
         };
         Self {
             encode: conversion(element, wire, 1.0, options.prescale * weight),

@@ -1,0 +1,62 @@
+//! The time from the kill of one of 4 ranks to the next finished allreduce of the others, with a
+//! state of 4 MB to sync in between. Each rank is killed in turn. It fails at 1 s.
+//!
+//!     cargo bench --bench recovery
+
+use std::process::Command;
+use std::time::{Duration, SystemTime};
+
+use ringfuse::ReduceOp;
+use rustix::process::{Signal, getpid, kill_process};
+
+const RANKS: usize = 4;
+const KILLS: usize = 40;
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct State {
+    weights: Vec<f32>,
+    killed: Option<SystemTime>,
+    delays: Vec<Duration>,
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    if std::env::var_os("RINGFUSE_MIN_RANKS").is_none() {
+        let options = format!("run -n {RANKS} --min-ranks 2 --max-restarts {KILLS} --no-tags");
+        let mut job = Command::new(env!("CARGO_BIN_EXE_ringfuse"));
+        let output = job.args(options.split(' ')).arg(std::env::current_exe()?).output()?;
+        print!("{}", String::from_utf8_lossy(&output.stdout));
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        return Ok(());
+    }
+    let job = ringfuse::elastic::init()?;
+    let mut state = State { weights: vec![0.0; 1 << 20], killed: None, delays: Vec::new() };
+    job.run(&mut state, |attempt, state| {
+        let comm = attempt.communicator();
+        loop {
+            comm.allreduce("weights", &mut state.weights, ReduceOp::Average)?;
+            if let Some(killed) = state.killed.take() {
+                state.delays.push(killed.elapsed()?);
+            }
+            if comm.size() < RANKS {
+                attempt.commit(state)?;
+            } else if state.delays.len() == KILLS {
+                return Ok(());
+            } else {
+                // The moment is committed first, so each delay has one commit too much in it.
+                state.killed = Some(SystemTime::now());
+                attempt.commit(state)?;
+                if comm.rank() == state.delays.len() % RANKS {
+                    kill_process(getpid(), Signal::KILL)?;
+                }
+                comm.barrier()?;
+            }
+        }
+    })?;
+    if job.communicator().rank() == 0 {
+        state.delays.sort();
+        let (median, slowest) = (state.delays[KILLS / 2], state.delays[KILLS - 1]);
+        println!("{KILLS} kills: median {median:.1?}, slowest {slowest:.1?}");
+        assert!(slowest < Duration::from_secs(1));
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! Starting a job on several hosts through whatever already connects its processes.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+
+use crate::bootstrap::network::{self, Route};
+use crate::config::{Config, Settings};
+use crate::error::{Result, error};
+use crate::linux;
+
+/// A free port on this host and a new secret, which rank 0 makes and sends to the others.
+///
+/// All ranks pass the two texts to [`Config::coordinator`] and [`Config::secret`]. The port stays
+/// reserved while this value lives.
+pub struct Invitation {
+    coordinator: String,
+    secret: String,
+    _port: OwnedFd,
+}
+
+impl Config {
+    /// An invitation to all this host's addresses, or to those of the [interface](Self::interface).
+    pub fn invite(&self) -> Result<Invitation> {
+        let failed = |why| error!(Startup, "cannot make an invitation: {why}");
+        let addresses = network::addresses(Settings::of_process(self)?.0.interface.as_deref())?;
+        let at = |port| addresses.iter().map(move |&ip| SocketAddr::new(ip, port).to_string());
+        let route = Route::of_coordinator(&at(0).next().expect("there is an address"));
+        let (socket, port) = route.reserve().map_err(failed)?;
+        let secret = blake3::Hash::from_bytes(linux::random().map_err(failed)?).to_string();
+        Ok(Invitation {
+            coordinator: at(port).collect::<Vec<_>>().join(","),
+            secret,
+            _port: socket,
+        })
+    }
+}
+
+impl Invitation {
+    /// Addresses of which at least one leads here from each other host.
+    pub fn coordinator(&self) -> &str {
+        &self.coordinator
+    }
+
+    /// Send it only over a channel that strangers cannot read.
+    pub fn secret(&self) -> &str {
+        &self.secret
+    }
+}
+
+impl fmt::Debug for Invitation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Invitation").field("coordinator", &self.coordinator).finish_non_exhaustive()
+    }
+}

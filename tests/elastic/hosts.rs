@@ -1,0 +1,51 @@
+//! Several hosts, as network namespaces, on which a death elsewhere is only silence.
+
+use rustix::process::Signal;
+
+use crate::support::assert_mentions;
+use crate::support::hosts::Hosts;
+use crate::support::program::rank_program;
+use crate::trainee::{Job, step_in, train};
+
+#[test]
+fn neither_half_of_a_partition_goes_on() {
+    let program = rank_program(|| train());
+    let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut) else { return };
+    let job = Job::new(&program, 4, 1).on(&hosts, &[0, 0, 1, 1]);
+    let job = job.set("RINGFUSE_PEER_TIMEOUT", "2s").set("RINGFUSE_START_TIMEOUT", "6s");
+    let mut ranks = job.start_all();
+    hosts.cut(0, &[1]);
+    for rank in &mut ranks {
+        assert_mentions(rank.expect("error: "), &["has 2 ranks and needs 3, a majority of the 4"]);
+        assert_eq!(rank.output().matches("goes on from").count(), 1);
+    }
+}
+
+#[test]
+fn the_majority_goes_on_without_the_coordinator_which_learns_so_when_the_network_heals() {
+    let program = rank_program(|| train());
+    let Some(hosts) = Hosts::new(3).filter(Hosts::can_be_cut) else { return };
+    let job = Job::new(&program, 4, 1).on(&hosts, &[0, 1, 1, 2]).set("RINGFUSE_PEER_TIMEOUT", "2s");
+    let mut ranks = job.start_all();
+    hosts.cut(0, &[1, 2]);
+    ranks[1].expect("rank 0 of 3 goes on");
+    hosts.heal();
+    assert_mentions(ranks[0].expect("error: "), &["has gone on without this process"]);
+    job.finish(&mut ranks[1..]);
+}
+
+#[test]
+fn a_restarted_coordinator_finds_the_job_at_another_address_and_a_stranger_does_not_get_in() {
+    let program = rank_program(|| train());
+    let Some(hosts) = Hosts::new(3) else { return };
+    let mut job = Job::new(&program, 3, 2).on(&hosts, &[0, 1, 2]);
+    let mut ranks = job.start_all();
+    let committed = step_in(&ranks[1].expect("committed step"));
+    ranks[0].signal(Signal::KILL);
+    ranks[1].expect("rank 0 of 2 goes on");
+    ranks[0] = job.start(0);
+    assert!(step_in(&ranks[0].expect("rank 0 of 3 goes on")) >= committed);
+    job = job.set("RINGFUSE_SECRET", "another");
+    assert_mentions(job.start(1).expect("error: "), &["RINGFUSE_SECRET"]);
+    job.finish(&mut ranks);
+}

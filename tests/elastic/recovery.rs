@@ -1,0 +1,165 @@
+//! Losing and gaining ranks on one host.
+
+use ringfuse::training::Sampler;
+use ringfuse::{ErrorKind, ReduceOp};
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::support::assert_mentions;
+use crate::support::program::rank_program;
+use crate::trainee::{Job, SAMPLES, State, step_in, train, unbox};
+
+#[test]
+fn two_go_on_after_a_kill_in_a_step_and_another_in_the_recovery() {
+    let program = rank_program(|| train());
+    for transport in ["shm", "tcp"] {
+        let job = Job::new(&program, 4, 2).set("RINGFUSE_TRANSPORT", transport);
+        let mut ranks = job.start_all();
+        let committed = step_in(&ranks[1].expect("committed step"));
+        // The recovery cannot end while it waits for rank 1.
+        ranks[1].signal(Signal::STOP);
+        ranks[0].signal(Signal::KILL);
+        ranks[2..].iter_mut().for_each(|rank| drop(rank.expect("interrupted: rank 0")));
+        ranks[1].signal(Signal::KILL);
+        for (rank, process) in ranks[2..].iter_mut().enumerate() {
+            assert!(step_in(&process.expect(&format!("rank {rank} of 2 goes on"))) >= committed);
+        }
+        job.finish(&mut ranks[2..]);
+        assert_mentions(ranks[2].output(), &["the job goes on as generation", "it has lost"]);
+    }
+}
+
+#[test]
+fn below_the_minimum_a_newcomer_becomes_rank_0_and_takes_a_survivors_state() {
+    let program = rank_program(|| train());
+    let job = Job::new(&program, 2, 2);
+    let mut ranks = job.start_all();
+    let committed = step_in(&ranks[1].expect("committed step"));
+    ranks[0].signal(Signal::KILL);
+    ranks[1].expect("interrupted: rank 0");
+    ranks[0] = job.start(0);
+    let step = step_in(&ranks[0].expect("rank 0 of 2 goes on"));
+    assert!(step >= committed);
+    ranks[1].expect(&format!("rank 1 of 2 goes on from step {step}"));
+    job.finish(&mut ranks);
+}
+
+#[test]
+fn below_the_minimum_the_job_fails_at_the_start_timeout() {
+    let program = rank_program(|| train());
+    let job = Job::new(&program, 3, 3).set("RINGFUSE_START_TIMEOUT", "5s");
+    let mut ranks = job.start_all();
+    ranks[0].signal(Signal::KILL);
+    for rank in &mut ranks[1..] {
+        assert_mentions(rank.expect("error: "), &["has 2 ranks and needs 3"]);
+        assert_eq!(rank.finish(), Some(1));
+    }
+}
+
+#[test]
+fn each_sample_is_in_one_committed_step_while_the_size_goes_3_2_4() {
+    let program = rank_program(|| {
+        let (job, mut state) = (ringfuse::elastic::init()?, State::new());
+        let ran = job.run(&mut state, |attempt, state| {
+            let comm = attempt.communicator();
+            println!("size {} goes on from step {}", comm.size(), state.steps);
+            for (batch, done) in Sampler::new(SAMPLES).batches(comm, 0, state.done, 4) {
+                while state.done >= 60 && comm.size() < 4 {
+                    attempt.commit(state)?;
+                }
+                state.step(comm, &batch, done)?;
+                // After the step, and before its commit.
+                if done == 36 && comm.size() == 3 && comm.rank() == 1 {
+                    kill_process(getpid(), Signal::KILL).unwrap();
+                }
+                attempt.commit(state)?;
+                println!("{done} are done");
+            }
+            Ok(())
+        });
+        ran.map_err(unbox)?;
+        state.end_epoch();
+        println!("ends with {} steps", state.steps);
+        Ok(())
+    });
+    let job = Job::new(&program, 3, 2);
+    let mut ranks = job.start_all();
+    ranks[0].expect("size 2 goes on from step 2");
+    ranks[0].expect("64 are done");
+    ranks[1] = job.start(1);
+    ranks.push(job.start(3));
+    ranks[3].expect("size 4 goes on from step 7");
+    job.finish(&mut ranks);
+}
+
+#[test]
+fn a_frozen_rank_that_wakes_after_it_was_dropped_changes_nothing() {
+    let program = rank_program(|| train());
+    for have_ended in [false, true] {
+        let job = Job::new(&program, 3, 1).set("RINGFUSE_PEER_TIMEOUT", "2s");
+        let mut ranks = job.start_all();
+        ranks[0].signal(Signal::STOP);
+        ranks[1].expect("rank 0 of 2 goes on");
+        if have_ended {
+            // It then finds all others dead, which would be a quorum but for what they left.
+            job.finish(&mut ranks[1..]);
+        }
+        ranks[0].signal(Signal::CONT);
+        assert_mentions(ranks[0].expect("error: "), &["has gone on without this process"]);
+        assert!(!ranks[0].output().contains("of 1 goes on"));
+        if !have_ended {
+            job.finish(&mut ranks[1..]);
+            assert_eq!(ranks[1].output().matches("goes on from").count(), 2);
+        }
+    }
+}
+
+#[test]
+fn a_newcomer_with_other_settings_is_refused_and_the_job_is_not_disturbed() {
+    let program = rank_program(|| train());
+    let mut job = Job::new(&program, 2, 1);
+    let mut ranks = job.start_all();
+    job = job.set("RINGFUSE_FUSION_THRESHOLD", "1");
+    assert_mentions(job.start(2).expect("error: "), &["RINGFUSE_FUSION_THRESHOLD", "is 1 here"]);
+    job.finish(&mut ranks);
+    assert!(!ranks[0].output().contains("interrupted"));
+}
+
+#[test]
+fn a_founder_that_never_comes_is_named() {
+    let program = rank_program(|| train());
+    let job = Job::new(&program, 2, 1).set("RINGFUSE_START_TIMEOUT", "2s");
+    assert_mentions(job.start(0).expect("error: "), &["rank 1 of 2 did not start"]);
+}
+
+#[test]
+fn a_mismatch_and_an_old_process_set_are_errors_and_are_not_retried() {
+    let program = rank_program(|| {
+        let (job, mut attempts, mut old) = (ringfuse::elastic::init()?, 0, None);
+        let is_mismatch = std::env::var("TEST_BUG").unwrap() == "mismatch";
+        if !is_mismatch {
+            old = Some(job.communicator().process_set([0, 1])?);
+            // A rank that is still making the set would get an error from the other's regrouping.
+            let _ = job.communicator().barrier();
+            job.regroup()?;
+        }
+        let failure = job.run(&mut (), |attempt, ()| {
+            attempts += 1;
+            let comm = attempt.communicator();
+            Ok(old.as_ref().unwrap_or(comm).allreduce(
+                "x",
+                &mut vec![0; comm.rank()],
+                ReduceOp::Sum,
+            )?)
+        });
+        let error = unbox(failure.unwrap_err());
+        let kind = if is_mismatch { ErrorKind::Mismatch } else { ErrorKind::Superseded };
+        assert_eq!((error.kind(), attempts), (kind, 1));
+        Err(error)
+    });
+    for (bug, phrase) in [("mismatch", "but rank 1 sent"), ("old set", "Make process sets anew")] {
+        let job = Job::new(&program, 2, 1).set("TEST_BUG", bug);
+        for mut rank in [job.start(0), job.start(1)] {
+            assert_mentions(rank.expect("error: "), &[phrase]);
+        }
+    }
+}
