@@ -1,0 +1,62 @@
+"""A sampler that reshards what is left of the epoch."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator, Sized
+
+import torch.utils.data
+
+from .._process_sets import world
+
+
+class ElasticSampler(torch.utils.data.Sampler):
+    """Deals an epoch's samples out to the ranks. Put it in the state, and call `record_batch`.
+
+    So that all ranks get as many, the last step of an epoch may repeat fewer samples than there are
+    ranks. With `pad=False` none is repeated, and the ranks must join after each epoch.
+    """
+
+    def __init__(
+        self, dataset: Sized, shuffle: bool = True, seed: int = 0, *, pad: bool = True
+    ) -> None:
+        self.dataset, self.shuffle, self.seed, self.pad = dataset, shuffle, seed, pad
+        self.epoch = self.processed_num = 0
+        self.reset()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts an epoch, or goes on with it if it is under way."""
+        if epoch != self.epoch or self.processed_num >= len(self.dataset):
+            self.epoch, self.processed_num = epoch, 0
+        self.reset()
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Says that every rank has been through one more batch."""
+        self.processed_num += batch_size * world().size
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+
+    def reset(self) -> None:
+        """Deals out the samples that have not been recorded, to the ranks that there are now."""
+        order, group = list(range(len(self.dataset))), world()
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
+        self.rank, self.num_replicas = group.rank, group.size
+        self.remaining_indices = left = order[self.processed_num :]
+        padding = itertools.islice(
+            itertools.cycle(left), -len(left) % group.size if self.pad else 0
+        )
+        self.indices = [*left, *padding][group.rank :: group.size]
+        self.num_samples = len(self.indices)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.indices)
+
+    def __len__(self) -> int:
+        return self.num_samples

@@ -1,0 +1,61 @@
+//! The library's warnings, queued for a Python thread. An engine that waited for the GIL to log one
+//! would miss its heartbeats.
+
+use std::io::{self, Write};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+use parking_lot::Mutex;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+#[pyclass(frozen)]
+pub struct Warnings {
+    sender: SyncSender<Option<String>>,
+    receiver: Mutex<Option<Receiver<Option<String>>>>,
+}
+
+#[pymethods]
+impl Warnings {
+    /// Once for each process.
+    #[new]
+    fn new() -> PyResult<Self> {
+        let (sender, receiver) = sync_channel(256);
+        let queue = Queue(sender.clone());
+        let format = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+        let installed = format.with_writer(move || queue.clone()).try_init();
+        installed.map_err(|why| PyRuntimeError::new_err(why.to_string()))?;
+        Ok(Self { sender, receiver: Mutex::new(Some(receiver)) })
+    }
+
+    /// Blocks. `None` after `end`, and from then on warnings go to stderr.
+    fn next(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| {
+            let mut receiver = self.receiver.lock();
+            let text = receiver.as_ref()?.recv().ok().flatten();
+            receiver.take_if(|_| text.is_none());
+            text
+        })
+    }
+
+    fn end(&self, py: Python<'_>) {
+        let _ = py.detach(|| self.sender.send(None));
+    }
+}
+
+/// Each write is one whole warning.
+#[derive(Clone)]
+struct Queue(SyncSender<Option<String>>);
+
+impl Write for Queue {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(bytes);
+        if self.0.try_send(Some(text.trim().to_owned())).is_err() {
+            io::stderr().write_all(format!("ringfuse: warning: {text}").as_bytes())?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+import pytest
+import torch
+from torch import ones
+
+import ringfuse.torch as hvd
+
+REFUSED = [
+    lambda: hvd.allreduce(ones(1), average=True, op=hvd.Sum),
+    lambda: hvd.allreduce(ones(1), op="sum"),
+    lambda: hvd.allreduce(ones(1).bool()),
+    lambda: hvd.allreduce(ones(1) * 1j, op=hvd.Max),
+    lambda: hvd.allreduce(ones(1).to_sparse()),
+    lambda: hvd.allreduce(ones(1, device="meta")),
+    lambda: hvd.allreduce(ones(1), prescale_factor=float("nan")),
+    lambda: hvd.allreduce(ones(1), name="x" * 2000),
+    lambda: hvd.grouped_allreduce([]),
+    lambda: hvd.broadcast(ones(1), hvd.size()),
+    lambda: hvd.broadcast(ones(1), -1),
+    lambda: hvd.reducescatter(ones(())),
+    lambda: hvd.alltoall(ones(())),
+    lambda: hvd.alltoall(ones(2), [3] * hvd.size()),
+    lambda: hvd.alltoall(ones(2), [-1] * hvd.size()),
+    lambda: hvd.alltoall(ones(9), [1] * (hvd.size() + 1)),
+    lambda: hvd.alltoall(ones(9), ones(hvd.size())),
+    lambda: hvd.sparse_allreduce_async(ones(1), "dense", hvd.Sum),
+    lambda: hvd.poll(-5),
+    lambda: hvd.ProcessSet(["a"]),
+    lambda: hvd.broadcast_parameters(3, 0),
+    lambda: hvd.broadcast_parameters({"count": 3}, 0),
+]
+FAILED = [
+    lambda: hvd.allgather(ones(())),
+    lambda: hvd.reducescatter(ones(2), op=hvd.Adasum),
+    lambda: hvd.allreduce(ones(2).long(), op=hvd.Adasum),
+]
+MISMATCHED = [
+    (lambda odd: hvd.allreduce(ones(2 + odd)), r"f32\[2\].*f32\[3\]"),
+    (lambda odd: hvd.allreduce(ones(2).double() if odd else ones(2)), "f64"),
+    (lambda odd: hvd.allreduce(ones(2), op=hvd.Max if odd else hvd.Sum), "Max"),
+    (lambda odd: hvd.broadcast(ones(2), odd), "root 1"),
+    (lambda odd: hvd.allgather(ones(2, 2 + odd)), "3"),
+    (lambda odd: (hvd.allgather if odd else hvd.allreduce)(ones(2)), "allgather"),
+    (
+        lambda odd: hvd.grouped_allreduce(
+            [ones(2), ones(2).double() if odd else ones(2)], name="g"
+        ),
+        "tensor",
+    ),
+    (lambda odd: hvd.sparse_allreduce_async(ones(2 + odd).to_sparse(), "s", hvd.Sum)(), "3"),
+]
+
+
+@pytest.fixture(autouse=True)
+def the_next_call_works(size):
+    yield
+    assert hvd.allreduce(ones(1), op=hvd.Sum) == size
+
+
+@pytest.mark.parametrize("call", REFUSED)
+def test_bad_arguments_are_a_value_error(call):
+    with pytest.raises(ValueError):
+        call()
+
+
+@pytest.mark.parametrize("call", FAILED)
+def test_what_horovod_refuses_later_is_an_internal_error(call):
+    with pytest.raises(hvd.HorovodInternalError) as caught:
+        call()
+    assert isinstance(caught.value, RuntimeError)
+
+
+@pytest.mark.parametrize(("call", "message"), MISMATCHED)
+def test_a_mismatch_fails_on_all_ranks(rank, several, call, message):
+    with pytest.raises(hvd.HorovodInternalError, match=message):
+        call(int(rank == 1))
+
+
+def test_a_call_that_one_rank_refuses_fails_on_the_others(rank, size, several):
+    with pytest.raises(ValueError if rank == 0 else hvd.HorovodInternalError, match="evenly"):
+        hvd.alltoall(ones(size + (rank == 0)))
+    with pytest.raises(TypeError if rank == 0 else hvd.HorovodInternalError, match="not list"):
+        hvd.allreduce([1.0] if rank == 0 else ones(1))
+
+
+def test_a_name_is_refused_only_while_it_is_in_flight(rank, several):
+    if rank == 0:
+        handle = hvd.allreduce_async(ones(1), name="twice")
+        with pytest.raises(ValueError, match="in flight"):
+            hvd.allreduce_async(ones(1), name="twice")
+    hvd.barrier()
+    if rank > 0:
+        handle = hvd.allreduce_async(ones(1), name="twice")
+    while not hvd.poll(handle):
+        pass
+    assert hvd.allreduce(torch.zeros(1), name="twice") == 0
+    assert hvd.synchronize(handle) == 1

@@ -1,0 +1,237 @@
+import math
+
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+import ringfuse.torch as hvd
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+NUMBERS = [*FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+MOVED = [*NUMBERS, torch.bool, torch.complex64, torch.complex128]
+
+
+def same(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+def values(rank, shape, dtype=torch.float32):
+    return ((torch.arange(math.prod(shape)) + rank) % 4).reshape(shape).to(dtype)
+
+
+def test_place_and_build(rank, size):
+    assert hvd.is_initialized() and hvd.is_homogeneous()
+    hvd.init()
+    assert (hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (
+        rank,
+        size,
+        0,
+        1,
+    )
+    assert hvd.cuda_built() and (hvd.nccl_built() == 0 or hvd.nccl_built() > 20000)
+    assert not any(
+        [hvd.mpi_built(), hvd.mpi_enabled(), hvd.mpi_threads_supported(), hvd.rocm_built()]
+    )
+    assert not any([hvd.gloo_built(), hvd.gloo_enabled(), hvd.ddl_built(), hvd.ccl_built()])
+
+
+@pytest.mark.parametrize("dtype", NUMBERS)
+@pytest.mark.parametrize("shape", [(), (0, 5), (7, 3)])
+def test_reductions(rank, size, dtype, shape):
+    everyone = torch.stack([values(other, shape, torch.float64) for other in range(size)])
+    expected = {
+        hvd.Sum: everyone.sum(0),
+        hvd.Average: everyone.sum(0) / size,
+        hvd.Min: everyone.amin(0),
+        hvd.Max: everyone.amax(0),
+        hvd.Product: everyone.prod(0),
+    }
+    own = values(rank, shape, dtype)
+    for op, result in expected.items():
+        assert_close(hvd.allreduce(own, op=op), result.to(dtype))
+        if shape:
+            assert_close(hvd.reducescatter(own, op=op), result.to(dtype).tensor_split(size)[rank])
+    same(own, values(rank, shape, dtype))
+
+
+def test_all_forms_of_allreduce(size):
+    ones, total = lambda: torch.ones(3), torch.full((3,), float(size))
+    same(hvd.allreduce(ones(), False), total)
+    same(hvd.allreduce(ones(), average=True), ones())
+    same(hvd.synchronize(hvd.allreduce_async(ones(), None, "a", hvd.Sum)), total)
+    own = ones()
+    assert hvd.allreduce_(own, None, "a", hvd.Sum) is own
+    assert hvd.synchronize(hvd.allreduce_async_(own, op=hvd.Sum)) is own
+    same(own, total * size)
+
+    mixed, sums = lambda: [ones(), ones().long(), ones()], [total, total.long(), total]
+    same(hvd.grouped_allreduce(mixed(), op=hvd.Sum, name="g"), sums)
+    same(hvd.synchronize(hvd.grouped_allreduce_async(mixed(), op=hvd.Sum)), sums)
+    group = mixed()
+    hvd.grouped_allreduce_(group, op=hvd.Sum, name="g")
+    hvd.synchronize(hvd.grouped_allreduce_async_(group))
+    same(group, sums)
+    own = ones()
+    same(hvd.grouped_allreduce_([own, own], op=hvd.Sum), [total, total])
+
+
+def test_scales_and_compression(size):
+    scales = {"op": hvd.Sum, "prescale_factor": 0.5, "postscale_factor": 1.5}
+    same(hvd.allreduce(tensor([-7, 7]), **scales), tensor([int(-4.5 * size), int(4.5 * size)]))
+    same(hvd.reducescatter(torch.ones(size), **scales), tensor([0.75 * size]))
+    own = tensor([1.001])
+    same(hvd.allreduce(own, compression=hvd.Compression.fp16), own.half().float())
+    same(hvd.allreduce(own, compression=hvd.Compression.bf16), own.bfloat16().float())
+    same(hvd.allreduce(tensor([70000]), compression=hvd.Compression.fp16), tensor([70000]))
+    same(hvd.allreduce(tensor([60000.0]).half()), tensor([60000.0]).half())
+    same(hvd.allreduce(tensor([1 + 2j]).conj(), op=hvd.Sum), tensor([size * (1 - 2j)]))
+
+
+def test_adasum(rank, size):
+    same(hvd.allreduce(torch.eye(size)[rank], op=hvd.Adasum), torch.ones(size))
+    same(hvd.allreduce_(torch.full((5,), 3.0), op=hvd.Adasum), torch.full((5,), 3.0))
+
+
+@pytest.mark.parametrize("dtype", MOVED)
+def test_moving(rank, size, dtype):
+    own, root = values(rank, (rank, 2), dtype), size - 1
+    gathered = torch.cat([values(other, (other, 2), dtype) for other in range(size)])
+    same(hvd.allgather(own), gathered)
+    same(hvd.synchronize(hvd.allgather_async(own, "rows")), gathered)
+    same(hvd.grouped_allgather([own, tensor([rank])]), [gathered, torch.arange(size)])
+    same(hvd.synchronize(hvd.grouped_allgather_async([own])), [gathered])
+
+    own, roots = values(rank, (3,), dtype), values(root, (3,), dtype)
+    same(hvd.broadcast(own, root), roots)
+    same(hvd.synchronize(hvd.broadcast_async(own, root)), roots)
+    same(own, values(rank, (3,), dtype))
+    same(hvd.broadcast_(own.clone(), root), roots)
+    hvd.synchronize(hvd.broadcast_async_(own, root))
+    same(own, roots)
+
+    rows = torch.stack([values(other, (size, 2), dtype)[rank] for other in range(size)])
+    same(hvd.alltoall(values(rank, (size, 2), dtype)), rows)
+
+
+def test_alltoall_splits(rank, size):
+    splits, own = list(range(size)), torch.full((size * size,), rank)
+    expected = torch.arange(size).repeat_interleave(rank)
+    for given in (splits, tensor(splits, dtype=torch.int32)):
+        rows, received = hvd.alltoall(own, given)
+        same(rows, expected)
+        assert (received.tolist(), received.dtype) == ([rank] * size, torch.int32)
+    assert hvd.synchronize(hvd.alltoall_async(own))[1].tolist() == [size] * size
+
+
+def test_forms_of_reducescatter(rank, size):
+    own, share = torch.arange(5.0), torch.arange(5.0).tensor_split(size)[rank]
+    same(hvd.synchronize(hvd.reducescatter_async(own)), share)
+    same(hvd.grouped_reducescatter([own, own.double()]), [share, share.double()])
+    same(hvd.synchronize(hvd.grouped_reducescatter_async([own], op=hvd.Sum)), [share * size])
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:, 1], torch.t, lambda x: x[1:3], lambda x: x[::2, 1:]]
+)
+def test_views_have_their_logical_values_and_their_neighbours_are_untouched(rank, size, view):
+    base = torch.arange(12.0).reshape(4, 3)
+    for call, factor in [
+        (lambda own: hvd.allreduce_(own, op=hvd.Sum), size * (size + 1) / 2),
+        (lambda own: hvd.synchronize(hvd.broadcast_async_(own, size - 1)), size),
+    ]:
+        own = base * (rank + 1)
+        expected = own.clone()
+        view(expected).copy_(view(base) * factor)
+        call(view(own))
+        same(own, expected)
+    same(hvd.allgather(view(base)), torch.cat([view(base)] * size))
+
+
+def test_sparse(rank, size):
+    own = torch.zeros(size + 1, 2)
+    own[rank] = own[size] = 6.0
+    expected = torch.full((size + 1, 2), 6.0)
+    expected[size] *= size
+    for op, divisor in [(hvd.Sum, 1), (hvd.Average, size)]:
+        result = hvd.sparse_allreduce_async(own.to_sparse(1), "sparse", op)()
+        assert result.is_sparse
+        same(result.to_dense(), expected / divisor)
+
+
+def test_names_match_in_any_order_and_are_scoped_by_operation(rank, size):
+    order = sorted(range(20), key=lambda index: index * (rank + 1) * 7 % 23)
+    handles = {index: hvd.allreduce_async(tensor([index]), name=f"n{index}") for index in order}
+    same(hvd.allgather(tensor([1]), name="n0"), tensor([1] * size))
+    while not hvd.poll(handles[3]):
+        pass
+    assert [hvd.synchronize(handles[index]).item() for index in range(20)] == list(range(20))
+    assert hvd.synchronize(handles[0]) is None
+
+
+def test_a_tensor_lives_on_while_it_is_in_flight(size):
+    own = torch.ones(1 << 20)
+    handle = hvd.allgather_async(own)
+    own.data = torch.zeros(1)
+    del own
+    torch.full((1 << 20,), 7.0)
+    assert hvd.synchronize(handle).sum() == size << 20
+
+
+def test_process_sets(rank, size, several):
+    ranks = list(range(1, size))
+    subset = hvd.ProcessSet(ranks)
+    assert (subset.size(), subset.rank(), subset.process_set_id) == (None, None, None)
+    assert hvd.add_process_set(subset) is subset
+    assert (subset.size(), subset.included(), subset.ranks) == (size - 1, rank > 0, ranks)
+    assert (hvd.global_process_set.process_set_id, subset.process_set_id) == (0, 1)
+    if rank > 0:
+        assert subset.rank() == rank - 1
+        same(hvd.broadcast(tensor([rank]), 1, process_set=subset), tensor([1]))
+        same(hvd.allgather(tensor([rank]), process_set=subset), tensor(ranks))
+        assert hvd.broadcast_object(rank, size - 1, process_set=subset) == size - 1
+        hvd.barrier(subset)
+        with pytest.raises(ValueError, match="root"):
+            hvd.broadcast(tensor([rank]), 0, process_set=subset)
+    else:
+        with pytest.raises(ValueError, match="not part of"):
+            hvd.allreduce(tensor([1]), process_set=subset)
+    same(hvd.allreduce(tensor([1]), op=hvd.Sum), tensor([size]))
+    for bad in (ranks, list(range(size)), [size], [0, 0], []):
+        with pytest.raises(ValueError):
+            hvd.add_process_set(bad)
+    with pytest.raises(hvd.HorovodInternalError, match="but rank 1 gave"):
+        hvd.add_process_set([rank])
+    assert hvd.remove_process_set(subset) and not hvd.remove_process_set(subset)
+    assert not hvd.remove_process_set(hvd.global_process_set)
+    with pytest.raises(ValueError, match="removed"):
+        hvd.barrier(subset)
+
+
+def test_objects(rank, size):
+    assert hvd.broadcast_object({"rank": rank} if rank == 0 else None) == {"rank": 0}
+    assert hvd.broadcast_object(lambda: rank, size - 1, "function")() == size - 1
+    assert hvd.allgather_object("x" * rank) == ["x" * other for other in range(size)]
+    for call in (hvd.broadcast_object, hvd.allgather_object):
+        with pytest.raises(TypeError if rank == 0 else hvd.HorovodInternalError, match="pickle"):
+            call((each for each in []) if rank == 0 else None)
+
+
+def test_timeline(rank, tmp_path):
+    hvd.start_timeline(tmp_path / "trace.json")
+    hvd.barrier()
+    hvd.allreduce(tensor([1]), name="traced")
+    hvd.stop_timeline()
+    assert rank > 0 or "traced" in (tmp_path / "trace.json").read_text()
+
+
+def test_work_on_another_stream_is_seen_and_sees_the_result(size):
+    if not torch.ones(1).is_cuda:
+        pytest.skip("it needs a GPU")
+    own, side = torch.zeros(1 << 20), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        own += 1
+        handles = [hvd.allgather_async(own), hvd.allreduce_async(own, op=hvd.Sum)]
+    assert [hvd.synchronize(handle).sum().item() for handle in handles] == [size << 20] * 2

@@ -1,0 +1,51 @@
+"""The elastic helpers in a job that is not elastic."""
+
+import pytest
+import torch
+
+import ringfuse.torch as hvd
+
+
+def test_commit_restore_and_sync(rank):
+    torch.manual_seed(rank)
+    model = torch.nn.Linear(2, 1)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+    state = hvd.elastic.TorchState(model, optimizer, seen=[rank], batch=rank)
+    state.sync()
+    assert (state.seen, state.batch) == ([0], 0)
+    assert (hvd.allgather(model.weight) == model.weight).all()
+    state.commit()
+    state.check_host_updates()
+    committed = model.weight.clone()
+    for _ in range(2):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        state.seen.append(1)
+        state.restore()
+        assert model.weight.equal(committed) and model.weight.grad is None
+        assert state.seen == [0] and not optimizer.state
+
+
+def test_run_syncs_first_and_passes_errors_on(rank):
+    state = hvd.elastic.ObjectState(value=rank)
+    assert hvd.elastic.run(lambda state, more: state.value + more)(state, more=2) == 2
+
+    @hvd.elastic.run
+    def fail(state):
+        raise hvd.HorovodInternalError("lost")
+
+    with pytest.raises(hvd.HorovodInternalError, match="lost"):
+        fail(state)
+
+
+@pytest.mark.parametrize("pad", [True, False])
+def test_the_sampler_deals_out_what_is_left(size, pad):
+    sampler = hvd.elastic.ElasticSampler(range(11), pad=pad)
+    first = list(sampler)[:2]
+    sampler.record_batch(0, 2)
+    sampler.set_epoch(0)
+    assert len(sampler) == len(list(sampler))
+    dealt = sum(hvd.allgather_object(first + list(sampler)), [])
+    assert set(dealt) == set(range(11)) and len(dealt) == 11 + (-11 % size if pad else 0)
+    sampler.set_epoch(1)
+    assert len(set(sum(hvd.allgather_object(list(sampler)), []))) == 11

@@ -1,0 +1,102 @@
+"""`ringfuse.torch.elastic` under `ringfuse run`. The nested functions are the ranks' programs."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+import torch
+from launching import run
+
+import ringfuse.torch as hvd
+
+
+def test_a_replaced_rank_0_takes_the_survivors_state_and_no_sample_is_lost_or_repeated():
+    def ranks():
+        pair = hvd.ProcessSet([0, 1])
+        hvd.init(process_sets=[pair])
+        torch.manual_seed(os.getpid())
+        model = torch.nn.Linear(1, 1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+        sampler = hvd.elastic.ElasticSampler(range(100), pad=False)
+        state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, seen=[], sizes=[])
+        state.register_reset_callbacks([lambda: print(f"reset to {hvd.size()}")])
+        old_sets = []
+
+        @hvd.elastic.run
+        def train(state):
+            state.sizes.append(hvd.size())
+            for old in old_sets:
+                with pytest.raises(ValueError, match="earlier generation"):
+                    hvd.barrier(old)
+            old_sets.append(hvd.add_process_set([0]))
+            if pair.included():
+                hvd.barrier(pair)
+            for index, batch in enumerate(
+                torch.utils.data.DataLoader(range(100), 4, sampler=sampler)
+            ):
+                while len(state.seen) >= 60 and hvd.size() < 4:
+                    state.check_host_updates()
+                    time.sleep(0.01)
+                model(batch[:, None].float()).mean().backward()
+                if len(state.seen) == 32 and state.sizes == [4] and hvd.rank() == 0:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                optimizer.step()
+                optimizer.zero_grad()
+                state.seen += hvd.allgather(batch).tolist()
+                sampler.record_batch(index, 4)
+                state.commit()
+            hvd.join_and_sync(model, optimizer)
+            return "trained"
+
+        assert train(state) == "trained"
+        assert sorted(max(hvd.allgather_object(state.seen), key=len)) == list(range(100))
+        print("sizes", state.sizes, model.weight.item(), optimizer.state[model.bias]["step"])
+
+    output = run(4, ranks, "--min-np 3 --max-restarts 1")
+    ends = re.findall(r"sizes \[4, 3, 4\].*", output)
+    assert len(ends) == 4 and len(set(ends)) == 1, output
+    assert output.count("reset to 3") == 3 and "the job goes on as generation" in output
+
+
+def test_an_error_that_the_program_raises_rolls_back_but_a_mismatch_ends_the_job():
+    def ranks():
+        hvd.init()
+        attempts = []
+
+        @hvd.elastic.run
+        def train(state):
+            attempts.append(state.step)
+            if len(attempts) == 1:
+                state.step = 1
+                state.commit()
+                state.step = 2
+                if hvd.rank() == 1:
+                    raise hvd.HorovodInternalError
+                hvd.barrier()
+            print(f"attempts {attempts}")
+            hvd.allreduce(torch.ones(hvd.rank() + 1))
+
+        train(hvd.elastic.ObjectState(step=0))
+
+    output = run(2, ranks, "--min-ranks 1", status=1)
+    assert re.findall(r"attempts \[.*", output) == ["attempts [0, 1]"] * 2
+    assert "but rank 1 sent" in output
+
+
+def test_below_the_minimum_the_job_says_how_many_it_has_and_needs():
+    def ranks():
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            hvd.barrier()
+            if hvd.rank() == 1:
+                os._exit(1)
+            hvd.barrier()
+
+        train(hvd.elastic.ObjectState())
+
+    output = run(2, ranks, "--min-ranks 2", status=1, RINGFUSE_START_TIMEOUT="8s")
+    assert "has 1 rank and needs 2" in output

@@ -1,0 +1,216 @@
+"""Starting, ending and failing. The nested functions are the ranks' programs."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+
+import pytest
+import torch
+from launching import HERE, RINGFUSE, finish, program, run, start
+
+import ringfuse.torch as hvd
+
+EXAMPLE = HERE.parent.parent / "examples" / "pytorch_digits.py"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+
+
+def mpirun(ranks):
+    launcher = shutil.which("mpirun.mpich") or pytest.skip("it needs MPICH")
+    return [launcher, "-hosts", "127.0.0.1", "-np", ranks]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_nothing_works_before_init():
+    for call in (hvd.rank, hvd.size, hvd.local_rank, hvd.join, hvd.global_process_set.size):
+        with pytest.raises(ValueError, match=r"hvd\.init"):
+            call()
+    hvd.shutdown()
+    assert not hvd.is_initialized()
+
+
+def test_init_works_again_after_shutdown_with_handles_left_and_for_some_ranks():
+    def ranks():
+        for _ in range(3):
+            evens = hvd.ProcessSet([0, 2])
+            hvd.init(process_sets=[evens])
+            rank = hvd.rank()
+            left = hvd.allreduce_async(torch.ones(1), name=f"only on {rank}")
+            if evens.included():
+                assert hvd.allgather_object(rank, process_set=evens) == [0, 2]
+            hvd.shutdown()
+            hvd.shutdown()
+            with pytest.raises(hvd.HorovodInternalError):
+                hvd.synchronize(left)
+        hvd.init([0] if rank == 0 else [1, 2])
+        print(f"{rank} is with {hvd.allgather_object(rank)}")
+
+    output = run(3, ranks)
+    assert "0 is with [0]" in output and "2 is with [1, 2]" in output
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [
+        ("raise KeyError('oops')", 1, "has given up: KeyError: 'oops'"),
+        ("sys.exit(3)", 3, "has crashed"),
+        ("sys.exit(0)", 1, "call join()"),
+    ],
+)
+def test_the_end_of_rank_0_reaches_those_who_wait_and_never_waits_for_a_sleeper(
+    ending, status, message
+):
+    def ranks():
+        hvd.init()
+        hvd.barrier()
+        if hvd.rank() == 0:
+            exec(os.environ["ENDING"])
+        time.sleep(1000 * (hvd.rank() - 1))
+        hvd.allreduce(torch.ones(1))
+
+    assert message in run(3, ranks, status=status, ENDING=ending)
+
+
+def test_waits_release_the_gil_and_answer_ctrl_c():
+    def ranks():
+        import threading
+
+        def interrupted(call):
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                call()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        hvd.init()
+        if hvd.rank() == 0:
+            handle = hvd.allreduce_async(torch.ones(1), name="late")
+            interrupted(lambda: hvd.synchronize(handle))
+        hvd.barrier()
+        assert (
+            hvd.synchronize(handle)
+            if hvd.rank() == 0
+            else hvd.allreduce(torch.ones(1), name="late")
+        ) == 1
+        hvd.shutdown()
+        os.environ.update(RINGFUSE_JOB=f"alone {os.getpid()}")
+        interrupted(hvd.init)
+
+    run(2, ranks)
+
+
+def test_forked_data_loaders_are_safe():
+    def ranks():
+        def collate(batch):
+            with pytest.raises(hvd.HorovodInternalError, match="forked child"):
+                hvd.allreduce(torch.ones(1))
+            return torch.tensor(batch) * hvd.size()
+
+        hvd.init()
+        options = {"num_workers": 2, "collate_fn": collate, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(range(6), **options)
+        assert [hvd.allreduce(batch).item() for batch in loader] == list(range(0, 12, 2))
+        if not (child := os.fork()):
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0 and hvd.allreduce(torch.ones(1)) == 1
+
+    run(2, ranks)
+
+
+def test_horovods_variables_count_and_warnings_go_to_logging(tmp_path):
+    def ranks():
+        import logging
+
+        logging.basicConfig(format="logged by %(name)s: %(message)s")
+        hvd.init()
+        if hvd.rank() == 0:
+            with pytest.raises(hvd.HorovodInternalError, match="stalled"):
+                hvd.allreduce(torch.ones(1), name="alone")
+        else:
+            handle = hvd.allreduce_async(torch.ones(1), name="other")
+            while not hvd.poll(handle):
+                time.sleep(0.01)
+
+    output = run(
+        2,
+        ranks,
+        HOROVOD_STALL_CHECK_TIME_SECONDS="0.2",
+        HOROVOD_STALL_SHUTDOWN_TIME_SECONDS=" 2 ",
+        HOROVOD_FUSION_THRESHOLD="64 mb",
+        HOROVOD_LOG_LEVEL="Warning",
+        HOROVOD_TIMELINE=str(tmp_path / "trace.json"),
+        HOROVOD_CYCLE_TIME="1",
+    )
+    assert "logged by ringfuse: ringfuse has no use for HOROVOD_CYCLE_TIME" in output
+    assert any(
+        "logged by ringfuse" in line and "allreduce.alone" in line for line in output.split("\n")
+    )
+    assert (tmp_path / "trace.json").exists()
+
+
+@pytest.mark.parametrize(
+    "variable", ["HOROVOD_FUSION_THRESHOLD", "HOROVOD_LOG_LEVEL", "RINGFUSE_TRANSPORT"]
+)
+def test_a_bad_variable_is_named(monkeypatch, variable):
+    monkeypatch.setenv(variable, "lots")
+    with pytest.raises(ValueError, match=variable):
+        hvd.init()
+
+
+@pytest.mark.parametrize("launcher", ["ringfuse", "mpirun", "torchrun"])
+def test_the_example_learns(launcher):
+    command = {
+        "ringfuse": lambda: [*RINGFUSE, "run", "-np", 2, sys.executable],
+        "mpirun": lambda: [*mpirun(2), sys.executable],
+        "torchrun": lambda: [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2],
+    }[launcher]()
+    output = finish(start([*command, EXAMPLE]))
+    assert "2 ranks" in output and "test accuracy 0.9" in output
+
+
+def test_torchruns_store_starts_a_job_of_several_agents_more_than_once():
+    def ranks():
+        for _ in range(2):
+            hvd.init()
+            assert hvd.allgather_object(hvd.rank()) == [0, 1]
+            hvd.shutdown()
+
+    agent = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--no-python"]
+    for process in [start([*agent, "--node-rank", node, *program(ranks)]) for node in (0, 1)]:
+        finish(process)
+
+
+def test_mpi4py_communicators_make_jobs_and_process_sets():
+    def ranks():
+        from mpi4py import MPI
+
+        rank = MPI.COMM_WORLD.rank
+        part = MPI.COMM_WORLD.Split(rank % 2, rank)
+        hvd.init(part)
+        assert hvd.allgather_object(rank) == [[0, 2], [1]][rank % 2]
+        hvd.shutdown()
+        subset = hvd.ProcessSet(part)
+        hvd.init(MPI.COMM_WORLD, [subset])
+        assert (
+            hvd.allgather_object(rank, process_set=subset)
+            == subset.ranks
+            == [[0, 2], [1]][rank % 2]
+        )
+
+    pytest.importorskip("mpi4py")
+    beside = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
+    finish(start([beside or mpirun(3)[0], "-hosts", "127.0.0.1", "-np", 3, *program(ranks)]))
+
+
+def test_the_command_is_all_there_and_passes_signals_on():
+    assert "Usage: ringfuse" in finish(start([*RINGFUSE, "--help"]))
+    assert "1024" in finish(start([*RINGFUSE, "bench", "-n", 2, "--plain", 1024]))
+    job = start([*RINGFUSE, "run", "-np", 2, "sh", "-c", "echo up; exec sleep 1000"])
+    assert "up" in job.stdout.readline()
+    job.send_signal(signal.SIGTERM)
+    finish(job, 128 + signal.SIGTERM)
