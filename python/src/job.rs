@@ -109,7 +109,10 @@ impl Job {
 
     #[staticmethod]
     fn abort(reason: &str) {
-        OPEN.lock().iter().for_each(|membership| membership.comm.abort(reason));
+        if let Some(membership) = &mut *OPEN.lock() {
+            membership.elastic = None;
+            membership.comm.abort(reason);
+        }
     }
 
     #[staticmethod]
@@ -158,11 +161,14 @@ fn close_at_exit() {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
     extern "C" fn close(status: c_int, _: *mut c_void) {
-        if status == 0 {
-            OPEN.try_lock()
-                .and_then(|mut open| open.take())
-                .into_iter()
-                .for_each(Membership::close);
+        match OPEN.try_lock().and_then(|mut open| open.take()) {
+            Some(membership) if status == 0 => membership.close(),
+            // Leaving an elastic job waits for nobody, and proves to other hosts that this rank has gone.
+            Some(Membership { elastic, comm }) => {
+                drop(elastic);
+                std::mem::forget(comm);
+            }
+            None => {}
         }
     }
     static REGISTERED: Once = Once::new();

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -49,19 +50,22 @@ impl Job {
         mut body: impl FnMut(&Attempt<'_>, &mut S) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         self.set_work_done(false);
-        let era = if self.is_founder() { INITIAL } else { NO_STATE };
+        let era = if self.is_founder() || self.has_run.load(Relaxed) { INITIAL } else { NO_STATE };
         let commit = &RefCell::new(Commit { era, count: 0, bytes: store(state)? });
+        let (mut result, mut last_cause) = (None, None);
         loop {
             let attempt =
                 Attempt { job: self, comm: self.communicator(), commit, is_growing: false.into() };
-            let mut result = None;
+
             let outcome = attempt.sync(state).map_err(Failure::from).and_then(|()| {
+                // Until here an earlier result counts: a rank that has finished never syncs again.
+                result = None;
                 result = Some(body(&attempt, state)?);
                 Ok(attempt.comm.join()?)
             });
             let is_done = match outcome {
                 Ok(_) => true,
-                Err(failure) if !attempt.is_ended_by(&*failure) => {
+                Err(failure) if !attempt.is_ended_by(&*failure, &mut last_cause) => {
                     self.agent.stop();
                     attempt.comm.leave();
                     return Err(failure);
@@ -72,7 +76,8 @@ impl Job {
                     Err(cause) => return Err(cause.into()),
                 },
             };
-            if let Some(result) = result.filter(|_| is_done) {
+            if let Some(result) = result.take_if(|_| is_done) {
+                self.has_run.store(true, Relaxed);
                 self.set_work_done(true);
                 return Ok(result);
             }
@@ -108,13 +113,25 @@ impl Attempt<'_> {
         Err(error!(Superseded, "the job takes in new ranks at this commit"))
     }
 
-    /// An error from a process set of an earlier generation is the program's, and would come again.
-    fn is_ended_by(&self, failure: &(dyn std::error::Error + 'static)) -> bool {
+    /// Two errors about members are the program's own, and would come for ever: one from a process
+    /// set of an earlier generation, and a rank's closing of a set that others still need.
+    fn is_ended_by(
+        &self,
+        failure: &(dyn std::error::Error + 'static),
+        last: &mut Option<Error>,
+    ) -> bool {
         let mut causes = std::iter::successors(Some(failure), |failure| failure.source());
-        causes.find_map(|cause| cause.downcast_ref::<Error>()).is_some_and(|cause| {
-            let is_over = self.is_growing.get() || self.comm.engine().driver.failure().is_some();
-            cause.is_about_members() && (is_over || cause.kind() == ErrorKind::PeerExited)
-        })
+        let Some(cause) = causes.find_map(|cause| cause.downcast_ref::<Error>()) else {
+            return false;
+        };
+        let is_new = last.replace(cause.clone()).as_ref() != Some(cause);
+        match cause.kind() {
+            ErrorKind::PeerExited => is_new,
+            _ => {
+                cause.is_about_members()
+                    && (self.is_growing.get() || self.comm.engine().driver.failure().is_some())
+            }
+        }
     }
 
     fn sync<S: DeserializeOwned>(&self, state: &mut S) -> Result<()> {

@@ -61,6 +61,7 @@ impl Deputy {
         let terms = Terms {
             min_ranks: settings.min_ranks.unwrap_or(1),
             founders: whereabouts.founders,
+            search: whereabouts.search_time().min(settings.start_timeout / 2),
             start_timeout: settings.start_timeout,
             peer_timeout: settings.peer_timeout,
             shared: [vec![version], settings.shared()].concat(),

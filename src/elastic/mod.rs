@@ -26,6 +26,7 @@ mod attempt;
 mod deputy;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
@@ -56,7 +57,7 @@ impl Config {
         let launcher = Launcher::of(&settings);
         let agent = Agent::start(Whereabouts::of(&settings, &environment)?, settings)?;
         let current = Generation::next(&agent)?;
-        Ok(Job { agent, launcher, current: Mutex::new(current) })
+        Ok(Job { agent, launcher, has_run: false.into(), current: Mutex::new(current) })
     }
 }
 
@@ -70,6 +71,8 @@ pub struct Job {
     agent: Agent,
     launcher: Launcher,
 
+    /// Whether `run` has finished here, after which this process holds state as a founder does.
+    has_run: AtomicBool,
     current: Mutex<Generation>,
 }
 

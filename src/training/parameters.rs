@@ -123,6 +123,14 @@ impl Model for Parameters {
         self.all.iter().map(|parameter| &parameter.name[..]).collect()
     }
 
+    fn rate(&self) -> f64 {
+        self.optimizer.rate
+    }
+
+    fn set_rate(&mut self, rate: f64) {
+        self.optimizer.rate = rate;
+    }
+
     fn is_sparse(gradient: &Gradient) -> bool {
         matches!(gradient, Gradient::Sparse(_))
     }

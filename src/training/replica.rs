@@ -106,7 +106,8 @@ impl Replica {
         self.0.steps[0]
     }
 
-    /// Changes the optimizer's rate, or the inner one's. All ranks must do so at the same step.
+    /// Changes the optimizer's rate, or the inner one's. A rank in
+    /// [`finish_epoch`](super::finish_epoch) takes over the rate of those that still step.
     pub fn set_rate(&mut self, rate: f64) {
         self.0.model.optimizer.rate = rate;
     }
@@ -198,6 +199,6 @@ impl Follower for Replica {
     }
 
     fn follow(&mut self, comm: &Communicator, _: Exchange) -> Result<()> {
-        self.0.exchange(comm)
+        self.0.follow(comm)
     }
 }

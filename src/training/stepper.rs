@@ -78,6 +78,8 @@ pub(super) trait Model {
     type Gradient;
 
     fn names(&self) -> Vec<&str>;
+    fn rate(&self) -> f64;
+    fn set_rate(&mut self, rate: f64);
     fn is_sparse(gradient: &Self::Gradient) -> bool;
     fn add(
         &self,
@@ -152,7 +154,11 @@ impl<M: Model> Stepper<M> {
             }
         }
         announce(comm, &self.name, Exchange::Step)?;
-        self.exchange(comm)
+        self.exchange(comm, true)
+    }
+
+    pub fn follow(&mut self, comm: &Communicator) -> Result<()> {
+        self.exchange(comm, false)
     }
 
     pub fn has_leftovers(&self) -> bool {
@@ -176,18 +182,31 @@ impl<M: Model> Stepper<M> {
         self.local_steps = 0;
     }
 
-    pub fn exchange(&mut self, comm: &Communicator) -> Result<()> {
+    fn exchange(&mut self, comm: &Communicator, is_active: bool) -> Result<()> {
         if self.strategy.period.is_some() {
             self.step_alone()?;
             let has_moved = std::mem::take(&mut self.local_steps) > 0;
             let drift = self.average(comm, self.model.drift()?, has_moved.into())?;
             self.model.apply_outer(drift)?;
         } else {
+            self.share_rate(comm, is_active)?;
             let (sums, batches) = self.take_sums();
             let gradients = self.average(comm, sums, batches)?;
             self.model.apply(gradients, 1.0)?;
         }
         self.steps[0] += 1;
+        Ok(())
+    }
+
+    /// A rank that has run out misses the schedule's changes. It takes the rate of those that have not,
+    /// or else of those with leftovers.
+    fn share_rate(&mut self, comm: &Communicator, is_active: bool) -> Result<()> {
+        let offer = |counts: bool| if counts { self.model.rate() } else { f64::NEG_INFINITY };
+        let mut rates = [is_active, self.batches > 0].map(offer);
+        comm.allreduce(&format!("ringfuse.rate of {}", self.name), &mut rates, ReduceOp::Max)?;
+        if let Some(rate) = rates.into_iter().find(|rate| rate.is_finite()) {
+            self.model.set_rate(rate);
+        }
         Ok(())
     }
 

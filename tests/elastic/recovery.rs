@@ -163,3 +163,32 @@ fn a_mismatch_and_an_old_process_set_are_errors_and_are_not_retried() {
         }
     }
 }
+
+#[test]
+fn closing_a_process_set_that_another_rank_needs_is_not_retried_for_ever() {
+    let program = rank_program(|| {
+        let ran = ringfuse::elastic::init()?.run(&mut (), |attempt, ()| {
+            let comm = attempt.communicator();
+            let all = comm.process_set(0..comm.size())?;
+            Ok(if comm.rank() == 0 { all.barrier() } else { Ok(()) }?)
+        });
+        ran.map_err(unbox)
+    });
+    let job = Job::new(&program, 2, 1);
+    let mut ranks = [job.start(0), job.start(1)];
+    assert_mentions(ranks[0].expect("error: "), &["has closed this process set"]);
+}
+
+#[test]
+fn the_only_founder_comes_back_to_the_job_that_has_outgrown_it() {
+    let program = rank_program(|| train());
+    let job = Job::new(&program, 1, 1);
+    let mut ranks = job.start_all();
+    ranks.push(job.start(1));
+    let committed = step_in(&ranks[1].expect("committed step"));
+    ranks[0].signal(Signal::KILL);
+    ranks[1].expect("rank 0 of 1 goes on");
+    ranks[0] = job.start(0);
+    assert!(step_in(&ranks[0].expect("goes on from step")) >= committed);
+    job.finish(&mut ranks);
+}

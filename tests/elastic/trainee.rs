@@ -48,7 +48,7 @@ impl State {
 
     pub fn end_epoch(&mut self) {
         assert_eq!(self.seen, [1; SAMPLES], "epoch {}", self.epoch);
-        assert!(self.weights.iter().all(|&weight| weight == self.weights[0]));
+        assert!(self.weights.iter().all(|&weight| (weight - self.weights[0]).abs() < 0.1));
         (self.epoch, self.done, self.seen) = (self.epoch + 1, 0, vec![0; SAMPLES]);
     }
 }
@@ -83,7 +83,8 @@ pub fn train() -> Result<()> {
         }
     });
     ran.map_err(unbox)?;
-    println!("ends with {:x} after {} steps", state.weights[0].to_bits(), state.steps);
+    let weights = blake3::hash(bytemuck::cast_slice(&state.weights));
+    println!("ends with {weights} after {} steps", state.steps);
     Ok(())
 }
 

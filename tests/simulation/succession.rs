@@ -44,6 +44,7 @@ impl World {
         let terms = Terms {
             min_ranks,
             founders: Some(hosts.len()),
+            search: Duration::from_millis(200),
             start_timeout: Duration::from_secs(20),
             peer_timeout: Duration::from_secs(1),
             shared: Vec::new(),

@@ -255,3 +255,14 @@ fn saving_and_loading_need_little_memory_beyond_a_ranks_own_share() {
         assert_eq!(rank.finish(), Some(0), "{}", rank.output());
     }
 }
+
+#[test]
+fn saving_into_a_single_checkpoint_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().to_owned();
+    for error in
+        job(2, move |comm| Result::<_>::Ok(save(comm, &save(comm, &root, 1)?, 2).unwrap_err()))
+    {
+        assert_mentions(error, &["is a single checkpoint"]);
+    }
+}

@@ -257,3 +257,16 @@ fn mistakes_are_named_and_change_nothing() {
         Result::<_>::Ok(())
     });
 }
+
+#[test]
+fn a_rank_that_has_run_out_follows_the_others_schedule() {
+    unanimous(job(2, |comm| {
+        let mut model = model(comm, "model", ADAM, Strategy::new().accumulate(2))?;
+        for batch in 0..[3, 9][comm.rank()] {
+            model.set_rate(0.1 / (batch + 1) as f64);
+            model.step(comm, gradients(&model, &share(batch, comm.rank(), 2)))?;
+        }
+        finish_epoch(comm, &mut [&mut model])?;
+        Result::<_>::Ok(flat(&model))
+    }));
+}

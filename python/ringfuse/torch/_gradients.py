@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ._blocking import allreduce_
 from ._compression import Compressor
+from ._group import Group
 from ._process_sets import ProcessSet, group_of
 from ._reduction import Max, Reduction, sparse_allreduce_async, start_allreduce
 
@@ -49,6 +50,7 @@ class Gradients:
         # For each unit in flight, by its first parameter, what ends its reduction.
         self._in_flight: dict[Tensor, list[Callable[[], None]]] = {}
         self._versions: list[tuple[Tensor, Tensor, int]] = []
+        self._taken_over: set[Tensor] = set()
         self._watch(parameters)
 
     def is_in_flight(self) -> bool:
@@ -95,7 +97,7 @@ class Gradients:
                 self._start(unit)
 
     def _layout(self, parameter: Tensor) -> int:
-        if parameter.grad is None or not parameter.requires_grad:
+        if parameter.grad is None or not parameter.requires_grad or parameter in self._taken_over:
             return ABSENT
         is_sparse = parameter.grad.is_sparse and not self.plan.sparse_as_dense
         return DENSE + (parameter.grad.sparse_dim() if is_sparse else 0)
@@ -122,10 +124,17 @@ class Gradients:
         operation = start_allreduce(sent, name, plan.how, plan.process_set, True)
 
         def finish() -> None:
-            for grad, reduced, context in zip(grads, operation.wait(), contexts):
+            for owner, grad, reduced, context in zip(parameters, grads, operation.wait(), contexts):
                 result = plan.compression.decompress(reduced, context)
                 if result is not grad:
                     grad.detach().copy_(result)
+                if owner.grad is not None and owner.grad is not grad:
+                    owner.grad = grad
+                    warnings.warn(
+                        "a gradient that was assigned between backward() and step() is dropped. "
+                        "Call optimizer.synchronize() before you assign it",
+                        stacklevel=1,
+                    )
 
         return finish
 
@@ -141,8 +150,10 @@ class Gradients:
 
     def _on_gradient(self, parameter: Tensor) -> None:
         self.is_reduced = False
-        if self.plan.process_set._group is None or self._follow_job().size == 1:
+        group = self._follow_job()
+        if group is None or group.size == 1:
             return
+        self._taken_over.discard(parameter)
         self._passes[parameter] += 1
         if self._passes[parameter] > self.plan.passes:
             raise AssertionError(
@@ -174,10 +185,22 @@ class Gradients:
             owner, handle = _hooks.get(parameter, (None, None))
             if parameter.requires_grad and owner != weak:
                 if handle is not None:
-                    _let_go(owner(), handle)
+                    handle.remove()
+                    self._take_over(owner(), parameter)
                 _hooks[parameter] = weak, parameter.register_post_accumulate_grad_hook(hook)
 
-    def _follow_job(self) -> Any:
+    def _take_over(self, owner: Gradients | None, parameter: Tensor) -> None:
+        """What another optimizer has begun to reduce is finished, and not reduced again."""
+        if owner is None:
+            return
+        unit = owner._units.get(parameter) or [parameter]
+        del owner._passes[parameter]
+        owner._versions = [entry for entry in owner._versions if entry[0] is not parameter]
+        for finish in owner._in_flight.pop(unit[0], []):
+            finish()
+            self._taken_over.update(unit)
+
+    def _follow_job(self) -> Group | None:
         """What was in flight in an earlier job or generation has ended with it."""
         group = self.plan.process_set._group
         if group is not self._group and group is not None:
@@ -189,14 +212,7 @@ class Gradients:
         self._passes.clear()
         self._in_flight.clear()
         self._versions.clear()
-
-
-def _let_go(owner: Gradients | None, hook: Any) -> None:
-    """Two optimizers must not reduce one gradient at the same time."""
-    hook.remove()
-    for finishers in owner._in_flight.values() if owner else ():
-        while finishers:
-            finishers.pop()()
+        self._taken_over.clear()
 
 
 def _zeros(parameter: Tensor, sparse_dims: int) -> Tensor:

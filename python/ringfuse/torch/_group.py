@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from typing import TYPE_CHECKING
 
@@ -28,7 +27,6 @@ class Group:
         """Starts counting anew after a join, during which the ranks' counts have drifted apart."""
         self._joins += 1
         self._unnamed = itertools.count()
-        self._uses: collections.Counter[str] = collections.Counter()
 
     def take_name(self, operation: str, name: str | None) -> str:
         """Unnamed calls of all kinds share one count, so ranks that disagree get an error."""
@@ -44,10 +42,3 @@ class Group:
                 "Synchronize its handle first, or give each tensor a name of its own"
             )
         return full
-
-    def name_parts(self, name: str, parts: int) -> list[str]:
-        """For a group of several types. A part that only some sent never meets a later call."""
-        if not name.startswith("#"):
-            self._uses[name] += 1
-        use = f"{self._joins}.{self._uses[name]}"
-        return [name, *(f"{name} (part {part} of use {use})" for part in range(1, parts))]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._native import Handle, HorovodInternalError
-from ._errors import failure
+from ._errors import failure, is_about_members
 from ._group import Group
 from ._process_sets import ProcessSet, group_of
 from ._tensors import Parcel, check
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _operations: dict[int, Operation] = {}
 _numbers = itertools.count(1)
 _first_of_job = 0
+_MOST_PARTS = 16
 
 
 class Operation:
@@ -39,7 +40,7 @@ class Operation:
         self._parts: list[tuple[Handle[Any], Parcel, Sequence[int]]] = []
         self._outputs: list[Any] = []
         self._outcome: Any = None
-        self._is_over = False
+        self._concluded, self._is_over = 0, False
         self._lock = threading.Lock()
 
     def __enter__(self) -> Operation:
@@ -47,7 +48,7 @@ class Operation:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None and not self._parts:
-            self.group.comm.refuse(self._name, str(error))
+            self._refuse_from(0, error)
 
     def submit(
         self,
@@ -59,9 +60,14 @@ class Operation:
         places: dict[object, list[int]] = {}
         for place, tensor in enumerate(tensors):
             places.setdefault((tensor.dtype, tensor.device), []).append(place)
-        names = self.group.name_parts(self._name, len(places)) if len(tensors) > 1 else [self._name]
-        for name, part in zip(names, places.values()):
-            parcel = Parcel([tensors[place] for place in part])
+        if len(places) > _MOST_PARTS:
+            raise ValueError(f"a group may have {_MOST_PARTS} combinations of type and device")
+        for index, part in enumerate(places.values()):
+            name, members = self._part_name(index), [tensors[place] for place in part]
+            if index == 0 and len(places) > 1:
+                # So that the first part fails on all ranks if they differ in the number of parts.
+                members.append(members[0].new_empty((0, len(places))))
+            parcel = Parcel(members)
             if parcel.stream is None:
                 handle = start(name, parcel.lend())
             else:
@@ -95,19 +101,33 @@ class Operation:
         with self._lock:
             if self._is_over:
                 return
-            try:
-                while self._parts:
-                    handle, parcel, places = self._parts[0]
-                    outputs = handle.wait()
-                    del self._parts[0]
-                    for place, output in zip(places, parcel.adopt(outputs) if outputs else ()):
-                        self._outputs[place] = output
+            while self._concluded < len(self._parts):
+                self._conclude_part(*self._parts[self._concluded])
+                self._concluded += 1
+            if self._outcome is None:
                 self._outcome = self._finish(self._outputs)
-            except HorovodInternalError as error:
-                self._outcome = error
             self._is_over, self._parts = True, []
             if self._is_named and self.group.in_flight.get(self._name) is self:
                 del self.group.in_flight[self._name]
+
+    def _conclude_part(self, handle: Handle[Any], parcel: Parcel, places: Sequence[int]) -> None:
+        try:
+            outputs = handle.wait()
+        except HorovodInternalError as error:
+            if self._concluded == 0 and not is_about_members(error):
+                self._refuse_from(len(self._parts), error)
+            self._outcome = self._outcome or error
+            return
+        for place, output in zip(places, parcel.adopt(outputs) if outputs else ()):
+            self._outputs[place] = output
+
+    def _refuse_from(self, first: int, error: BaseException) -> None:
+        """Other ranks may have sent more parts, which must not be left waiting."""
+        for index in range(first, _MOST_PARTS):
+            self.group.comm.refuse(self._part_name(index), str(error))
+
+    def _part_name(self, index: int) -> str:
+        return f"{self._name} (part {index})" if index else self._name
 
 
 def checked(tensors: Sequence[Tensor]) -> list[Tensor]:

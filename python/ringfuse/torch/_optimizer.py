@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import itertools
 import sys
 import warnings
+import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -39,8 +42,8 @@ def DistributedOptimizer(
 
     A gradient starts to travel once `backward_passes_per_step` passes have been summed in it.
     `groups` is a number of groups, or lists of parameters, whose gradients travel together. With
-    `op=Adasum` each rank steps alone, and the changes of the weights are combined. All ranks of
-    `process_set` must make their optimizers in the same order.
+    `op=Adasum` each rank steps alone, and the changes of the weights are combined. Optimizers whose
+    parameters have the same names must be made in the same order on all ranks.
     """
     if isinstance(optimizer, _Distributed):
         raise ValueError("the optimizer is already distributed")
@@ -49,9 +52,10 @@ def DistributedOptimizer(
     if num_groups:
         warnings.warn("num_groups is the old name of groups", DeprecationWarning, stacklevel=2)
     parameters = _parameters(optimizer)
+    names = _read_names(named_parameters, parameters)
     plan = Plan(
-        prefix=f"optimizer {process_set._optimizers}: ",
-        names=_read_names(named_parameters, parameters),
+        prefix=_choose_prefix([names.get(each) for each in parameters], process_set),
+        names=names,
         groups=_read_groups(num_groups or None if groups is None else groups, parameters),
         how=(op, 1 / gradient_predivide_factor, gradient_predivide_factor),
         compression=compression,
@@ -59,7 +63,7 @@ def DistributedOptimizer(
         sparse_as_dense=sparse_as_dense,
         process_set=process_set,
     )
-    process_set._optimizers += 1
+    process_set._optimizers[plan.prefix] = weakref.ref(plan)
 
     base = type(optimizer)
     result: Any = object.__new__(type(base.__name__, (_Distributed, base), {}))
@@ -95,7 +99,7 @@ class _Distributed(Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        vars(self)["param_groups"] = groups
+        vars(self).update(param_groups=groups)
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -106,9 +110,10 @@ class _Distributed(Optimizer):
 
     def synchronize(self) -> None:
         """Waits until the gradients are reduced, so that they can be clipped or read."""
-        self._ringfuse.is_ready_for_scaler = False
-        if self._ringfuse.gradients is not None:
-            self._ringfuse.gradients.reduce(_parameters(self))
+        extras = self._ringfuse
+        was_ready, extras.is_ready_for_scaler = extras.is_ready_for_scaler, False
+        if extras.gradients is not None and not (was_ready and extras.gradients.is_reduced):
+            extras.gradients.reduce(_parameters(self))
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -136,7 +141,7 @@ class _Distributed(Optimizer):
         return result
 
     # Keeps PyTorch from wrapping it, which would run the step's hooks twice.
-    vars(step)["hooked"] = True
+    vars(step).update(hooked=True)
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         gradients = self._ringfuse.gradients
@@ -217,6 +222,20 @@ class _Distributed(Optimizer):
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _choose_prefix(names: list[str | None], process_set: ProcessSet) -> str:
+    """What tells this optimizer's tensors from those of the others that are alive."""
+    digest, taken = zlib.crc32(repr(names).encode()), process_set._optimizers
+    prefixes = (f"{digest:08x}.{number}/" for number in itertools.count())
+
+    def is_alive(prefix: str) -> bool:
+        return prefix in taken and taken[prefix]() is not None
+
+    # Ranks would differ in when they happen to collect one that is no longer used.
+    if any(is_alive(prefix) for prefix in taken if prefix.startswith(f"{digest:08x}")):
+        gc.collect()
+    return next(itertools.filterfalse(is_alive, prefixes))
 
 
 def _read_passes(passes: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ class ProcessSet:
 
     def __init__(self, ranks_or_comm: Sequence[int] | Any) -> None:
         self.process_set_id: int | None = None
-        self.mpi_comm = ranks_or_comm if hasattr(ranks_or_comm, "Get_group") else None
+        self.mpi_comm: Any = ranks_or_comm if hasattr(ranks_or_comm, "Get_group") else None
         try:
             ranks = [] if self.mpi_comm is not None else ranks_or_comm
             self.ranks: list[int] = sorted(map(operator.index, ranks))
@@ -28,7 +29,8 @@ class ProcessSet:
             raise ValueError("a process set takes a list of ranks or an MPI communicator") from None
         self._group: Group | None = None
         self._why_gone = "pass it to init() or add_process_set() first"
-        self._optimizers = 0
+        # By the prefix of their names.
+        self._optimizers: dict[str, weakref.ref[Any]] = {}
 
     def size(self) -> int | None:
         """None unless the set has been added."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._log import logger
 from ._errors import failure
 from ._handles import Operation, checked, write_back
 from ._movement import first, start_allgather
@@ -51,7 +53,8 @@ def start_allreduce(
         given, comm = checked(tensors), operation.group.comm
         _check(given, how)
         work = [flat(tensor) if in_place else copy(tensor) for tensor in given]
-        if how[0] == Adasum:
+        if how[0] == Adasum and any(tensor.is_cuda for tensor in work):
+            _warn_of_adasum_on_gpus()
             work = [tensor.cpu() for tensor in work]
         if in_place and len(work) > 1:
             _separate_repeats(work)
@@ -65,6 +68,14 @@ def start_allreduce(
             return shape(work)
 
         return operation.submit(work, lambda name, lent: comm.allreduce(name, lent, how), finish)
+
+
+@functools.cache
+def _warn_of_adasum_on_gpus() -> None:
+    logger.warning(
+        "Adasum of CUDA tensors goes through host memory. Unlike Horovod's it does not average "
+        "within a host first, so do not multiply the learning rate by local_size()"
+    )
 
 
 def _separate_repeats(tensors: list[Tensor]) -> None:
@@ -189,7 +200,8 @@ def sparse_allreduce_async(
     # An empty tensor with the shape in it, so that ranks which differ in that get an error.
     outline = rows._indices().new_empty((0, *rows.shape))
     parts = [rows._indices().t(), outline, rows._values()]
-    gathering = start_allgather(parts, name, process_set, kind="sparse_allreduce")
+    # Named as an allreduce, so that it is a mismatch if another rank's tensor is dense.
+    gathering = start_allgather(parts, name, process_set, kind="allreduce")
 
     def wait() -> Tensor:
         (indices, _), _, (values, _) = gathering.wait()

@@ -76,15 +76,17 @@ class Parcel:
 
     def _adopt(self, memory: object, shape: list[int]) -> Tensor:
         shape = shape[:-1] if self.dtype in _PARTS else shape
-        if 0 in shape:
-            return self.tensors[0].new_empty(shape)
         if self.stream is None:
+            if 0 in shape:
+                return self.tensors[0].new_empty(shape)
             storage = torch.from_dlpack(memory).untyped_storage()
             return self.tensors[0].new_empty(0).set_(storage, 0, shape)
-        # The library frees its memory on this stream. PyTorch's own can be used on any.
+        # The library frees its memory on this stream, and makes this device the current one to do
+        # so. PyTorch's own memory can be used on any stream.
         current = torch.cuda.current_stream(self.stream.device)
         with torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
-            result = torch.from_dlpack(memory).view(self.dtype).view(shape).clone()
+            result = self.tensors[0].new_empty(shape)
+            result.view(-1).view(torch.uint8).copy_(torch.from_dlpack(memory))
         if current != self.stream:
             current.wait_stream(self.stream)
             result.record_stream(current)

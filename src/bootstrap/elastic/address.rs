@@ -12,7 +12,7 @@ use crate::linux::Poller;
 use crate::transport::{Credential, Identity, Purpose, Socket, dial};
 
 /// How long one address gets to answer. Whoever still needs it calls again.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// This host's addresses for the others: that of the route to the job's doors, if it is known.
 pub(super) fn own(doors: &[String], interface: Option<&str>) -> Result<Vec<IpAddr>> {

@@ -8,6 +8,7 @@ mod post;
 mod will;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 pub(crate) use self::post::{Mail, Post};
 use super::launcher::{self, Placement};
@@ -79,6 +80,14 @@ impl Whereabouts {
         };
         let founders = size.filter(|&size| seat.is_some_and(|seat| seat < size));
         Ok(Self { seat, founders, doors, may_be_pinned })
+    }
+
+    /// How long the doors of a running job may take to answer.
+    pub fn search_time(&self) -> Duration {
+        match &self.doors {
+            Doors::Network { addresses, .. } if addresses.len() > 1 => address::PATIENCE,
+            _ => Duration::from_millis(200),
+        }
     }
 
     /// Where the members of `roster` start its engines. No process of another generation gets in.

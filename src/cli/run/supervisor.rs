@@ -167,8 +167,13 @@ impl Job<'_> {
                 Some(Fate::Missed) => "it is not replaced",
                 Some(Fate::Replaced) => {
                     self.elastic.iter_mut().for_each(Elastic::count_restart);
-                    self.running.push((rank, (self.start)(rank)?));
-                    "it starts again"
+                    match (self.start)(rank) {
+                        Ok(child) => {
+                            self.running.push((rank, child));
+                            "it starts again"
+                        }
+                        Err(why) => &format!("it cannot start again: {why}"),
+                    }
                 }
             };
             tell(rank, pid, status, &format!("; {consequence}"));

@@ -18,6 +18,10 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
+    pub fn answered_at(now: Duration) -> Self {
+        Self { knocked: None, answered: now }
+    }
+
     pub fn hear(&mut self, desk: &mut Desk, note: Note, now: Duration) {
         match note {
             Note::Refusal(cause) => desk.give_up(cause),
@@ -29,7 +33,9 @@ impl Candidate {
     /// Returns the first roster, if this process founds the job.
     pub fn advance(&mut self, desk: &mut Desk, now: Duration) -> Option<Arc<Roster>> {
         let founders = desk.terms.founders.filter(|_| desk.roster.is_none());
-        if let Some(Ok(members)) = founders.map(|size| desk.lobby.founders(desk.me.id, size)) {
+        if now >= desk.terms.search
+            && let Some(Ok(members)) = founders.map(|size| desk.lobby.founders(desk.me.id, size))
+        {
             return Some(Arc::new(Roster { founder: desk.me.id, generation: 0, members }));
         }
         if desk.is_work_done {

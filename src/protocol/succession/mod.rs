@@ -39,6 +39,8 @@ pub(crate) struct Terms {
     pub min_ranks: usize,
     /// How many processes found the job, if this one is among them.
     pub founders: Option<usize>,
+    /// How long a process looks for a running job before it founds one.
+    pub search: Duration,
     pub start_timeout: Duration,
     pub peer_timeout: Duration,
     /// Names and values on which all processes must agree.
@@ -231,7 +233,7 @@ impl Succession {
             }
             Role::Candidate(candidate) => {
                 desk.roster = Some(roster);
-                candidate.hear(desk, Note::Here, now);
+                *candidate = Candidate::answered_at(now);
             }
             Role::Voter(_) => {
                 // Its testament must show that its generation is over.
@@ -261,7 +263,8 @@ impl Succession {
         let is_in = is_member && desk.roster().has(from.id);
         match lobby::objection(&desk.terms.shared, shared) {
             Some(cause) => return desk.send(&from, Note::Refusal(cause)),
-            None if is_in => {}
+            // One that knows the roster has had a letter, which shows that it can be reached.
+            None if is_in || (is_member && stamp != desk.stamp()) => {}
             None => desk.lobby.admit(from.clone(), founders, now),
         }
         if is_member && stamp == desk.stamp() {

@@ -109,7 +109,8 @@ impl<O: candle_nn::Optimizer> DistributedOptimizer<O> {
         &self.0.model.inner
     }
 
-    /// The optimizer inside. All ranks must change it at the same step.
+    /// The optimizer inside. All ranks must change it at the same step, but for its rate, which a rank
+    /// in [`finish_epoch`](super::finish_epoch) takes over from those that still step.
     pub fn get_mut(&mut self) -> &mut O {
         &mut self.0.model.inner
     }
@@ -152,6 +153,6 @@ impl<O: candle_nn::Optimizer> Follower for DistributedOptimizer<O> {
     }
 
     fn follow(&mut self, comm: &Communicator, _: Exchange) -> crate::Result<()> {
-        self.0.exchange(comm)
+        self.0.follow(comm)
     }
 }

@@ -98,6 +98,14 @@ impl<O: Optimizer> Model for Variables<O> {
         self.trained.iter().map(|(name, _)| &name[..]).collect()
     }
 
+    fn rate(&self) -> f64 {
+        self.inner.learning_rate()
+    }
+
+    fn set_rate(&mut self, rate: f64) {
+        self.inner.set_learning_rate(rate);
+    }
+
     fn is_sparse(_: &Tensor) -> bool {
         false
     }

@@ -20,6 +20,13 @@ pub(super) fn list(root: &Path) -> Result<Vec<(u64, PathBuf)>, String> {
 
 /// Returns the name of a new, empty folder, after removing those of saves that never ended.
 pub(super) fn begin(root: &Path) -> Result<String, String> {
+    // Opening it would go on finding that one, whatever is saved inside.
+    if root.join(super::manifest::FILE).exists() {
+        return Err(format!(
+            "{} is a single checkpoint. Save to the folder that holds it",
+            root.display()
+        ));
+    }
     fs::create_dir_all(root).map_err(about(root))?;
     for (_, abandoned) in entries(root, PARTIAL)? {
         // What is left takes room, and does no other harm.

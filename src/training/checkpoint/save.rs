@@ -170,7 +170,8 @@ impl<'a> Checkpoint<'a> {
         match replicas.keys().zip(bounds.chunks(2)).find(|(_, bounds)| bounds[0] != !bounds[1]) {
             Some((name, _)) => Err(error!(
                 Mismatch,
-                "{name:?} is saved as replicated, but differs between ranks. After a join, broadcast from last_rank first"
+                "{name:?} is saved as replicated, but differs between ranks. After a join, broadcast \
+                 from last_rank first. Broadcast what each rank updates alone too, such as running statistics"
             )),
             None => Ok(()),
         }

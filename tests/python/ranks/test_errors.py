@@ -34,6 +34,7 @@ FAILED = [
     lambda: hvd.allreduce(ones(2).long(), op=hvd.Adasum),
 ]
 MISMATCHED = [
+    (lambda odd: hvd.grouped_allreduce([ones(2), ones(2).long()][: 1 + odd]), "2 tensors"),
     (lambda odd: hvd.allreduce(ones(2 + odd)), r"f32\[2\].*f32\[3\]"),
     (lambda odd: hvd.allreduce(ones(2).double() if odd else ones(2)), "f64"),
     (lambda odd: hvd.allreduce(ones(2), op=hvd.Max if odd else hvd.Sum), "Max"),
@@ -44,7 +45,7 @@ MISMATCHED = [
         lambda odd: hvd.grouped_allreduce(
             [ones(2), ones(2).double() if odd else ones(2)], name="g"
         ),
-        "tensor",
+        r"f32\[2\] as tensor 1",
     ),
     (lambda odd: hvd.sparse_allreduce_async(ones(2 + odd).to_sparse(), "s", hvd.Sum)(), "3"),
 ]

@@ -210,11 +210,15 @@ def test_process_sets(rank, size, several):
 
 def test_objects(rank, size):
     assert hvd.broadcast_object({"rank": rank} if rank == 0 else None) == {"rank": 0}
-    assert hvd.broadcast_object(lambda: rank, size - 1, "function")() == size - 1
     assert hvd.allgather_object("x" * rank) == ["x" * other for other in range(size)]
     for call in (hvd.broadcast_object, hvd.allgather_object):
         with pytest.raises(TypeError if rank == 0 else hvd.HorovodInternalError, match="pickle"):
             call((each for each in []) if rank == 0 else None)
+
+
+def test_what_has_no_name_travels_by_value(rank, size):
+    pytest.importorskip("cloudpickle")
+    assert hvd.broadcast_object(lambda: rank, size - 1, "function")() == size - 1
 
 
 def test_timeline(rank, tmp_path):

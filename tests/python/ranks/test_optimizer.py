@@ -280,3 +280,41 @@ def test_the_hook_puts_ringfuse_under_distributed_data_parallel(rank, size, tmp_
     assert_close([it.grad for it in model.parameters()], [it.grad for it in reference.parameters()])
     hvd.barrier()
     torch.distributed.destroy_process_group()
+
+
+def test_an_optimizer_that_only_one_rank_has_made_disturbs_nothing(rank):
+    if rank == 0:
+        pair(sgd)
+    model, optimizer, _, _ = pair(sgd)
+    loss_of(model, 0, rank).backward()
+    optimizer.step()
+    assert_equal_on_all_ranks(model)
+
+
+def test_a_gradient_that_is_assigned_in_flight_does_not_part_the_ranks(rank, several):
+    model, optimizer, _, _ = pair(sgd)
+    loss_of(model, 0, rank).backward()
+    model[0].bias.grad = model[0].bias.grad + rank
+    model[2].bias.grad = None
+    with pytest.warns(UserWarning, match="assigned"):
+        optimizer.step()
+    assert model[2].bias.grad is None
+    assert_equal_on_all_ranks(model)
+
+
+def test_two_optimizers_of_one_parameter_reduce_it_once(size):
+    weight = nn.Parameter(torch.zeros(1))
+    optimizers = [hvd.DistributedOptimizer(SGD([weight], lr=1), op=hvd.Sum) for _ in range(2)]
+    for step in range(4):
+        optimizers[step % 2].zero_grad()
+        weight.sum().backward()
+        optimizers[step % 2].step()
+    assert weight == -4 * size
+
+
+def test_a_gradient_that_is_sparse_on_only_one_rank_is_a_mismatch(rank, several):
+    table = nn.Embedding(2, 2, sparse=rank == 0)
+    optimizer = hvd.DistributedOptimizer(SGD(table.parameters(), lr=1))
+    table(torch.tensor([0])).sum().backward()
+    with pytest.raises(hvd.HorovodInternalError, match="allgather"):
+        optimizer.step()

@@ -49,3 +49,14 @@ def test_the_sampler_deals_out_what_is_left(size, pad):
     assert set(dealt) == set(range(11)) and len(dealt) == 11 + (-11 % size if pad else 0)
     sampler.set_epoch(1)
     assert len(set(sum(hvd.allgather_object(list(sampler)), []))) == 11
+
+
+def test_an_epoch_that_was_committed_whole_is_not_repeated_after_a_restore():
+    sampler = hvd.elastic.ElasticSampler(range(6))
+    state = hvd.elastic.ObjectState(sampler=sampler)
+    sampler.record_batch(0, len(list(sampler)))
+    state.commit()
+    state.restore()
+    for left in (0, 6):
+        sampler.set_epoch(0)
+        assert len(list(sampler)) * hvd.size() == left

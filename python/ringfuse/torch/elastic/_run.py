@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,26 +28,28 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(func)
     def attempts(state: ObjectState, *arguments: Any, **options: Any) -> T:
         Job.set_work_done(False)
-        optimizers = {process_set: process_set._optimizers for process_set in added.values()}
+        state.save()
+        optimizers = {each: dict(each._optimizers) for each in added.values()}
         results: list[T] = []
-        is_first = True
-        while True:
-            if not is_first:
-                try:
-                    native = Job.regroup()
-                except HorovodInternalError as error:
-                    if is_closed(error) and results:
-                        break
-                    raise
+        for attempt in itertools.count():
             try:
-                if not is_first:
+                native = Job.regroup() if attempt else None
+            except HorovodInternalError as error:
+                # Another rank has seen all finish, though this one has not.
+                if is_closed(error) and results:
+                    break
+                raise
+            try:
+                if native is not None:
                     enter_generation(native)
-                    # Newcomers number the optimizers that `func` makes from here.
+                state._find_newest()
+                results.clear()
+                if native is not None:
+                    # Newcomers know nothing of the optimizers that earlier attempts have made.
                     for process_set in added.values():
-                        process_set._optimizers = optimizers.get(process_set, 0)
+                        process_set._optimizers = dict(optimizers.get(process_set, {}))
                     state.restore()
                     state.on_reset()
-                is_first, results = False, []
                 state._take_newest()
                 results.append(func(state, *arguments, **options))
                 join()

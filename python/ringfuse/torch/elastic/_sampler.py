@@ -23,11 +23,13 @@ class ElasticSampler(torch.utils.data.Sampler):
     ) -> None:
         self.dataset, self.shuffle, self.seed, self.pad = dataset, shuffle, seed, pad
         self.epoch = self.processed_num = 0
+        self._is_restored = False
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts an epoch, or goes on with it if it is under way."""
-        if epoch != self.epoch or self.processed_num >= len(self.dataset):
+        """Starts an epoch, or goes on with it if it is under way or has just been restored."""
+        is_over = self.processed_num >= len(self.dataset) and not self._is_restored
+        if epoch != self.epoch or is_over:
             self.epoch, self.processed_num = epoch, 0
         self.reset()
 
@@ -40,6 +42,7 @@ class ElasticSampler(torch.utils.data.Sampler):
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self._is_restored = True
         self.reset()
 
     def reset(self) -> None:
@@ -56,6 +59,7 @@ class ElasticSampler(torch.utils.data.Sampler):
         self.num_samples = len(self.indices)
 
     def __iter__(self) -> Iterator[int]:
+        self._is_restored = False
         return iter(self.indices)
 
     def __len__(self) -> int:

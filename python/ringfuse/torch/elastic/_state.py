@@ -33,6 +33,9 @@ class ObjectState:
     root_rank = 0
     """Whose state `sync` spreads: a rank with the newest commit. Rank 0 may be a newcomer."""
 
+    # Whether this process has held the job's state, after which it counts as a founder does.
+    _has_synced = False
+
     def __init__(self, bcast_object: object = None, get_rank: object = None, **values: Any) -> None:
         if taken := [name for name in values if hasattr(type(self), name) or name[0] == "_"]:
             raise ValueError(f"{taken} cannot be the names of values in a state")
@@ -40,7 +43,8 @@ class ObjectState:
         self._names = list(values)
         self._reset_callbacks: list[Callable[[], object]] = []
         # Later commits have higher numbers. From _SYNCED on, the era counts generations.
-        self._era, self._commits = _INITIAL if Job.is_founder() else _NO_STATE, 0
+        self._era = _INITIAL if Job.is_founder() or ObjectState._has_synced else _NO_STATE
+        self._commits = 0
         ObjectState.save(self)
 
     if TYPE_CHECKING:
@@ -51,14 +55,19 @@ class ObjectState:
 
     def commit(self) -> None:
         """Saves the state in memory and admits newcomers. All ranks call it at the same point."""
-        self._save_commit()
-        if self._are_newcomers_waiting():
+        self.save()
+        self._commits += 1
+        # A rank that was joined has missed commits, and catches up in the count here.
+        self._commits, are_waiting = self._compare()
+        if are_waiting:
             raise HostsUpdatedInterrupt
 
     def check_host_updates(self) -> None:
         """Like `commit`, but it saves only if there are newcomers."""
-        if self._are_newcomers_waiting():
-            self._save_commit()
+        commits, are_waiting = self._compare()
+        if are_waiting:
+            self.save()
+            self._commits = commits + 1
             raise HostsUpdatedInterrupt
 
     def save(self) -> None:
@@ -87,26 +96,24 @@ class ObjectState:
     def reset(self) -> None:
         """For subclasses. It runs before the reset callbacks."""
 
-    def _save_commit(self) -> None:
-        self.save()
-        self._commits += 1
-
-    def _are_newcomers_waiting(self) -> bool:
-        if Job.generation() is None:
-            return False
-        # A rank that was joined has missed commits, and catches up in the count here.
+    def _compare(self) -> list[int]:
+        """The most commits that a rank has counted, and whether any knows of newcomers."""
         news = torch.tensor([self._commits, Job.has_newcomers()], device="cpu")
-        self._commits, are_waiting = allreduce_(news, name="ringfuse.commit", op=Max).tolist()
-        return bool(are_waiting)
+        if Job.generation() is not None:
+            allreduce_(news, name="ringfuse.commit", op=Max)
+        return news.tolist()
 
-    def _take_newest(self) -> None:
+    def _find_newest(self) -> None:
         own = torch.tensor([[self._era, self._commits]], device="cpu")
         versions = allgather(own, name="ringfuse.commits").tolist()
         if max(versions)[0] == _NO_STATE:
             raise failure("every rank that held the job's state has been lost")
         self.root_rank = versions.index(max(versions))
+
+    def _take_newest(self) -> None:
         self.sync()
         self.save()
+        ObjectState._has_synced = True
         self._era, self._commits = _SYNCED + (Job.generation() or 0), 0
 
     def _snapshot(self) -> dict[str, tuple[bool, Any]]:
