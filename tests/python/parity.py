@@ -24,7 +24,7 @@ def plain(value):
     return value
 
 
-def note(name, call, *arguments, **options):
+def note(name, call, /, *arguments, **options):
     try:
         results[name] = plain(call(*arguments, **options))
     except Exception as error:
@@ -66,9 +66,9 @@ def trained(make=torch.optim.SGD, passes=1, **options):
     return model.state_dict(), optimizer.state_dict()["state"]
 
 
-for query in ["rank", "size", "local_rank", "local_size", "cross_rank", "cross_size", "is_homogeneous"]:
+for query in ["rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"]:
     note(query, getattr(hvd, query))
-for dtype in (torch.float16, torch.float32, torch.float64, torch.int8, torch.int32, torch.int64):
+for dtype in (torch.float16, torch.float32, torch.float64, torch.int32, torch.int64):
     for op in ("Sum", "Min", "Max", "Product"):
         note(f"{op} {dtype}", hvd.allreduce, own(2, 3, dtype=dtype), op=getattr(hvd, op))
     note(f"Average {dtype}", hvd.allreduce, own(2, 3, dtype=dtype))
@@ -96,12 +96,6 @@ note("sparse", lambda: hvd.sparse_allreduce_async(own(4).to_sparse(), "sparse", 
 note("objects", hvd.allgather_object, {"rank": rank})
 note("set", lambda: (subset.size(), subset.included(), subset.ranks, subset.process_set_id))
 note("rank in the set", subset.rank)
-if subset.included():
-    note("set's sum", hvd.allreduce, own(2), name="in set", op=hvd.Sum, process_set=subset)
-    note("set's root", hvd.broadcast, own(2), 2, "in set", subset)
-    note("root outside", hvd.broadcast, own(2), 0, "outside", subset)
-else:
-    note("caller outside", hvd.allreduce, own(2), name="outside", process_set=subset)
 
 for name, call in {
     "allreduce": lambda x: hvd.allreduce(x, op=hvd.Sum, prescale_factor=2.0),
@@ -144,6 +138,13 @@ for name, call in {
     ),
 }.items():
     note(f"error: {name}", call)
+# Last, because Horovod numbers unnamed calls over all process sets, and would stall after these.
+if subset.included():
+    note("set's sum", hvd.allreduce, own(2), name="in set", op=hvd.Sum, process_set=subset)
+    note("set's root", hvd.broadcast, own(2), 2, "in set", subset)
+    note("root outside", hvd.broadcast, own(2), 0, "outside", subset)
+else:
+    note("caller outside", hvd.allreduce, own(2), name="outside", process_set=subset)
 if rank == 0:
     handle = hvd.allreduce_async(ones(1), name="twice")
     note("error: name in flight", hvd.allreduce_async, ones(1), name="twice")

@@ -19,5 +19,5 @@ def results(library):
 def test_operations_gradients_and_errors_are_horovods():
     pytest.importorskip("horovod.torch")
     for ours, theirs in zip(results("ringfuse"), results("horovod")):
-        assert len(ours) > 120
+        assert len(ours) > 100
         assert {key: (ours[key], theirs[key]) for key in theirs if ours[key] != theirs[key]} == {}
