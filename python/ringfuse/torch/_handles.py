@@ -87,7 +87,7 @@ class Operation:
 
     def wait(self) -> Any:
         self.conclude()
-        if isinstance(self._outcome, HorovodInternalError):
+        if isinstance(self._outcome, Exception):
             raise self._outcome
         return self._outcome
 
@@ -101,11 +101,14 @@ class Operation:
         with self._lock:
             if self._is_over:
                 return
-            while self._concluded < len(self._parts):
-                self._conclude_part(*self._parts[self._concluded])
-                self._concluded += 1
-            if self._outcome is None:
-                self._outcome = self._finish(self._outputs)
+            try:
+                while self._concluded < len(self._parts):
+                    self._conclude_part(*self._parts[self._concluded])
+                    self._concluded += 1
+                self._outcome = self._outcome or self._finish(self._outputs)
+            # A signal's handler may raise any other kind, after which the wait can go on.
+            except RuntimeError as error:
+                self._outcome = error
             self._is_over, self._parts = True, []
             if self._is_named and self.group.in_flight.get(self._name) is self:
                 del self.group.in_flight[self._name]

@@ -95,3 +95,9 @@ def test_a_name_is_refused_only_while_it_is_in_flight(rank, several):
         pass
     assert hvd.allreduce(torch.zeros(1), name="twice") == 0
     assert hvd.synchronize(handle) == 1
+
+
+def test_a_result_that_cannot_be_written_back_frees_its_name():
+    with pytest.raises(RuntimeError, match="single memory location"):
+        hvd.allreduce_(ones(1).expand(3), name="expanded")
+    assert hvd.allreduce(ones(1), name="expanded") == 1
