@@ -117,6 +117,14 @@ impl<T, B> Pending<T, B> {
         if self.is_done() { Ok(self.wait()) } else { Err(self) }
     }
 
+    /// For one that was submitted [quietly](Driver::quietly) to `driver`.
+    pub(crate) fn drive(&self, driver: &Arc<Driver>, timeout: Duration) {
+        if self.is_done() || !Arc::ptr_eq(driver, &self.driver) {
+            driver.nudge();
+        }
+        self.driver.wait(&self.completion, Instant::now().checked_add(timeout));
+    }
+
     /// Ends the handle as soon as the operation is on a device's stream.
     #[cfg(feature = "cuda")]
     pub(crate) fn wait_for_launch(mut self) -> Result<T> {

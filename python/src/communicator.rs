@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use ringfuse::{Element, Gathered, ReduceOp, ReduceOptions, Shaped, bf16, f16};
 
 use crate::dlpack::Bytes;
 use crate::error::raise;
-use crate::handle::Handle;
+use crate::handle::{Handle, SLICE};
 use crate::memory::{Gpu, Host, Lent, Memory};
 
 #[pyclass(frozen)]
@@ -17,10 +18,10 @@ pub struct Communicator(pub Arc<ringfuse::Communicator>);
 
 /// The tensors, the name of their type, and their GPU and its stream if they are on one.
 #[derive(FromPyObject)]
-struct Group(Vec<Lent>, String, Option<(usize, usize)>);
+struct Group(Vec<Lent>, PyBackedStr, Option<(usize, usize)>);
 
 enum Kind {
-    Allreduce(ReduceOptions),
+    Allreduce { how: ReduceOptions, waits: bool },
     Reducescatter(ReduceOptions),
     Broadcast { root: usize },
     Allgather,
@@ -41,14 +42,16 @@ impl Communicator {
         (0..self.0.size()).filter_map(|rank| self.0.host_of(rank)).collect()
     }
 
+    /// `waits` says that the caller is about to wait, which this then begins.
     fn allreduce(
         &self,
         py: Python<'_>,
         name: &str,
         group: Group,
         how: Reduction,
+        waits: bool,
     ) -> PyResult<Handle> {
-        self.start(py, name, group, Kind::Allreduce(how.options()?))
+        self.start(py, name, group, Kind::Allreduce { how: how.options()?, waits })
     }
 
     fn reducescatter(
@@ -113,8 +116,8 @@ impl Communicator {
             ($($type:ident)+) => {
                 match (&*dtype, gpu) {
                     $(
-                        (stringify!($type), None) => self.submit::<$type>(name, Host, tensors, kind),
-                        (stringify!($type), Some(gpu)) => self.submit::<$type>(name, gpu, tensors, kind),
+                        (stringify!($type), None) => self.submit::<$type>(py, name, Host, tensors, kind),
+                        (stringify!($type), Some(gpu)) => self.submit::<$type>(py, name, gpu, tensors, kind),
                     )+
                     _ => return Err(PyValueError::new_err(format!("there is no type {dtype}"))),
                 }
@@ -125,6 +128,7 @@ impl Communicator {
 
     fn submit<T: Element>(
         &self,
+        py: Python<'_>,
         name: &str,
         memory: impl Memory,
         tensors: Vec<Lent>,
@@ -134,8 +138,14 @@ impl Communicator {
             tensors.into_iter().map(|lent| memory.borrow::<T>(lent)).collect();
         let comm = &self.0;
         match kind {
-            Kind::Allreduce(how) => {
-                Handle::new(comm.grouped_allreduce_async(name, buffers, how), drop)
+            Kind::Allreduce { how, waits } => {
+                let start = |comm: &ringfuse::Communicator| {
+                    comm.grouped_allreduce_async(name, buffers, how)
+                };
+                Handle::new(
+                    if waits { py.detach(|| comm.run_for(SLICE, start)) } else { start(comm) },
+                    drop,
+                )
             }
             Kind::Broadcast { root } => {
                 Handle::new(comm.grouped_broadcast_async(name, buffers, root), drop)

@@ -12,7 +12,7 @@ use ringfuse::Pending;
 use crate::error::raise;
 
 /// How long a wait goes on between two looks for signals.
-const SLICE: Duration = Duration::from_millis(100);
+pub const SLICE: Duration = Duration::from_millis(100);
 
 /// An operation in flight.
 #[pyclass(frozen)]

@@ -9,6 +9,7 @@ mod synchronisation;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -21,6 +22,7 @@ use crate::engine::{Driver, Engine, Scope};
 use crate::error::{Result, error};
 use crate::linux::Block;
 use crate::names::Names;
+use crate::pending::Pending;
 use crate::protocol::{Rank, RankSet, SetId, limits};
 
 /// One rank's connection to a job, or to a [process set](Self::process_set) within one.
@@ -149,6 +151,29 @@ impl Communicator {
     pub fn host_of(&self, rank: usize) -> Option<usize> {
         let layout = &self.engine().layout;
         Some(layout.members()[layout.member_of(self.0.ranks.nth(rank)?)].host)
+    }
+
+    /// A blocking call with a timeout: starts the operation that `submit` returns, and waits for it
+    /// for at most `timeout`. The handle may still be pending. Unlike an asynchronous call that is
+    /// followed by a wait, this does not wake the background thread, which saves some microseconds.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let comm = ringfuse::init()?;
+    /// let pending = comm.run_for(Duration::from_secs(60), |comm| comm.barrier_async());
+    /// assert!(pending.is_done());
+    /// # pending.wait()
+    /// ```
+    pub fn run_for<T, B>(
+        &self,
+        timeout: Duration,
+        submit: impl FnOnce(&Self) -> Pending<T, B>,
+    ) -> Pending<T, B> {
+        let driver = &self.engine().driver;
+        let pending = driver.quietly(|| submit(self));
+        pending.drive(driver, timeout);
+        pending
     }
 
     /// How host data travels between this rank and `rank`: never [`Transport::Auto`]. `None` if the

@@ -7,7 +7,9 @@
 //! Whoever leaves the seat empty either arms the doorbell and then finds nothing to do, or rings
 //! it. So news never waits for a driver.
 
+use std::cell::Cell;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -30,6 +32,10 @@ use crate::linux::fork::Birthplace;
 use crate::protocol::{Policy, Request};
 use crate::report::Launcher;
 use crate::transport::{Bell, Rest};
+
+thread_local! {
+    static QUIET: Cell<*const Driver> = const { Cell::new(std::ptr::null()) };
+}
 
 pub(crate) struct Driver {
     inbox: Inbox,
@@ -91,9 +97,20 @@ impl Driver {
 
     /// Makes sure that someone looks at the inbox.
     pub fn nudge(&self) {
-        if !self.birthplace.is_in_child() {
+        if !self.birthplace.is_in_child() && !std::ptr::eq(QUIET.get(), self) {
             self.bell.ring(true);
         }
+    }
+
+    /// Runs `submit` without nudges from this thread. The caller must then wait, or nudge.
+    pub fn quietly<T>(&self, submit: impl FnOnce() -> T) -> T {
+        let outer = QUIET.replace(self);
+        let result = catch_unwind(AssertUnwindSafe(submit));
+        QUIET.set(outer);
+        result.unwrap_or_else(|panic| {
+            self.nudge();
+            resume_unwind(panic)
+        })
     }
 
     pub fn leave(&self, scope: &Scope) {
@@ -154,7 +171,7 @@ impl Driver {
 
     fn drive_or_park<P: ?Sized>(&self, completion: &Completion<P>, deadline: Option<Instant>) {
         if self.claimed.swap(true, AcqRel) {
-            self.nudge();
+            self.bell.ring(true);
             return completion.park(deadline);
         }
         let mut seat = self.seat.lock();

@@ -42,7 +42,7 @@ def test_device_memory_goes_through_nccl_and_comes_back_as_dlpack():
             [4],
             [2, 2],
         )
-        comm.allreduce("sum", group, (hvd.Sum, 1.0, 1.0)).wait()
+        comm.allreduce("sum", group, (hvd.Sum, 1.0, 1.0), True).wait()
         assert load(address) == [3, 3, rank + 1, rank + 1]
 
     double = os.environ.get("TEST_GPU_DOUBLE") or pytest.skip("it needs TEST_GPU_DOUBLE")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ._compression import Compression, Compressor
-from ._movement import first, read_splits, start_allgather, start_alltoall, start_broadcast
+from ._movement import read_splits, start_allgather, start_alltoall, start_broadcast
 from ._process_sets import ProcessSet, added, global_process_set, group_of, world
-from ._reduction import Average, Sum, choose_op, start_allreduce, start_reducescatter
+from ._reduction import Average, Sum, choose_op, start_allreduce, start_one, start_reducescatter
 
 Tensors = Sequence[Tensor]
 
@@ -59,6 +59,9 @@ def allreduce(
 
     Calls match by `name`, or by their order if they have none. `average` is the old form of `op`.
     """
+    if compression is Compression.none and not getattr(tensor, "requires_grad", False):
+        how = choose_op(average, op), prescale_factor, postscale_factor
+        return start_one(tensor, name, how, process_set, False, waits=True).wait()
     return grouped_allreduce(
         [tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set
     )[0]
@@ -75,7 +78,7 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce` in place."""
     how = choose_op(average, op), prescale_factor, postscale_factor
-    return start_allreduce([tensor], name, how, process_set, True, first).wait()
+    return start_one(tensor, name, how, process_set, True, waits=True).wait()
 
 
 def grouped_allreduce(

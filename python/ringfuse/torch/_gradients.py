@@ -16,7 +16,7 @@ from ._blocking import allreduce_
 from ._compression import Compressor
 from ._group import Group
 from ._process_sets import ProcessSet, group_of
-from ._reduction import Max, Reduction, sparse_allreduce_async, start_allreduce
+from ._reduction import Max, Reduction, sparse_allreduce_async, start_allreduce, start_one
 
 # What a rank has of a gradient. A sparse one is DENSE plus its number of sparse dimensions.
 ABSENT, DENSE = 0, 1
@@ -121,10 +121,14 @@ class Gradients:
         grads = [parameter.grad for parameter in parameters]
         sent, contexts = zip(*(plan.compression.compress(grad) for grad in grads))
         name = plan.prefix + plan.names[parameters[0]]
-        operation = start_allreduce(sent, name, plan.how, plan.process_set, True)
+        if len(sent) == 1:
+            operation = start_one(sent[0], name, plan.how, plan.process_set, True)
+        else:
+            operation = start_allreduce(sent, name, plan.how, plan.process_set, True)
 
         def finish() -> None:
-            for owner, grad, reduced, context in zip(parameters, grads, operation.wait(), contexts):
+            operation.wait()
+            for owner, grad, reduced, context in zip(parameters, grads, sent, contexts):
                 result = plan.compression.decompress(reduced, context)
                 if result is not grad:
                     grad.detach().copy_(result)

@@ -32,16 +32,19 @@ class Operation:
     its turn all the same, and the other ranks fail too instead of meeting this rank's next call.
     """
 
-    _finish: Callable[[list[Any]], Any]
+    # What most operations never change is not set for each.
+    _parts: Sequence[tuple[Handle[Any], Parcel | None, Sequence[int]]] = ()
+    _finish: Callable[[list[Any]], Any] | None = None
+    _outputs: list[Any]
+    _result: Any = None
+    _error: BaseException | None = None
+    _concluded = 0
+    _is_over = False
 
     def __init__(self, kind: str, name: str | None, process_set: ProcessSet) -> None:
         self.group: Group = group_of(process_set)
-        self._name, self._is_named = self.group.take_name(kind, name), name is not None
-        self._parts: list[tuple[Handle[Any], Parcel, Sequence[int]]] = []
-        self._outputs: list[Any] = []
-        self._outcome: Any = None
-        self._concluded, self._is_over = 0, False
-        self._lock = threading.Lock()
+        self.name = self.group.take_name(kind, name)
+        self._is_named, self._lock = name is not None, threading.Lock()
 
     def __enter__(self) -> Operation:
         return self
@@ -74,22 +77,30 @@ class Operation:
                 # The library's first use of a device makes it the current one.
                 with torch.cuda.device(parcel.stream.device):
                     handle = start(name, parcel.lend())
-            self._parts.append((handle, parcel, part))
+            self._parts = [*self._parts, (handle, parcel, part)]
         self._outputs, self._finish = [None] * len(tensors), finish
         if self._is_named:
-            self.group.in_flight[self._name] = self
+            self.group.in_flight[self.name] = self
+        return self
+
+    def follow(self, handle: Handle[Any], result: Tensor) -> Operation:
+        """In place of `submit`, for a single part that leaves `result` complete."""
+        self._parts, self._result = ((handle, None, ()),), result
+        if self._is_named:
+            self.group.in_flight[self.name] = self
         return self
 
     def poll(self) -> bool:
-        if not self._is_over and all(handle.is_done() for handle, _, _ in self._parts):
+        rest = self._parts[self._concluded :]
+        if not self._is_over and all(handle.is_done() for handle, _, _ in rest):
             self.conclude()
         return self._is_over
 
     def wait(self) -> Any:
         self.conclude()
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        return self._outcome
+        if self._error is not None:
+            raise self._error
+        return self._result
 
     def number(self) -> int:
         number = next(_numbers)
@@ -101,28 +112,26 @@ class Operation:
         with self._lock:
             if self._is_over:
                 return
-            try:
-                while self._concluded < len(self._parts):
-                    self._conclude_part(*self._parts[self._concluded])
-                    self._concluded += 1
-                self._outcome = self._outcome or self._finish(self._outputs)
-            # A signal's handler may raise any other kind, after which the wait can go on.
-            except RuntimeError as error:
-                self._outcome = error
-            self._is_over, self._parts = True, []
-            if self._is_named and self.group.in_flight.get(self._name) is self:
-                del self.group.in_flight[self._name]
-
-    def _conclude_part(self, handle: Handle[Any], parcel: Parcel, places: Sequence[int]) -> None:
-        try:
-            outputs = handle.wait()
-        except HorovodInternalError as error:
-            if self._concluded == 0 and not is_about_members(error):
-                self._refuse_from(len(self._parts), error)
-            self._outcome = self._outcome or error
-            return
-        for place, output in zip(places, parcel.adopt(outputs) if outputs else ()):
-            self._outputs[place] = output
+            for handle, parcel, places in self._parts[self._concluded :]:
+                try:
+                    outputs = handle.wait()
+                    if outputs and parcel:
+                        for place, output in zip(places, parcel.adopt(outputs)):
+                            self._outputs[place] = output
+                except HorovodInternalError as error:
+                    if self._concluded == 0 and not is_about_members(error):
+                        self._refuse_from(len(self._parts), error)
+                    self._error = self._error or error
+                self._concluded += 1
+            self._is_over, self._parts = True, ()
+            if self._is_named:
+                self.group.in_flight.pop(self.name, None)
+            if self._finish is not None and self._error is None:
+                try:
+                    self._result = self._finish(self._outputs)
+                except BaseException as error:
+                    self._error = error
+                    raise
 
     def _refuse_from(self, first: int, error: BaseException) -> None:
         """Other ranks may have sent more parts, which must not be left waiting."""
@@ -130,7 +139,7 @@ class Operation:
             self.group.comm.refuse(self._part_name(index), str(error))
 
     def _part_name(self, index: int) -> str:
-        return f"{self._name} (part {index})" if index else self._name
+        return f"{self.name} (part {index})" if index else self.name
 
 
 def checked(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -15,9 +15,10 @@ from ._errors import failure
 from ._handles import Operation, checked, write_back
 from ._movement import first, start_allgather
 from ._process_sets import ProcessSet, global_process_set, group_of
-from ._tensors import NUMBERS, copy, flat
+from ._tensors import NUMBERS, copy, flat, is_ordinary
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
+_ELEMENT_WISE = (Average, Sum, Min, Max, Product)
 Reduction = tuple[int, float, float]
 
 
@@ -38,6 +39,25 @@ def _check(tensors: list[Tensor], how: Reduction) -> None:
     for tensor in tensors:
         if tensor.dtype not in NUMBERS and not (tensor.is_complex() and op <= Adasum):
             raise ValueError(f"this reduction is not supported for tensors of {tensor.dtype}")
+
+
+def start_one(
+    tensor: Tensor,
+    name: str | None,
+    how: Reduction,
+    process_set: ProcessSet,
+    in_place: bool,
+    waits: bool = False,
+) -> Operation:
+    """`start_allreduce` of one tensor, with a short way for an ordinary one on the CPU."""
+    op, prescale, postscale = how
+    if not (is_ordinary(tensor) and op in _ELEMENT_WISE and math.isfinite(prescale * postscale)):
+        return start_allreduce([tensor], name, how, process_set, in_place, first)
+    work = tensor.detach() if in_place else copy(tensor)
+    operation = Operation("allreduce", name, process_set)
+    lent = [(work, work.data_ptr(), work.shape)], NUMBERS[work.dtype], None
+    handle = operation.group.comm.allreduce(operation.name, lent, how, waits)
+    return operation.follow(handle, tensor if in_place else work)
 
 
 def start_allreduce(
@@ -67,7 +87,9 @@ def start_allreduce(
                 return shape([result.to(tensor.device) for result, tensor in zip(work, given)])
             return shape(work)
 
-        return operation.submit(work, lambda name, lent: comm.allreduce(name, lent, how), finish)
+        return operation.submit(
+            work, lambda name, lent: comm.allreduce(name, lent, how, False), finish
+        )
 
 
 @functools.cache
@@ -119,7 +141,7 @@ def allreduce_async(
 ) -> int:
     """Starts `allreduce`, and returns a handle for `poll` and `synchronize`."""
     how = choose_op(average, op), prescale_factor, postscale_factor
-    return start_allreduce([tensor], name, how, process_set, False, first).number()
+    return start_one(tensor, name, how, process_set, False).number()
 
 
 def allreduce_async_(
@@ -133,7 +155,7 @@ def allreduce_async_(
 ) -> int:
     """Starts `allreduce_`. Leave the tensor alone until the handle has been synchronized."""
     how = choose_op(average, op), prescale_factor, postscale_factor
-    return start_allreduce([tensor], name, how, process_set, True, first).number()
+    return start_one(tensor, name, how, process_set, True).number()
 
 
 def grouped_allreduce_async(

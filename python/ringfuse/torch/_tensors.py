@@ -22,6 +22,7 @@ _NAMES = {
 NUMBERS = {getattr(torch, name): ours for name, ours in _NAMES.items() if hasattr(torch, name)}
 # A complex number travels as its two parts. Other types of one byte, such as bool, are only moved.
 _PARTS = {torch.complex32: "f16", torch.complex64: "f32", torch.complex128: "f64"}
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def check(tensor: Tensor) -> None:
@@ -38,6 +39,23 @@ def check(tensor: Tensor) -> None:
         raise ValueError(f"a {type(tensor).__name__} has no memory of its own")
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is flat, on the CPU and of numbers, and so needs no `check`."""
+    return (
+        type(tensor) in _ORDINARY
+        and tensor.is_cpu
+        and tensor.dtype in NUMBERS
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and _is_flat(tensor)
+    )
+
+
+def _is_flat(tensor: Tensor) -> bool:
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_contiguous() and not is_lazy and tensor.data_ptr() % tensor.element_size() == 0
+
+
 def copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
@@ -47,10 +65,7 @@ def flat(tensor: Tensor) -> Tensor:
 
     Unlike the tensor, an alias keeps its memory when someone assigns to `.data`.
     """
-    is_flat = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    if is_flat and tensor.data_ptr() % tensor.element_size() == 0:
-        return tensor.detach()
-    return copy(tensor)
+    return tensor.detach() if _is_flat(tensor) else copy(tensor)
 
 
 class Parcel:
