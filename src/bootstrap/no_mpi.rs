@@ -12,6 +12,7 @@ pub(super) fn meet(_: Option<&Placement>, _: &Settings) -> Result<Result<Meeting
     Ok(Err("this build of ringfuse lacks the `mpi` feature".to_owned()))
 }
 
+#[cfg(feature = "cli")]
 pub(super) fn library() -> String {
     "none: this build lacks the `mpi` feature".to_owned()
 }

@@ -11,6 +11,7 @@ impl Span {
 #[derive(Debug)]
 pub enum Allocation {}
 
+#[cfg(feature = "cli")]
 pub(crate) fn survey(_: Option<&std::path::Path>) -> [(&'static str, String); 1] {
     [("CUDA and NCCL", "none: this build lacks the `cuda` feature".to_owned())]
 }

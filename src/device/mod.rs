@@ -64,6 +64,7 @@ pub(crate) fn load(nccl_library: Option<&Path>) -> Result<Nccl, String> {
 }
 
 /// What a job would find, for people.
+#[cfg(feature = "cli")]
 pub(crate) fn survey(nccl_library: Option<&Path>) -> [(&'static str, String); 2] {
     let nccl = Nccl::open(nccl_library.unwrap_or(Path::new("libnccl.so.2")));
     [

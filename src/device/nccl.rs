@@ -79,6 +79,7 @@ impl Nccl {
         unsafe { Library::open(path) }.map(Self)
     }
 
+    #[cfg(feature = "cli")]
     pub fn version(&self) -> Version {
         self.0.version()
     }

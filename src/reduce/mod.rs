@@ -16,6 +16,7 @@ use crate::element::DType;
 use crate::op::{Compression, ReduceOp, ReduceOptions};
 
 /// What the kernels use on this processor.
+#[cfg(feature = "cli")]
 pub(crate) fn instruction_set() -> &'static str {
     if isa::detect().is_some() {
         "AVX2 and F16C"
