@@ -95,11 +95,11 @@ class _Distributed(Optimizer):
         # step. It offers no hook, but this is how it gets at them.
         if sys._getframe(1).f_globals.get("__name__", "").endswith("grad_scaler"):
             self._prepare_for_scaler()
-        return vars(self)["param_groups"]
+        return self.__dict__["param_groups"]
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        vars(self).update(param_groups=groups)
+        self.__dict__["param_groups"] = groups
 
     @property
     def backward_passes_per_step(self) -> int:
