@@ -163,7 +163,7 @@ impl Communicator {
     /// let comm = ringfuse::init()?;
     /// let pending = comm.run_for(Duration::from_secs(60), |comm| comm.barrier_async());
     /// assert!(pending.is_done());
-    /// # pending.wait()
+    /// # Ok::<_, ringfuse::Error>(())
     /// ```
     pub fn run_for<T, B>(
         &self,

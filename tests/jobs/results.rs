@@ -220,7 +220,7 @@ pub fn large_mixed_tensors(comm: &Communicator) -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs 5 GiB of memory; scripts/test runs it where there is room"]
+#[ignore = "needs 5 GiB of memory; scripts/test --large runs it"]
 fn tensors_beyond_two_gibibytes_are_exact() {
     on_each_transport(2, |comm| beyond_two_gibibytes(&comm));
 }

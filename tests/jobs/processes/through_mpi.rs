@@ -91,7 +91,7 @@ fn mpi_carries_every_operation() {
 }
 
 #[test]
-#[ignore = "needs 5 GiB of memory; scripts/test runs it where there is room"]
+#[ignore = "needs 5 GiB of memory; scripts/test --large runs it"]
 fn mpi_carries_tensors_beyond_two_gibibytes() {
     let program = rank_program(|| {
         results::beyond_two_gibibytes(&Config::new().transport(Transport::Mpi).init()?)?;
