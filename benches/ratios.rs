@@ -2,13 +2,10 @@
 //!
 //!     cargo bench --bench ratios
 
-#[allow(dead_code)]
-#[path = "../tests/support/hosts.rs"]
-mod hosts;
-
 use std::process::{Command, ExitCode};
 
 use ringfuse::{Config, ReduceOp};
+use support::hosts;
 
 const ROUNDS: usize = 7;
 

@@ -1,5 +1,6 @@
-//! The time from the kill of one of 4 ranks to the next finished allreduce of the others, with a
-//! state of 4 MB to sync in between. Each rank is killed in turn. It fails at 1 s.
+//! Measures how long an elastic job takes to recover: the time from the kill of one of 4 ranks until
+//! the others have finished their next allreduce. That includes syncing a state of 4 MB. The ranks are
+//! killed one after another. The benchmark fails if any recovery takes 1 s or more.
 //!
 //!     cargo bench --bench recovery
 
@@ -15,7 +16,7 @@ const KILLS: usize = 40;
 #[derive(serde::Serialize, serde::Deserialize)]
 struct State {
     weights: Vec<f32>,
-    killed: Option<SystemTime>,
+    killed_at: Option<SystemTime>,
     delays: Vec<Duration>,
 }
 
@@ -29,12 +30,12 @@ fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         return Ok(());
     }
     let job = ringfuse::elastic::init()?;
-    let mut state = State { weights: vec![0.0; 1 << 20], killed: None, delays: Vec::new() };
+    let mut state = State { weights: vec![0.0; 1 << 20], killed_at: None, delays: Vec::new() };
     job.run(&mut state, |attempt, state| {
         let comm = attempt.communicator();
         loop {
             comm.allreduce("weights", &mut state.weights, ReduceOp::Average)?;
-            if let Some(killed) = state.killed.take() {
+            if let Some(killed) = state.killed_at.take() {
                 state.delays.push(killed.elapsed()?);
             }
             if comm.size() < RANKS {
@@ -42,8 +43,8 @@ fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
             } else if state.delays.len() == KILLS {
                 return Ok(());
             } else {
-                // The moment is committed first, so each delay has one commit too much in it.
-                state.killed = Some(SystemTime::now());
+                // The time must be committed before the kill, so each delay also includes one commit.
+                state.killed_at = Some(SystemTime::now());
                 attempt.commit(state)?;
                 if comm.rank() == state.delays.len() % RANKS {
                     kill_process(getpid(), Signal::KILL)?;

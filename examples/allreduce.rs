@@ -1,4 +1,5 @@
-//! Sums a vector over all ranks. Run it alone for four threads, or under any launcher:
+//! Sums a vector over all ranks. Started alone, it runs four ranks as threads. Under a launcher,
+//! each process is one rank:
 //!
 //!     cargo run --example allreduce
 //!     ringfuse run -n 2 -- target/debug/examples/allreduce

@@ -1,4 +1,7 @@
-//! Trains on the digits, loses a rank, takes in its replacement, and ends as well as `train` does.
+//! Trains on the digits in an elastic job. Rank 0 kills itself in epoch 10, the others go on, and its
+//! replacement is admitted. The model ends up as accurate as that of the `train` example.
+//!
+//! The example can start and restart its own ranks, or leave that to `ringfuse run`:
 //!
 //!     cargo run --release --example elastic
 //!     ringfuse run -n 4 --min-ranks 2 --max-restarts 1 -- target/release/examples/elastic
@@ -28,7 +31,7 @@ struct State {
     network: Network,
     velocities: Vec<Vec<f32>>,
     epoch: u64,
-    /// How many samples of the epoch all ranks have been through.
+    /// How many samples of this epoch the ranks have trained on, all together.
     done: usize,
 }
 
@@ -50,6 +53,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// One attempt. It runs again from the newest commit whenever a rank is lost or admitted.
 fn train(
     attempt: &Attempt<'_>,
     state: &mut State,
@@ -85,7 +89,7 @@ fn train(
     Ok(())
 }
 
-/// What a launcher or a cluster's scheduler does: start the ranks, and again when one fails.
+/// Does what a launcher or a cluster's scheduler would: starts the ranks, and restarts one that fails.
 fn schedule() -> Result<()> {
     let supervise = |rank: usize| -> Result<()> {
         let mut command = Command::new(std::env::current_exe()?);

@@ -1,5 +1,5 @@
-//! Local SGD on uneven shards: each rank takes 3 steps with its own momentum, and then an outer
-//! optimizer with Nesterov momentum applies their mean change.
+//! Local SGD on uneven shards: each rank takes 3 steps alone, with its own momentum. Then an outer
+//! optimizer with Nesterov momentum applies the mean of the ranks' changes.
 //!
 //!     cargo run --release --example local_sgd
 
@@ -24,11 +24,10 @@ fn train(comm: &Communicator) -> ringfuse::Result<()> {
 
     for _epoch in 0..30 {
         for _batch in 0..[2, 4, 7][comm.rank() % 3] {
-            model.step(
-                comm,
-                Gradients::new().dense("weights", gradient(&model["weights"], &mut rng)),
-            )?;
+            let gradient = gradient(&model["weights"], &mut rng);
+            model.step(comm, Gradients::new().dense("weights", gradient))?;
         }
+        // The ranks have 2, 4 or 7 batches. After this call, all have the same weights.
         finish_epoch(comm, &mut [&mut model])?;
         let all = comm.allgather("check", &model["weights"])?;
         assert!(all.as_slice().chunks(4).all(|weights| *weights == model["weights"]));
@@ -42,6 +41,7 @@ fn train(comm: &Communicator) -> ringfuse::Result<()> {
     Ok(())
 }
 
+/// Returns the gradient of the mean squared error on a batch of random inputs.
 fn gradient(weights: &[f32], rng: &mut Rng) -> Vec<f32> {
     let mut gradient = vec![0.0; 4];
     for _ in 0..BATCH {

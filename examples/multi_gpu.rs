@@ -5,8 +5,9 @@
 //! mpirun -np 6 --map-by node target/release/examples/multi_gpu
 //! ```
 //!
-//! A process takes all the GPUs that it sees, or those that its arguments name. Gradients become
-//! ready in another order on each GPU, and GPUs have different numbers of batches.
+//! A process takes all the GPUs that it sees, or those whose numbers are given as arguments. As in real
+//! training, each GPU submits its gradients in a different order, and some GPUs have more batches of
+//! data than others.
 
 use std::error::Error;
 
@@ -30,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let streams = streams.collect::<Result<Vec<_>, _>>()?;
     let size = comms[0].size();
 
-    // One thread serves several ranks, so it must not block before it has submitted for all.
+    // This thread serves several ranks, so it must submit for all of them before it waits for any.
     let mut joins = Vec::new();
     for batch in 0..=comms.iter().map(|comm| batches(comm.rank())).max().unwrap_or(0) {
         let mut pending = Vec::new();

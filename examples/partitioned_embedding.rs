@@ -1,6 +1,7 @@
-//! A hash-keyed embedding in 10 parts, trained beside a dense bias on uneven shards. A key gets a row
-//! after 10 sightings and loses it after 50 idle steps. Each rank saves its own parts, and the
-//! checkpoint is loaded on fewer ranks.
+//! Trains an embedding table in 10 parts, together with a dense bias, on uneven shards.
+//!
+//! A key gets a row after 10 lookups, and loses the row after 50 steps without a lookup. At the end
+//! each rank saves its own parts, and the checkpoint is loaded on fewer ranks.
 //!
 //!     cargo run --release --example partitioned_embedding
 
@@ -20,11 +21,12 @@ const TABLE: EmbeddingOptions =
 
 fn main() -> ringfuse::Result<()> {
     ringfuse::launch(4, |comm| {
-        // A real job gives a folder that all its hosts see.
+        // All ranks use rank 0's temporary folder. A real job uses a folder that all its hosts see.
         let scratch = tempfile::tempdir().expect("a temporary folder");
         let own = scratch.path().to_str().expect("a path in UTF-8").as_bytes();
         let folder = comm.allgather("folder", if comm.rank() == 0 { own } else { &[] })?;
         run(&comm, Path::new(str::from_utf8(folder.as_slice()).expect("it was text")))?;
+        // Rank 0 must not remove the folder while other ranks still read from it.
         comm.barrier()
     })
     .map(drop)
@@ -38,18 +40,16 @@ fn run(comm: &Communicator, folder: &Path) -> ringfuse::Result<()> {
 
     for epoch in 0..20 {
         for _batch in 0..10 + comm.rank() {
-            // Items 100-199 go out of fashion, and every eighth key is never seen again.
+            // Items 100-199 stop appearing after three epochs, so they are evicted. Every eighth
+            // key is random and appears only once, so it is never admitted.
             let items = if epoch < 3 { 200 } else { 100 };
             let draw = |index| if index % 8 == 0 { rng.u64(..) } else { key(rng.u64(..items)) };
             let keys: Vec<u64> = (0..BATCH).map(draw).collect();
 
             let errors = errors(&keys, &table.lookup(comm, &keys)?, model["bias"][0]);
             let slopes = errors.iter().map(|error| 2.0 * error / BATCH as f32);
-            table.step(
-                comm,
-                &keys,
-                &slopes.clone().flat_map(|slope| [slope; WIDTH]).collect::<Vec<_>>(),
-            )?;
+            let gradients: Vec<f32> = slopes.clone().flat_map(|slope| [slope; WIDTH]).collect();
+            table.step(comm, &keys, &gradients)?;
             model.step(comm, Gradients::new().dense("bias", vec![slopes.sum()]))?;
         }
         finish_epoch(comm, &mut [&mut table, &mut model])?;
@@ -74,6 +74,7 @@ fn run(comm: &Communicator, folder: &Path) -> ringfuse::Result<()> {
     table.save(&mut checkpoint);
     model.save(&mut checkpoint)?;
     checkpoint.save(comm, folder)?;
+    // Load the table on 3 ranks and then on 1, and check that it has the same rows.
     for size in
         [3, 1].map(|size| comm.size().min(size)).into_iter().filter(|&size| comm.rank() < size)
     {
@@ -85,11 +86,13 @@ fn run(comm: &Communicator, folder: &Path) -> ringfuse::Result<()> {
     Ok(())
 }
 
+/// Scatters the items over the whole range of keys.
 fn key(item: u64) -> u64 {
     item.wrapping_mul(0x2545_f491_4f6c_dd1d)
 }
 
-/// The model predicts the sum of a key's row and the bias.
+/// Returns the prediction minus the target for each key. The prediction is the sum of the key's
+/// row, plus the bias.
 fn errors(keys: &[u64], rows: &[f32], bias: f32) -> Vec<f32> {
     let error =
         |(key, row): (&u64, &[f32])| row.iter().sum::<f32>() + bias - (key % 7) as f32 / 3.0;

@@ -1,8 +1,9 @@
-"""Trains a small network on handwritten digits, on uneven shards.
+"""Trains a small network on handwritten digits. The ranks have different numbers of batches.
 
     ringfuse run -np 4 python examples/pytorch_digits.py
 
-mpirun, srun and torchrun start it too. The lines with `hvd` are all that is distributed.
+mpirun, srun and torchrun can start it too. Only the lines with `hvd` differ from a script for one
+process.
 """
 
 from pathlib import Path
@@ -43,6 +44,7 @@ def main() -> None:
             loss = nn.functional.cross_entropy(model(batch[:, :64] / 16), batch[:, 64])
             loss.backward()
             optimizer.step()
+        # A rank that ran out of batches early has missed steps, and gets the newest weights here.
         hvd.join_and_sync(model, optimizer)
         mean_loss = hvd.allreduce(loss.detach(), name="loss")
         if hvd.rank() == 0:

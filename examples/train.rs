@@ -1,7 +1,10 @@
-//! Trains a small network on handwritten digits, with deliberately uneven shards.
+//! Trains a small network on handwritten digits. The ranks get different amounts of data on
+//! purpose, to show how `join` handles ranks that run out of batches early.
 //!
-//!     cargo run --release --example train
-//!     cargo build --release --example train --features mpi
+//! Started alone, it runs 4 ranks as threads. Under a launcher, each process is one rank:
+//!
+//!     cargo run --example train
+//!     cargo build --release --example train
 //!     mpirun -np 3 target/release/examples/train
 
 mod digits;
@@ -19,7 +22,7 @@ const LEARNING_RATE: f32 = 0.05;
 fn main() -> Result<(), Box<dyn Error>> {
     let (training, held_out) = digits::load();
     let networks = ringfuse::launch(4, |comm| train(&comm, &training))?;
-    // Under a launcher each process has one result, and only rank 0's has the network.
+    // `launch` returns a result for each rank of this process. Only rank 0 returns its network.
     if let Some(network) = networks.into_iter().flatten().next() {
         println!("test accuracy {:.3}", network.accuracy(&held_out));
     }
@@ -38,11 +41,12 @@ fn train(comm: &Communicator, digits: &[Digit]) -> ringfuse::Result<Option<Netwo
         println!("{size} ranks, with {:?} batches in each epoch", batches.as_slice());
     }
 
-    // Each rank draws other weights, and all start from those of rank 0.
+    // Each rank draws different weights, so all ranks take those of rank 0.
     let mut network = Network::new(&mut rng);
     let mut velocities = network.zeros();
     comm.grouped_broadcast("weights", &mut network.layers, 0)?;
 
+    // `Divisor::Active` averages over the ranks that still have batches.
     let average = ReduceOptions::new(ReduceOp::Average).divisor(Divisor::Active);
     for epoch in 0..EPOCHS {
         let rate = LEARNING_RATE * (1.0 - epoch as f32 / EPOCHS as f32);
@@ -52,17 +56,16 @@ fn train(comm: &Communicator, digits: &[Digit]) -> ringfuse::Result<Option<Netwo
             // A layer's gradient travels while those of the layers below are being computed.
             let mut pending = Vec::new();
             loss[0] += network.backward(batch, |layer, gradient| {
-                pending.push((
-                    layer,
-                    comm.allreduce_async(&format!("layer {layer}"), gradient, average),
-                ));
+                let name = format!("layer {layer}");
+                pending.push((layer, comm.allreduce_async(&name, gradient, average)));
             });
             for (layer, gradient) in pending {
                 network.update(layer, &mut velocities[layer], &gradient.wait()?, rate);
             }
         }
 
-        // A rank that joined early has missed steps. The last one has missed none.
+        // `join` says that this rank has no more batches, and waits until all ranks have said so. A
+        // rank that joined early has missed steps, so all take the state of the last rank to join.
         let last = comm.join()?.last_rank();
         comm.grouped_broadcast("weights", &mut network.layers, last)?;
         comm.grouped_broadcast("velocities", &mut velocities, last)?;
@@ -73,11 +76,12 @@ fn train(comm: &Communicator, digits: &[Digit]) -> ringfuse::Result<Option<Netwo
         }
     }
 
+    // Check that all ranks have ended with exactly the same state.
     let bits: Vec<u32> =
         network.layers.iter().chain(&velocities).flatten().map(|value| value.to_bits()).collect();
-    let everyones = comm.allgather("bits", &bits)?;
+    let all_bits = comm.allgather("bits", &bits)?;
     assert!(
-        everyones.as_slice().chunks(bits.len()).all(|theirs| theirs == bits),
+        all_bits.as_slice().chunks(bits.len()).all(|theirs| theirs == bits),
         "the ranks have diverged"
     );
     if rank == 0 {

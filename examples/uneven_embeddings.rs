@@ -1,8 +1,10 @@
-//! Uneven shards, a dense and a sparse gradient, Adam, and a join and a checkpoint after each epoch.
+//! Trains a model that has a dense and a sparse gradient, with Adam, on uneven shards. Each epoch
+//! ends with a `join` and a checkpoint.
 //!
 //!     cargo run --release --example uneven_embeddings
 //!
-//! The model scores an item as the dot product of its row of a table and one dense vector.
+//! The model has a table with a row for each item, and one dense vector. An item's score is the dot
+//! product of its row and that vector.
 
 use std::error::Error;
 use std::path::Path;
@@ -19,11 +21,12 @@ const BATCH: usize = 32;
 
 fn main() -> Result<(), Box<dyn Error>> {
     ringfuse::launch(3, |comm| {
-        // A real job gives a folder that all its hosts see.
+        // All ranks use rank 0's temporary folder. A real job uses a folder that all its hosts see.
         let scratch = tempfile::tempdir().expect("a temporary folder");
         let own = scratch.path().to_str().expect("a path in UTF-8").as_bytes();
         let folder = comm.allgather("folder", if comm.rank() == 0 { own } else { &[] })?;
         train(&comm, Path::new(str::from_utf8(folder.as_slice()).expect("it was text")))?;
+        // Rank 0 must not remove the folder while other ranks still read from it.
         comm.barrier()
     })?;
     Ok(())
@@ -40,10 +43,11 @@ fn train(comm: &Communicator, folder: &Path) -> ringfuse::Result<()> {
         for _ in 0..batches {
             let items: Vec<usize> = (0..BATCH).map(|_| rng.usize(..ITEMS)).collect();
             model.step(comm, gradients(&model, &items)?)?;
-            // The ranks that are still training have the same bits.
+            // Check that the ranks that are still training have the same bits.
             let all = comm.allgather("check", &model["table"])?;
             assert!(all.as_slice().chunks(ITEMS * WIDTH).all(|table| *table == model["table"]));
         }
+        // Ranks that joined early have missed steps, so all take the state of the last to join.
         let last = comm.join()?.last_rank();
         model.broadcast(comm, last)?;
 

@@ -1,9 +1,10 @@
 //! Collective communication for data-parallel training.
 //!
-//! Ranks submit tensors by name, in any order. A background coordinator finds those that are ready
-//! on all ranks, checks that the ranks agree about them, and fuses them into batches, which travel
-//! through shared memory within a host and over TCP between hosts. A rank that runs out of batches
-//! [joins](Communicator::join), and the others carry on without it.
+//! A job consists of *ranks*, which are processes, threads or GPUs. Each rank submits tensors by name,
+//! in any order. A coordinator finds the tensors that are ready on all ranks, checks that the ranks
+//! agree about them, and moves many of them together: through shared memory within a host, over TCP or
+//! MPI between hosts, and through NCCL on GPUs. A rank that runs out of data calls
+//! [`join`](Communicator::join), and the other ranks carry on without it.
 //!
 //! ```
 //! use ringfuse::ReduceOp;
@@ -28,58 +29,49 @@
 //! # Ok::<_, ringfuse::Error>(())
 //! ```
 //!
-//! Start with [`init`] or [`launch`], or with [`Config`] to change settings. [`Communicator`] has
-//! the operations, and [`training`] builds optimizers, embeddings and checkpoints on them. An
-//! [`elastic`] job outlives the loss of a rank.
+//! Start with [`init`] or [`launch`], or with [`Config`] to change settings. [`Communicator`] has the
+//! operations, and [`Buffer`] lists what they take. [`training`] builds optimizers, embeddings and
+//! checkpoints on the operations. An [`elastic`] job survives the loss of a rank.
 //!
 //! # Features
 //!
 //! - `candle`: a distributed optimizer for candle, in `training::candle`.
-//! - `cli` (default): the `ringfuse` command. A library needs none of it.
+//! - `cli` (default): the `ringfuse` command. A program that only links the library should set
+//!   `default-features = false`, which saves compiling the command and its dependencies.
 //! - `cuda`: the `cuda` module, for tensors on NVIDIA GPUs. It builds with no CUDA installed.
 //! - `mpi`: under mpirun or srun, MPI starts the job on any number of hosts with no settings.
 
-// Each module imports only from those above it.
-mod error;
+// The lower layers offer interfaces that only the optional features use. A build with all of these
+// features still reports code that nothing uses.
+#![cfg_attr(
+    not(all(feature = "cli", feature = "cuda", feature = "mpi")),
+    allow(dead_code, unused_imports)
+)]
 
-mod element;
-mod linux;
-mod op;
-mod warning;
-
-#[cfg_attr(not(feature = "cuda"), path = "device/absent.rs")]
-mod device;
-
+// Each group of modules imports only from itself and from the groups above it.
 mod buffer;
 mod config;
-mod reduce;
-mod report;
-
-mod protocol;
-
-mod stats;
-mod timeline;
+mod error;
+mod sys;
+mod telemetry;
 
 mod transport;
 
 mod bootstrap;
+
 mod collective;
 
-mod backend;
-
 mod engine;
-mod names;
 
-mod pending;
-
-mod communicator;
-
-pub mod elastic;
-mod invitation;
-mod start;
+mod api;
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(feature = "mpi")]
+mod mpi;
+
+pub mod elastic;
+
 pub mod training;
 
 #[cfg(feature = "cli")]
@@ -87,17 +79,15 @@ pub mod training;
 pub mod cli;
 
 pub use half::{bf16, f16};
+pub use proto::{Compression, Divisor, ReduceOp, ReduceOptions};
 
-pub use self::buffer::{Buffer, BufferMut, Foreign, Gathered, Shaped, Shared};
-pub use self::communicator::{Communicator, Joined};
+#[doc(hidden)]
+pub use self::api::erased;
+pub use self::api::{Communicator, Invitation, Joined, Pending, UNNAMED, init, launch};
+pub use self::buffer::{Buffer, BufferMut, Element, Foreign, Gathered, Shaped, Shared};
 pub use self::config::{Config, Transport};
-pub use self::element::Element;
 pub use self::error::{Error, ErrorKind, Result};
-pub use self::invitation::Invitation;
-pub use self::op::{Compression, Divisor, ReduceOp, ReduceOptions};
-pub use self::pending::Pending;
-pub use self::start::{init, launch};
-pub use self::stats::Stats;
+pub use self::telemetry::Stats;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -1,6 +1,7 @@
 """Draws the table that `compare --ours` prints as an SVG of ringfuse's lead over the best peer.
 
 usage: plot.py < table.tsv > plot.svg
+The table may also have rows for other collectives, whose first column then names the collective.
 """
 
 import csv
@@ -8,14 +9,14 @@ import math
 import sys
 from html import escape
 
-ROW, LEFT, PARITY, OCTAVE = 30, 110, 400, 80
+ROW, LEFT, PARITY, OCTAVE = 30, 170, 400, 80
 
 
 def label(workload: str) -> str:
     if not workload.isdigit():
         return workload
     power = min(int(math.log2(max(int(workload), 1))) // 10, 3)
-    return f"{int(workload) / 1024**power:g} {['B', 'KiB', 'MiB', 'GiB'][power]}"
+    return f"allreduce {int(workload) / 1024**power:g} {['B', 'KiB', 'MiB', 'GiB'][power]}"
 
 
 def text(x: float, y: int, anchor: str, content: str) -> str:
@@ -42,7 +43,7 @@ def main() -> None:
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}"')
     print(' font-family="sans-serif" font-size="14">')
     print('<rect width="100%" height="100%" fill="white"/>')
-    print(text(360, 24, "middle", "Allreduce on 2 ranks: ringfuse against the fastest peer"))
+    print(text(360, 24, "middle", "ringfuse against the fastest MPI, on 2 ranks"))
     for index, row in enumerate(rows):
         print(*bar(45 + ROW * index, row), sep="\n")
     print(f'<path d="M{PARITY} 38V{height - 10}" stroke="black"/></svg>')

@@ -1,8 +1,10 @@
-//! A character-level language model on any text file. Run it again, and it goes on from its checkpoint.
+//! Trains a character-level language model on any text file. A second run goes on from the
+//! checkpoint of the first.
 //!
 //!     cargo run --release --features candle --example candle_transformer -- [TEXT [FOLDER [EPOCHS]]]
 //!
-//! The defaults are the Apache licence, `checkpoints`, and 3 more epochs.
+//! By default, the text is the Apache licence, checkpoints go to the folder `checkpoints`, and each
+//! run trains for 3 epochs.
 
 mod model;
 
@@ -21,7 +23,7 @@ use ringfuse::{Communicator, ReduceOp};
 use self::model::{CONTEXT, Transformer};
 
 const BATCH: usize = 8;
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -48,7 +50,7 @@ fn main() -> Result<()> {
 }
 
 fn read(path: &str) -> Result<String> {
-    if std::fs::metadata(path)?.len() > MOST_BYTES {
+    if std::fs::metadata(path)?.len() > MAX_BYTES {
         return Err("the limit is 1 GiB".into());
     }
     Ok(std::fs::read_to_string(path)?)

@@ -15,7 +15,8 @@ pub struct Transformer {
     positions: Tensor,
     blocks: Vec<Block>,
     output: Linear,
-    /// Minus infinity where a position would see a later one.
+    /// Is added to the attention scores. It is minus infinity where a position would see a later
+    /// one.
     mask: Tensor,
 }
 
@@ -36,10 +37,10 @@ impl Transformer {
             })
         };
         let hidden = |at: usize| if at % CONTEXT > at / CONTEXT { f32::NEG_INFINITY } else { 0.0 };
-        let spread = Init::Randn { mean: 0.0, stdev: 1.0 };
+        let normal = Init::Randn { mean: 0.0, stdev: 1.0 };
         Ok(Self {
             symbols: embedding(symbols, WIDTH, variables.pp("symbols"))?,
-            positions: variables.get_with_hints((CONTEXT, WIDTH), "positions", spread)?,
+            positions: variables.get_with_hints((CONTEXT, WIDTH), "positions", normal)?,
             blocks: (0..LAYERS).map(block).collect::<Result<_>>()?,
             output: linear(WIDTH, symbols, variables.pp("output"))?,
             mask: Tensor::from_iter((0..CONTEXT * CONTEXT).map(hidden), &Device::Cpu)?
@@ -47,7 +48,8 @@ impl Transformer {
         })
     }
 
-    /// The mean loss of predicting each symbol from those before it. A window has `CONTEXT + 1`.
+    /// Returns the mean loss of predicting each symbol from the symbols before it. Each window has
+    /// `CONTEXT + 1` symbols.
     pub fn loss(&self, windows: &[&[u32]]) -> Result<Tensor> {
         let windows =
             Tensor::from_vec(windows.concat(), (windows.len(), CONTEXT + 1), &Device::Cpu)?;

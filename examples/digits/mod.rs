@@ -1,4 +1,8 @@
-//! The handwritten digits, and an ordinary perceptron for them. Nothing here is distributed.
+//! The handwritten digits, and an ordinary multilayer perceptron for them. Nothing here is
+//! distributed.
+//!
+//! The innermost loops use `while`, because that is many times faster than an iterator in a build
+//! without optimisation.
 
 use fastrand::Rng;
 
@@ -11,7 +15,7 @@ pub struct Digit {
     label: usize,
 }
 
-/// The digits to train on, and every fifth one, which is held out.
+/// Returns the digits to train on, and the digits to test on. Every fifth digit is for the test.
 pub fn load() -> (Vec<Digit>, Vec<Digit>) {
     let (mut training, mut held_out) = (Vec::new(), Vec::new());
     for (index, row) in include_str!("../data/digits.csv").lines().enumerate() {
@@ -24,7 +28,12 @@ pub fn load() -> (Vec<Digit>, Vec<Digit>) {
     (training, held_out)
 }
 
-/// Dense layers with ReLU between them. A layer has a row for each output: its weights, then its bias.
+/// The input of a layer, as the index and the value of each entry that is not zero. After a ReLU
+/// about half of the entries are zero, so leaving them out halves the work.
+type Input = Vec<(usize, f32)>;
+
+/// Dense layers with a ReLU between them. A layer has one row for each of its outputs. The row
+/// holds the output's weights, and then its bias.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Network {
     pub layers: Vec<Vec<f32>>,
@@ -39,15 +48,14 @@ impl Network {
         Self { layers: WIDTHS.windows(2).map(layer).collect() }
     }
 
-    /// The input of each layer, with a 1 for the bias at its end, and the last layer's output.
-    fn forward(&self, digit: &Digit) -> (Vec<Vec<f32>>, Vec<f32>) {
+    /// Returns the input of each layer, and the output of the last layer.
+    fn forward(&self, digit: &Digit) -> (Vec<Input>, Vec<f32>) {
         let (mut inputs, mut values) = (Vec::new(), digit.pixels.clone());
         for layer in &self.layers {
-            let input: Vec<f32> = values.iter().map(|value| value.max(0.0)).chain([1.0]).collect();
-            values = layer
-                .chunks(input.len())
-                .map(|row| row.iter().zip(&input).map(|(w, x)| w * x).sum())
-                .collect();
+            // The bias is the weight of an input that is always 1.
+            values.push(1.0);
+            let input: Input = values.iter().copied().enumerate().filter(|it| it.1 > 0.0).collect();
+            values = layer.chunks(values.len()).map(|row| dot(row, &input)).collect();
             inputs.push(input);
         }
         (inputs, values)
@@ -62,13 +70,14 @@ impl Network {
         self.layers.iter().map(|layer| vec![0.0; layer.len()]).collect()
     }
 
-    /// SGD with momentum, for one layer.
+    /// Makes one step of SGD with momentum on one layer.
     pub fn update(&mut self, layer: usize, velocity: &mut [f32], gradient: &[f32], rate: f32) {
-        for ((weight, velocity), gradient) in
-            self.layers[layer].iter_mut().zip(velocity).zip(gradient)
-        {
-            *velocity = MOMENTUM * *velocity + gradient;
-            *weight -= rate * *velocity;
+        let weights = &mut self.layers[layer][..];
+        let mut at = 0;
+        while at < weights.len() {
+            velocity[at] = MOMENTUM * velocity[at] + gradient[at];
+            weights[at] -= rate * velocity[at];
+            at += 1;
         }
     }
 
@@ -79,7 +88,8 @@ impl Network {
             .expect("there are classes")
     }
 
-    /// Yields each layer's gradient, the last layer's first, and returns the summed cross-entropy.
+    /// Passes each layer's index and gradient to `emit`, starting with the last layer. Returns the
+    /// sum of the cross-entropy over the batch.
     pub fn backward(&self, batch: &[&Digit], mut emit: impl FnMut(usize, Vec<f32>)) -> f32 {
         let (inputs, mut errors): (Vec<_>, Vec<_>) =
             batch.iter().map(|digit| self.forward(digit)).unzip();
@@ -94,23 +104,47 @@ impl Network {
             }
         }
         for (index, layer) in self.layers.iter().enumerate().rev() {
-            let mut gradient = vec![0.0; layer.len()];
+            let (mut gradient, width) = (vec![0.0; layer.len()], WIDTHS[index] + 1);
             for (inputs, errors) in inputs.iter().zip(&mut errors) {
-                let input = &inputs[index];
-                let mut below = vec![0.0; input.len()];
-                let rows = layer.chunks(input.len()).zip(gradient.chunks_mut(input.len()));
-                for ((weights, gradient), error) in rows.zip(&*errors) {
-                    gradient.iter_mut().zip(input).for_each(|(sum, x)| *sum += error * x);
-                    below.iter_mut().zip(weights).for_each(|(sum, w)| *sum += error * w);
+                let mut errors_below = vec![0.0; width];
+                let rows = layer.chunks(width).zip(gradient.chunks_mut(width));
+                for ((weights, gradient), &error) in rows.zip(&*errors) {
+                    if error != 0.0 {
+                        propagate(error, &inputs[index], weights, gradient, &mut errors_below);
+                    }
                 }
-                *errors = below
-                    .iter()
-                    .zip(input)
-                    .map(|(&error, &x)| if x > 0.0 { error } else { 0.0 })
-                    .collect();
+                *errors = errors_below;
             }
             emit(index, gradient);
         }
         loss
+    }
+}
+
+fn dot(weights: &[f32], input: &[(usize, f32)]) -> f32 {
+    let (mut sum, mut at) = (0.0, 0);
+    while at < input.len() {
+        let (index, x) = input[at];
+        sum += weights[index] * x;
+        at += 1;
+    }
+    sum
+}
+
+/// Adds the `error` of one output to the `gradient` of that output's `weights`, and to the errors
+/// of the layer `below`. An input that the ReLU has made zero gets no error.
+fn propagate(
+    error: f32,
+    input: &[(usize, f32)],
+    weights: &[f32],
+    gradient: &mut [f32],
+    below: &mut [f32],
+) {
+    let mut at = 0;
+    while at < input.len() {
+        let (index, x) = input[at];
+        gradient[index] += error * x;
+        below[index] += error * weights[index];
+        at += 1;
     }
 }

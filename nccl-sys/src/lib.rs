@@ -1,7 +1,7 @@
 //! The part of NCCL's C API that ringfuse uses, for NCCL 2.18 or later.
 //!
-//! The library is loaded at run time, so this builds with no CUDA installed. Names are those of
-//! `nccl.h`, which documents them. Enumerations are integers, because NCCL adds to them.
+//! The library is loaded at run time, so this crate builds without CUDA. The names are those of
+//! `nccl.h`, which documents them. Enumerations are plain integers, because new releases add values.
 //!
 //! ```no_run
 //! // SAFETY: the system's libnccl is NCCL.
@@ -13,6 +13,8 @@
 
 mod library;
 mod types;
+mod version;
 
-pub use library::{Library, OpenError, Version};
+pub use library::{Library, OpenError};
 pub use types::*;
+pub use version::Version;

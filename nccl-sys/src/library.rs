@@ -1,34 +1,18 @@
-//! Loading the library, and its functions.
+//! Declares NCCL's functions, and looks them up in a library that is loaded at run time.
 
 use std::ffi::{OsStr, c_char, c_int, c_void};
 use std::fmt;
 
 use crate::types::*;
-
-/// A version as `ncclGetVersion` codes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(pub c_int);
-
-impl Version {
-    /// The oldest release that has everything declared here.
-    pub const OLDEST: Self = Self(2_18_00);
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The minor number got its second digit in 2.9.
-        let major = if self.0 < 10_000 { 1000 } else { 10_000 };
-        write!(f, "{}.{}.{}", self.0 / major, self.0 % major / 100, self.0 % 100)
-    }
-}
+use crate::version::Version;
 
 /// Why a library cannot be used.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum OpenError {
-    /// It cannot be loaded or lacks a function, in the loader's words.
+    /// The library cannot be loaded, or lacks a function. The text is the dynamic loader's message.
     Load(String),
-    /// It is older than [`Version::OLDEST`].
+    /// The library is older than [`Version::OLDEST`].
     TooOld(Version),
 }
 
@@ -45,14 +29,14 @@ impl fmt::Display for OpenError {
 
 impl std::error::Error for OpenError {}
 
-fn unloadable(error: libloading::Error) -> OpenError {
+fn load_error(error: libloading::Error) -> OpenError {
     OpenError::Load(std::error::Error::source(&error).unwrap_or(&error).to_string())
 }
 
 macro_rules! library {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {
-        /// NCCL's functions. They stay valid for good: NCCL has threads of its own, so it is
-        /// never unloaded.
+        /// NCCL's functions. The pointers stay valid until the process ends. The library is never
+        /// unloaded, because NCCL runs threads of its own.
         #[derive(Clone, Copy, Debug)]
         #[non_exhaustive]
         pub struct Library {
@@ -68,20 +52,20 @@ macro_rules! library {
             ///
             /// # Safety
             ///
-            /// It must be NCCL, or behave like it.
+            /// The library must be NCCL, or behave like it.
             pub unsafe fn open(path: impl AsRef<OsStr>) -> Result<Self, OpenError> {
-                // SAFETY: the caller vouches for the library, and the types are those of nccl.h.
+                // SAFETY: the caller guarantees that this is NCCL, and the types are those of nccl.h.
                 unsafe {
-                    let library = libloading::Library::new(path.as_ref()).map_err(unloadable)?;
+                    let library = libloading::Library::new(path.as_ref()).map_err(load_error)?;
                     let library = std::mem::ManuallyDrop::new(library);
                     let get_version: unsafe extern "C" fn(*mut c_int) -> ncclResult_t =
-                        *library.get("ncclGetVersion").map_err(unloadable)?;
+                        *library.get("ncclGetVersion").map_err(load_error)?;
                     let mut version = Version(0);
                     get_version(&mut version.0);
                     if version < Version::OLDEST {
                         return Err(OpenError::TooOld(version));
                     }
-                    Ok(Self { $($name: *library.get(stringify!($name)).map_err(unloadable)?,)+ version })
+                    Ok(Self { $($name: *library.get(stringify!($name)).map_err(load_error)?,)+ version })
                 }
             }
 
@@ -101,6 +85,7 @@ library! {
         comm: *mut ncclComm_t, ranks: c_int, id: ncclUniqueId, rank: c_int, config: *mut ncclConfig_t
     ) -> ncclResult_t;
     ncclCommGetAsyncError(comm: ncclComm_t, error: *mut ncclResult_t) -> ncclResult_t;
+    ncclCommCount(comm: ncclComm_t, count: *mut c_int) -> ncclResult_t;
     ncclCommFinalize(comm: ncclComm_t) -> ncclResult_t;
     ncclCommDestroy(comm: ncclComm_t) -> ncclResult_t;
     ncclCommAbort(comm: ncclComm_t) -> ncclResult_t;

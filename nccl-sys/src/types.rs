@@ -1,9 +1,9 @@
-//! Constants and layouts.
+//! The types and constants of `nccl.h`.
 #![expect(missing_docs, reason = "nccl.h documents its own names")]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use crate::Version;
+use crate::version::Version;
 
 pub type ncclComm_t = *mut c_void;
 /// The same handle as the driver API's `CUstream`.
@@ -53,8 +53,8 @@ pub struct ncclUniqueId {
     pub internal: [u8; NCCL_UNIQUE_ID_BYTES],
 }
 
-/// The layout of 2.18, which every later release accepts: NCCL reads only as much as `size` and
-/// `version` say. The default is `NCCL_CONFIG_INITIALIZER`.
+/// This is the layout of NCCL 2.18. Every later release accepts it, because NCCL reads only the fields
+/// that `size` and `version` cover. `Default` gives the value of `NCCL_CONFIG_INITIALIZER`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[non_exhaustive]
@@ -68,7 +68,7 @@ pub struct ncclConfig_t {
     pub maxCTAs: c_int,
     pub netName: *const c_char,
     pub splitShare: c_int,
-    /// Padding in 2.18. Later releases read it, so it must say "unset".
+    /// This is padding in 2.18. Later releases read it anyway, so it must be `NCCL_CONFIG_UNDEF_INT`.
     pub trafficClass: c_int,
 }
 

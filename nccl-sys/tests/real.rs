@@ -1,4 +1,4 @@
-//! Holds the declarations against a real NCCL, which needs no GPU. `TEST_NCCL` is a directory with
+//! Checks the declarations against a real NCCL, which needs no GPU. `TEST_NCCL` is a directory with
 //! `include/nccl.h` and `lib/libnccl.so.2`, as in NVIDIA's wheel.
 
 #![allow(clippy::undocumented_unsafe_blocks)]
@@ -14,7 +14,11 @@ use nccl_sys::*;
 fn directory() -> Option<PathBuf> {
     let directory = std::env::var_os("TEST_NCCL").map(PathBuf::from);
     if directory.is_none() {
-        eprintln!("skipped: TEST_NCCL is not set");
+        assert!(std::env::var_os("TEST_NO_SKIPS").is_none(), "TEST_NCCL is not set");
+        // The harness hides what a passing test prints with `eprintln!`, but not a direct write.
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        let line = format!("{test}: skipped: TEST_NCCL is not set\n");
+        std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
     }
     directory
 }
@@ -29,7 +33,8 @@ fn spell(rust: &str) -> String {
     }
 }
 
-/// An assertion that the header's function has the same arguments and result, pointers apart.
+/// An assertion that the header's function has the same arguments and result. It does not compare
+/// what pointers point to.
 fn signature<F>(name: &str, _: F) -> String {
     let (arguments, result) =
         std::any::type_name::<F>().split_once('(').unwrap().1.split_once(") -> ").unwrap();
@@ -89,7 +94,7 @@ fn constants_layouts_and_signatures_are_those_of_the_header() {
     each!(size magic version blocking cgaClusterSize minCTAs maxCTAs netName splitShare trafficClass => offset);
     each!(magic blocking cgaClusterSize minCTAs maxCTAs splitShare trafficClass => default);
     each!(ncclGetErrorString ncclGetLastError ncclGetUniqueId ncclCommInitRankConfig ncclCommGetAsyncError
-        ncclCommFinalize ncclCommDestroy ncclCommAbort ncclGroupStart ncclGroupEnd ncclAllReduce
+        ncclCommCount ncclCommFinalize ncclCommDestroy ncclCommAbort ncclGroupStart ncclGroupEnd ncclAllReduce
         ncclReduceScatter ncclReduce ncclAllGather ncclBroadcast ncclSend ncclRecv => function);
 
     let mut source = "#include <cstddef>

@@ -7,7 +7,7 @@ from ringfuse import _native
 
 
 def main() -> int:
-    # Python's handler would only note the signal for code that does not run meanwhile.
+    # Python's handler only sets a flag for the interpreter, which does not run during the command.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.run_command([sys.executable, sys.argv[0]], sys.argv[1:])

@@ -11,13 +11,18 @@ from . import _native
 logger = logging.getLogger("ringfuse")
 
 
+def warn(text: str) -> None:
+    """If the program has not set up logging, the warning looks as it does in a Rust program."""
+    logger.warning("%s", text if logger.hasHandlers() else f"ringfuse: warning: {text}")
+
+
 @functools.cache
 def forward_warnings() -> None:
     warnings, pid = _native.Warnings(), os.getpid()
 
     def forward() -> None:
         for text in iter(warnings.next, None):
-            logger.warning("%s", text)
+            warn(text)
 
     def end() -> None:
         if os.getpid() == pid:

@@ -1,191 +1,204 @@
-//! The operations. Each starts on a group of tensors of one type on one device, and returns a handle.
+//! A communicator for Python. All collectives on tensors go through its one `submit`.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use ringfuse::{Element, Gathered, ReduceOp, ReduceOptions, Shaped, bf16, f16};
+use pyo3::types::PyString;
+use ringfuse::erased::{self, Call, Kind, Location};
+use ringfuse::{Compression, Divisor, ErrorKind, ReduceOp, ReduceOptions, UNNAMED};
 
 use crate::dlpack::Bytes;
-use crate::error::raise;
-use crate::handle::{Handle, SLICE};
-use crate::memory::{Gpu, Host, Lent, Memory};
+use crate::error::{RefusedError, exception};
+use crate::handle::{Handle, wait};
+use crate::shared;
+use crate::tensors::{Tensor, on_gpu, raw_tensors};
+
+thread_local! {
+    static IS_ROUND_OWED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Sets whether this thread is in a call that has yet to take its round, and returns the old value.
+///
+/// `_runtime/guard.py` explains the flag. It lives here so that `submit` can clear it in the same step
+/// as it takes the round. In Python, a `KeyboardInterrupt` could come between the two.
+#[pyfunction]
+pub fn set_round_owed(is_owed: bool) -> bool {
+    IS_ROUND_OWED.replace(is_owed)
+}
 
 #[pyclass(frozen)]
 pub struct Communicator(pub Arc<ringfuse::Communicator>);
 
-/// The tensors, the name of their type, and their GPU and its stream if they are on one.
-#[derive(FromPyObject)]
-struct Group(Vec<Lent>, PyBackedStr, Option<(usize, usize)>);
-
-enum Kind {
-    Allreduce { how: ReduceOptions, waits: bool },
-    Reducescatter(ReduceOptions),
-    Broadcast { root: usize },
-    Allgather,
-    Alltoall { splits: Vec<usize> },
-}
-
-/// A new tensor's memory, its shape, and the rows that came from each rank.
-type Output = (Bytes, Vec<usize>, Vec<usize>);
-
 #[pymethods]
 impl Communicator {
+    #[getter]
     fn rank(&self) -> usize {
         self.0.rank()
     }
 
-    /// A number for each rank's host.
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    /// For each rank, the number of its host.
+    #[getter]
     fn hosts(&self) -> Vec<usize> {
         (0..self.0.size()).filter_map(|rank| self.0.host_of(rank)).collect()
     }
 
-    /// `waits` says that the caller is about to wait, which this then begins.
-    fn allreduce(
+    /// Starts an operation. `call` is the name, the operation and its arguments.
+    ///
+    /// `outputs` is empty or has one tensor for each input, and `owner` keeps the
+    /// memory of all those tensors alive. For tensors on a GPU, `gpu` is the device, its stream, and
+    /// the function that allocates results.
+    fn submit(
         &self,
-        py: Python<'_>,
-        name: &str,
-        group: Group,
-        how: Reduction,
-        waits: bool,
+        call: (PyBackedStr, PyBackedStr, Bound<'_, PyAny>),
+        inputs: Vec<Tensor>,
+        outputs: Vec<Tensor>,
+        owner: Py<PyAny>,
+        gpu: Option<(usize, usize, Py<PyAny>)>,
+        will_wait: bool,
     ) -> PyResult<Handle> {
-        self.start(py, name, group, Kind::Allreduce { how: how.options()?, waits })
+        let (name, operation, arguments) = call;
+        let kind = kind_of(&operation, &arguments)?;
+        let splits: Option<Vec<usize>> = match kind {
+            Kind::Alltoall => arguments.extract()?,
+            _ => None,
+        };
+        let orders_stream = gpu.is_some() && !will_wait;
+        let location = gpu.map_or(Ok(Location::Host), on_gpu)?;
+        let tensors = raw_tensors(inputs, outputs, &location, kind, self.0.rank())?;
+        let call = Call { name: &name, kind, splits: splits.as_deref() };
+        // From here on the library takes the round, even if it refuses the call.
+        set_round_owed(false);
+        match erased::submit(&self.0, call, tensors, owner, will_wait) {
+            Ok(pending) => Ok(Handle {
+                pending: Mutex::new(Some(pending)),
+                orders_stream,
+                will_wait,
+                origin: Default::default(),
+                _comm: self.0.clone(),
+            }),
+            Err(why) if why.kind() == ErrorKind::InvalidArgument => {
+                Err(RefusedError::new_err(why.to_string()))
+            }
+            Err(why) => Err(exception(why)),
+        }
     }
 
-    fn reducescatter(
+    /// Takes the round of a call that has failed before `submit`. A barrier has `None` for a name.
+    ///
+    /// The caller is about to raise the call's own exception, so an error here is dropped. It would
+    /// mean that the job is over, or that the name is in use and the call therefore has no round.
+    fn refuse(&self, name: Option<&str>, reason: &Bound<'_, PyString>) {
+        let _ = match name {
+            Some(name) => self.0.refuse(name, &reason.to_string_lossy()),
+            None => erased::refuse_barrier(&self.0, &reason.to_string_lossy()),
+        };
+    }
+
+    /// Does what `refuse` does for a send or a receive.
+    fn refuse_transfer(
         &self,
-        py: Python<'_>,
-        name: &str,
-        group: Group,
-        how: Reduction,
-    ) -> PyResult<Handle> {
-        self.start(py, name, group, Kind::Reducescatter(how.options()?))
+        operation: &str,
+        arguments: Bound<'_, PyAny>,
+        reason: &Bound<'_, PyString>,
+    ) {
+        if let Ok(kind) = kind_of(operation, &arguments) {
+            let _ = erased::refuse(&self.0, Call::new(UNNAMED, kind), &reason.to_string_lossy());
+        }
     }
 
-    fn broadcast(&self, py: Python<'_>, name: &str, group: Group, root: usize) -> PyResult<Handle> {
-        self.start(py, name, group, Kind::Broadcast { root })
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        set_round_owed(false);
+        wait(py, &Mutex::new(Some(self.0.barrier_async())))
     }
 
-    fn allgather(&self, py: Python<'_>, name: &str, group: Group) -> PyResult<Handle> {
-        self.start(py, name, group, Kind::Allgather)
+    fn join(&self, py: Python<'_>) -> PyResult<usize> {
+        wait(py, &Mutex::new(Some(self.0.join_async()))).map(|joined| joined.last_rank())
     }
 
-    fn alltoall(
-        &self,
-        py: Python<'_>,
-        name: &str,
-        group: Group,
-        splits: Vec<usize>,
-    ) -> PyResult<Handle> {
-        self.start(py, name, group, Kind::Alltoall { splits })
+    fn process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Self> {
+        wait(py, &Mutex::new(Some(self.0.process_set_async(ranks)))).map(|set| Self(set.into()))
     }
 
-    fn barrier(&self) -> Handle {
-        Handle::new(self.0.barrier_async(), |()| ())
+    /// A DLPack capsule of so many zero bytes in a shared buffer.
+    fn shared_buffer(&self, len: usize) -> PyResult<Bytes> {
+        shared::allocate(&self.0, len).map_err(exception)
     }
 
-    fn join(&self) -> Handle {
-        Handle::new(self.0.join_async(), |joined| joined.last_rank())
-    }
-
-    fn process_set(&self, ranks: Vec<usize>) -> Handle {
-        Handle::new(self.0.process_set_async(ranks), |set| Self(set.into()))
-    }
-
-    /// If the job has failed, the others need not be told.
-    fn refuse(&self, name: &str, reason: &str) {
-        let _ = self.0.refuse(name, reason);
+    /// The fields of Python's `Stats`, in their order.
+    fn stats(&self) -> (u64, u64, u64, u64, f64, Vec<f64>, f64, f64) {
+        let stats = self.0.stats();
+        let waits = stats.waited_for().iter().map(Duration::as_secs_f64).collect();
+        let [transfer, compute, wait] =
+            [stats.transfer_time(), stats.compute_time(), stats.wait_time()]
+                .map(|it| it.as_secs_f64());
+        (
+            stats.operations(),
+            stats.bytes(),
+            stats.batches(),
+            stats.fallbacks(),
+            transfer,
+            waits,
+            compute,
+            wait,
+        )
     }
 
     fn start_timeline(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        py.detach(|| self.0.start_timeline(path)).map_err(|why| raise(py, why))
+        py.detach(|| self.0.start_timeline(path)).map_err(exception)
     }
 
     fn stop_timeline(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.stop_timeline()).map_err(|why| raise(py, why))
+        py.detach(|| self.0.stop_timeline()).map_err(exception)
     }
 }
 
-impl Communicator {
-    fn start(&self, py: Python<'_>, name: &str, group: Group, kind: Kind) -> PyResult<Handle> {
-        let Group(tensors, dtype, gpu) = group;
-        let gpu = gpu.map(|(device, stream)| Gpu::new(py, device, stream)).transpose()?;
-        macro_rules! by_type {
-            ($($type:ident)+) => {
-                match (&*dtype, gpu) {
-                    $(
-                        (stringify!($type), None) => self.submit::<$type>(py, name, Host, tensors, kind),
-                        (stringify!($type), Some(gpu)) => self.submit::<$type>(py, name, gpu, tensors, kind),
-                    )+
-                    _ => return Err(PyValueError::new_err(format!("there is no type {dtype}"))),
-                }
-            };
+fn kind_of(operation: &str, arguments: &Bound<'_, PyAny>) -> PyResult<Kind> {
+    Ok(match operation {
+        "allreduce" => Kind::Allreduce(reduce_options(arguments)?),
+        "reducescatter" => Kind::Reducescatter(reduce_options(arguments)?),
+        "allgather" => Kind::Allgather,
+        "alltoall" => Kind::Alltoall,
+        "broadcast" => Kind::Broadcast { root: arguments.extract()? },
+        "gather" => Kind::Gather { root: arguments.extract()? },
+        "scatter" => Kind::Scatter { root: arguments.extract()? },
+        "reduce" => {
+            let (options, root) = arguments.extract()?;
+            Kind::Reduce { options: reduce_options(&options)?, root }
         }
-        Ok(by_type!(f32 f16 bf16 f64 i8 i16 i32 i64 u8 u16 u32 u64))
-    }
-
-    fn submit<T: Element>(
-        &self,
-        py: Python<'_>,
-        name: &str,
-        memory: impl Memory,
-        tensors: Vec<Lent>,
-        kind: Kind,
-    ) -> Handle {
-        let mut buffers: Vec<_> =
-            tensors.into_iter().map(|lent| memory.borrow::<T>(lent)).collect();
-        let comm = &self.0;
-        match kind {
-            Kind::Allreduce { how, waits } => {
-                let start = |comm: &ringfuse::Communicator| {
-                    comm.grouped_allreduce_async(name, buffers, how)
-                };
-                Handle::new(
-                    if waits { py.detach(|| comm.run_for(SLICE, start)) } else { start(comm) },
-                    drop,
-                )
-            }
-            Kind::Broadcast { root } => {
-                Handle::new(comm.grouped_broadcast_async(name, buffers, root), drop)
-            }
-            Kind::Reducescatter(how) => {
-                Handle::new(comm.grouped_reducescatter_async(name, buffers, how), |all| {
-                    all.into_iter().map(share).collect::<Vec<_>>()
-                })
-            }
-            Kind::Allgather => Handle::new(comm.grouped_allgather_async(name, buffers), |all| {
-                all.into_iter().map(rows).collect::<Vec<_>>()
-            }),
-            Kind::Alltoall { splits } => {
-                Handle::new(comm.alltoall_async(name, buffers.remove(0), Some(&splits)), |one| {
-                    [rows(one)]
-                })
-            }
-        }
-    }
+        "send" => arguments.extract().map(|(to, tag)| Kind::Send { to, tag })?,
+        "receive" => arguments.extract().map(|(from, tag)| Kind::Receive { from, tag })?,
+        other => return Err(PyValueError::new_err(format!("there is no operation {other}"))),
+    })
 }
 
-/// Horovod's number for the function, the prescale and the postscale.
-#[derive(FromPyObject)]
-struct Reduction(usize, f64, f64);
-
-impl Reduction {
-    fn options(self) -> PyResult<ReduceOptions> {
-        use ReduceOp::*;
-        let op = [Average, Sum, Adasum, Min, Max, Product].get(self.0).copied();
-        let op = op.ok_or_else(|| PyValueError::new_err(format!("there is no op {}", self.0)))?;
-        Ok(ReduceOptions::new(op).prescale(self.1).postscale(self.2))
-    }
-}
-
-fn share(share: Shaped<impl Into<Bytes>>) -> Output {
-    let shape = share.shape().into();
-    (share.into_inner().into(), shape, Vec::new())
-}
-
-fn rows(rows: Gathered<impl Into<Bytes>>) -> Output {
-    let (shape, counts) = (rows.shape().into(), rows.counts().into());
-    (rows.into_inner().into(), shape, counts)
+/// Reads Horovod's number for the op, the prescale, the postscale and the number of the compression.
+fn reduce_options(arguments: &Bound<'_, PyAny>) -> PyResult<ReduceOptions> {
+    use ReduceOp::*;
+    // Horovod has the first six. The seventh is `ActiveAverage`.
+    const OPS: [ReduceOp; 10] =
+        [Average, Sum, Adasum, Min, Max, Product, Average, BitAnd, BitOr, BitXor];
+    let (given, prescale, postscale, compression): (Bound<'_, PyAny>, _, _, usize) =
+        arguments.extract()?;
+    let Some(number) = given.extract().ok().filter(|&number: &usize| number < OPS.len()) else {
+        let known = "Average, ActiveAverage, Sum, Adasum, Min, Max or Product";
+        return Err(PyValueError::new_err(format!("op is {given:?}, and not {known}")));
+    };
+    let divisor = if number == 6 { Divisor::Active } else { Divisor::Size };
+    let compression = [Compression::None, Compression::F16, Compression::Bf16][compression];
+    Ok(ReduceOptions::new(OPS[number])
+        .divisor(divisor)
+        .prescale(prescale)
+        .postscale(postscale)
+        .compression(compression))
 }

@@ -1,25 +1,25 @@
-//! Errors as the exceptions that Horovod's users catch.
+//! Turns the library's errors into the exceptions of `ringfuse/_errors.py`.
 
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use ringfuse::{Error, ErrorKind};
 
-pyo3::create_exception!(
-    ringfuse.torch,
-    HorovodInternalError,
-    PyRuntimeError,
-    "An operation has failed: ranks disagree, a rank is lost, or the job has been shut down."
-);
+pyo3::import_exception!(ringfuse._errors, HorovodInternalError);
+pyo3::import_exception!(ringfuse._errors, RefusedError);
 
-/// The attributes tell the elastic loop whether to recover.
-pub fn raise(py: Python<'_>, error: Error) -> PyErr {
+/// The exception keeps the name of the error's kind, from which the elastic loop decides what to do.
+pub fn exception(error: Error) -> PyErr {
     if error.kind() == ErrorKind::Config {
         return PyValueError::new_err(error.to_string());
     }
     let exception = HorovodInternalError::new_err(error.to_string());
-    let value = exception.value(py);
-    (value.setattr("_is_about_members", error.is_about_members()))
-        .and_then(|()| value.setattr("_is_closed", error.kind() == ErrorKind::Closed))
-        .err()
-        .unwrap_or(exception)
+    let kind = format!("{:?}", error.kind());
+    Python::attach(|py| exception.value(py).setattr("_kind", kind)).err().unwrap_or(exception)
+}
+
+/// The kind that has this name, as far as an elastic job tells kinds apart.
+pub fn kind_named(name: &str) -> ErrorKind {
+    use ErrorKind::*;
+    let known = [PeerLost, PeerExited, Superseded];
+    known.into_iter().find(|kind| format!("{kind:?}") == name).unwrap_or(InvalidArgument)
 }

@@ -1,199 +1,233 @@
-//! Starting and leaving a job, also when the process exits without a word.
+//! Starts and leaves jobs. A process that exits without leaving its jobs leaves them too.
 
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ringfuse::{Config, elastic};
+use pyo3::types::PyDict;
+use ringfuse::{Config, elastic, erased};
 
 use crate::communicator::Communicator;
-use crate::error::raise;
+use crate::error::{exception, kind_named};
 use crate::handle::interruptibly;
 
-/// The job that is open. The interpreter must not be the one to drop it: that waits for the other
-/// ranks, which is right only if this one has succeeded. It is locked only under the GIL, and at exit.
-static OPEN: Mutex<Option<Membership>> = Mutex::new(None);
+/// The jobs that are open, in the order in which they were started. No Python object owns a job, because
+/// the interpreter would drop it at exit. Dropping a job waits for the other ranks, which is right only if this rank has succeeded.
+///
+/// The lock is taken only under the GIL, and by the exit handler.
+static OPEN: Mutex<BTreeMap<u64, OpenJob>> = Mutex::new(BTreeMap::new());
+static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
 
 #[derive(Clone)]
-struct Membership {
+struct OpenJob {
     elastic: Option<Arc<elastic::Job>>,
     comm: Arc<ringfuse::Communicator>,
 }
 
-impl Membership {
-    /// A failure has been raised by every operation that it affected.
+impl OpenJob {
+    /// An error is dropped here, since every operation that the failure affected has raised it.
     fn close(self) {
         drop(self.elastic);
         let _ = self.comm.close();
     }
 }
 
-/// The optional keys are [`Config`]'s methods.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct Settings {
-    is_elastic: bool,
-    #[pyo3(default)]
-    rank: Option<usize>,
-    #[pyo3(default)]
-    size: Option<usize>,
-    #[pyo3(default)]
-    job: Option<String>,
-    #[pyo3(default)]
-    coordinator: Option<String>,
-    #[pyo3(default)]
-    secret: Option<String>,
-    #[pyo3(default)]
-    timeline: Option<PathBuf>,
-    #[pyo3(default)]
-    fusion_threshold: Option<usize>,
-    #[pyo3(default)]
-    stall_warning: Option<f64>,
-    #[pyo3(default)]
-    stall_timeout: Option<f64>,
+/// Each key of `settings` is the name of a method of [`Config`]. A value of `None` sets nothing.
+fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
+    let time = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+    settings.iter().try_fold(
+        Config::new().stack_source(crate::stacks::take),
+        |config, (key, value)| {
+            Ok(match key.to_string().as_str() {
+                _ if value.is_none() => config,
+                "rank" => config.rank(value.extract()?),
+                "size" => config.size(value.extract()?),
+                "job" => config.job(value.extract::<String>()?),
+                "coordinator" => config.coordinator(value.extract::<String>()?),
+                "secret" => config.secret(value.extract::<String>()?),
+                "timeline" => config.timeline(value.extract::<PathBuf>()?),
+                "fusion_threshold" => config.fusion_threshold(value.extract()?),
+                "stall_warning" => config.stall_warning(time(value.extract()?)),
+                "stall_timeout" => config.stall_timeout(time(value.extract()?)),
+                other => return Err(PyValueError::new_err(format!("there is no setting {other}"))),
+            })
+        },
+    )
 }
 
-impl Settings {
-    fn config(self) -> Config {
-        fn set<T>(config: Config, value: Option<T>, method: fn(Config, T) -> Config) -> Config {
-            value.into_iter().fold(config, method)
-        }
-        let time = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
-        let config = set(Config::new(), self.rank, Config::rank);
-        let config = set(config, self.size, Config::size);
-        let config = set(config, self.job, Config::job);
-        let config = set(config, self.coordinator, Config::coordinator);
-        let config = set(config, self.secret, Config::secret);
-        let config = set(config, self.timeline, Config::timeline);
-        let config = set(config, self.fusion_threshold, Config::fusion_threshold);
-        let config = set(config, self.stall_warning.map(time), Config::stall_warning);
-        set(config, self.stall_timeout.map(time), Config::stall_timeout)
+/// Holds the key in `OPEN` of the job that it has last started. `ringfuse.torch` has one of these, and
+/// the backend of `torch.distributed` has others.
+#[pyclass(frozen)]
+#[derive(Default)]
+pub struct Job(AtomicU64);
+
+impl Job {
+    fn open(&self, open_job: OpenJob) -> Communicator {
+        let comm = Communicator(open_job.comm.clone());
+        let before = OPEN.lock().insert(self.0.load(Relaxed), open_job);
+        drop(before);
+        comm
+    }
+
+    fn elastic(&self) -> Option<Arc<elastic::Job>> {
+        OPEN.lock().get(&self.0.load(Relaxed))?.elastic.clone()
     }
 }
-
-/// The process's one job.
-#[pyclass(frozen)]
-pub struct Job;
 
 #[pymethods]
 impl Job {
-    #[staticmethod]
-    fn start(py: Python<'_>, settings: Settings) -> PyResult<Communicator> {
-        let (is_elastic, config) = (settings.is_elastic, settings.config());
-        let membership = interruptibly(py, move || {
-            if !is_elastic {
-                return Ok(Membership { elastic: None, comm: config.init()?.into() });
-            }
-            let job = config.init_elastic()?;
-            Ok(Membership { comm: job.communicator().into(), elastic: Some(job.into()) })
-        })?;
-        close_at_exit();
-        Ok(open(membership))
+    #[new]
+    fn new() -> Self {
+        Self::default()
     }
 
-    #[staticmethod]
-    fn close(py: Python<'_>) -> PyResult<()> {
-        let Some(membership) = OPEN.lock().take() else { return Ok(()) };
-        let comm = membership.comm.clone();
+    fn start(
+        &self,
+        py: Python<'_>,
+        settings: Bound<'_, PyDict>,
+        is_elastic: bool,
+    ) -> PyResult<Communicator> {
+        let config = config(&settings)?;
+        let open_job = interruptibly(py, move || {
+            if !is_elastic {
+                return Ok(OpenJob { elastic: None, comm: config.init()?.into() });
+            }
+            let job = config.init_elastic()?;
+            Ok(OpenJob { comm: job.communicator().into(), elastic: Some(job.into()) })
+        })?;
+        close_at_exit();
+        self.0.store(NEXT_KEY.fetch_add(1, Relaxed), Relaxed);
+        Ok(self.open(open_job))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(open_job) = OPEN.lock().remove(&self.0.load(Relaxed)) else { return Ok(()) };
+        let comm = open_job.comm.clone();
         let close = move || {
-            membership.close();
+            open_job.close();
             Ok(())
         };
         interruptibly(py, close)
             .inspect_err(|_| comm.abort("it was interrupted while it shut down"))
     }
 
-    #[staticmethod]
-    fn abort(reason: &str) {
-        if let Some(membership) = &mut *OPEN.lock() {
-            membership.elastic = None;
-            membership.comm.abort(reason);
+    fn abort(&self, reason: &str) {
+        if let Some(open_job) = OPEN.lock().get_mut(&self.0.load(Relaxed)) {
+            open_job.elastic = None;
+            open_job.comm.abort(reason);
         }
     }
 
-    #[staticmethod]
-    fn regroup(py: Python<'_>) -> PyResult<Communicator> {
-        let job = elastic_job().ok_or_else(|| PyValueError::new_err("the job is not elastic"))?;
+    fn regroup(&self, py: Python<'_>) -> PyResult<Communicator> {
+        let job = self.elastic().ok_or_else(|| PyValueError::new_err("the job is not elastic"))?;
         let regroup = move || {
             job.regroup()?;
-            Ok(Membership { comm: job.communicator().into(), elastic: Some(job) })
+            Ok(OpenJob { comm: job.communicator().into(), elastic: Some(job) })
         };
-        interruptibly(py, regroup).map(open)
+        interruptibly(py, regroup).map(|open_job| self.open(open_job))
     }
 
     /// `None` unless the job is elastic.
-    #[staticmethod]
-    fn generation() -> Option<u64> {
-        elastic_job().map(|job| job.generation())
+    fn generation(&self) -> Option<u64> {
+        self.elastic().map(|job| job.generation())
     }
 
-    #[staticmethod]
-    fn is_founder() -> bool {
-        elastic_job().is_none_or(|job| job.is_founder())
+    fn is_founder(&self) -> bool {
+        self.elastic().is_none_or(|job| job.is_founder())
     }
 
-    #[staticmethod]
-    fn has_newcomers() -> bool {
-        elastic_job().is_some_and(|job| job.has_newcomers())
+    fn has_newcomers(&self) -> bool {
+        self.elastic().is_some_and(|job| job.has_newcomers())
     }
 
-    #[staticmethod]
-    fn set_work_done(is_done: bool) {
-        elastic_job().inspect(|job| job.set_work_done(is_done));
+    fn set_work_done(&self, is_done: bool) {
+        self.elastic().inspect(|job| job.set_work_done(is_done));
     }
 }
 
-fn open(membership: Membership) -> Communicator {
-    Communicator(OPEN.lock().insert(membership).comm.clone())
+/// Decides for one call of a function that `elastic.run` has decorated whether to make another attempt.
+#[pyclass]
+pub struct RetryPolicy(elastic::RetryPolicy);
+
+#[pymethods]
+impl RetryPolicy {
+    #[new]
+    fn new() -> Self {
+        Self(elastic::RetryPolicy::default())
+    }
+
+    fn should_retry(
+        &mut self,
+        job: &Job,
+        kind: Option<&str>,
+        message: String,
+        has_committed: bool,
+    ) -> bool {
+        let kind = kind.map(kind_named);
+        job.elastic().is_some_and(|job| self.0.should_retry(&job, kind, message, has_committed))
+    }
 }
 
-fn elastic_job() -> Option<Arc<elastic::Job>> {
-    OPEN.lock().as_ref()?.elastic.clone()
+/// How many ranks the launcher has started, and the start timeout in seconds.
+#[pyfunction]
+pub fn launcher_size_and_start_timeout() -> PyResult<(usize, f64)> {
+    let (size, timeout) = erased::launcher_size_and_start_timeout().map_err(exception)?;
+    Ok((size, timeout.as_secs_f64()))
 }
 
-/// Python's own exit handlers are not told the status.
-fn close_at_exit() {
+/// The jobs that are open, oldest first.
+#[pyfunction]
+pub fn open_jobs() -> Vec<Job> {
+    OPEN.lock().keys().map(|&key| Job(key.into())).collect()
+}
+
+/// Registers an exit handler with glibc, because Python's exit handlers are not told the exit status.
+///
+/// Python calls this again when it begins to exit. glibc runs the latest handler first, so the job is
+/// closed before CUDA's handlers run, however late the program has started CUDA.
+#[pyfunction]
+pub fn close_at_exit() {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
     extern "C" fn close(status: c_int, _: *mut c_void) {
-        match OPEN.try_lock().and_then(|mut open| open.take()) {
-            Some(membership) if status == 0 => membership.close(),
-            // Leaving an elastic job waits for nobody, and proves to other hosts that this rank has gone.
-            Some(Membership { elastic, comm }) => {
-                drop(elastic);
-                std::mem::forget(comm);
+        let open = OPEN.try_lock().map(|mut open| std::mem::take(&mut *open));
+        for open_job in open.into_iter().flat_map(BTreeMap::into_values) {
+            if status == 0 {
+                open_job.close();
+            } else {
+                // After a failure the communicator is not closed, since that would wait for the other
+                // ranks. Leaving an elastic job waits for nobody, and tells other hosts of the exit.
+                drop(open_job.elastic);
+                std::mem::forget(open_job.comm);
             }
-            None => {}
         }
     }
-    static REGISTERED: Once = Once::new();
     // SAFETY: the handler has the declared type, and Python never unloads an extension.
-    REGISTERED.call_once(|| unsafe {
-        on_exit(close, std::ptr::null_mut());
-    });
+    unsafe { on_exit(close, std::ptr::null_mut()) };
 }
 
+/// The address and secret with which the other ranks reach rank 0. It must live until the job starts.
 #[pyclass(frozen)]
 pub struct Invitation(ringfuse::Invitation);
 
 #[pymethods]
 impl Invitation {
     #[new]
-    fn new(py: Python<'_>, interface: Option<String>) -> PyResult<Self> {
+    fn new(interface: Option<String>) -> PyResult<Self> {
         let config = interface.into_iter().fold(Config::new(), Config::interface);
-        config.invite().map(Self).map_err(|why| raise(py, why))
+        config.invite().map(Self).map_err(exception)
     }
 
-    fn coordinator(&self) -> &str {
-        self.0.coordinator()
-    }
-
-    fn secret(&self) -> &str {
-        self.0.secret()
+    /// The settings that every rank must give to `Job::start`.
+    fn settings(&self) -> HashMap<&str, &str> {
+        [("coordinator", self.0.coordinator()), ("secret", self.0.secret())].into()
     }
 }

@@ -1,12 +1,18 @@
-//! `ringfuse._native`: the public Rust API for Python. It knows addresses and shapes, and nothing of
-//! PyTorch. No thread but the caller's ever takes the GIL.
+//! `ringfuse._native`, the extension module that gives Python the Rust library.
+//!
+//! The extension knows addresses, shapes and element types, and nothing about PyTorch. The engine's
+//! threads never wait for the GIL, so a busy interpreter cannot stop their heartbeats.
 
+mod allocator;
 mod communicator;
 mod dlpack;
 mod error;
 mod handle;
 mod job;
-mod memory;
+mod shared;
+mod stacks;
+mod tensors;
+mod unconfirmed;
 mod warnings;
 
 #[pyo3::pymodule]
@@ -18,21 +24,28 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        communicator::Communicator,
-        error::HorovodInternalError,
+        allocator::stop_allocators,
+        communicator::{Communicator, set_round_owed},
         handle::Handle,
-        job::{Invitation, Job},
+        job::{
+            Invitation, Job, RetryPolicy, close_at_exit, launcher_size_and_start_timeout, open_jobs,
+        },
+        stacks::offer_stacks,
+        tensors::overlapping,
+        unconfirmed::{confirm, forget_unconfirmed},
         warnings::Warnings,
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// Runs the `ringfuse` command. `command` is how the command can start itself again.
     #[pyfunction]
     fn run_command(py: Python<'_>, command: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| ringfuse::cli::main(command, arguments))
     }
 
+    /// Reads a size such as "64 MB" in the same way as the library's own variables.
     #[pyfunction]
     fn parse_size(text: &str) -> PyResult<u64> {
         text.parse::<bytesize::ByteSize>().map(|size| size.as_u64()).map_err(PyValueError::new_err)

@@ -1,5 +1,5 @@
-//! The library's warnings, queued for a Python thread. An engine that waited for the GIL to log one
-//! would miss its heartbeats.
+//! Queues the library's warnings for a Python thread, which logs them. The engine cannot log a warning
+//! itself, because it would miss its heartbeats while it waited for the GIL.
 
 use std::io::{self, Write};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -16,7 +16,7 @@ pub struct Warnings {
 
 #[pymethods]
 impl Warnings {
-    /// Once for each process.
+    /// Starts to collect the warnings. This works only once in each process.
     #[new]
     fn new() -> PyResult<Self> {
         let (sender, receiver) = sync_channel(256);
@@ -27,7 +27,7 @@ impl Warnings {
         Ok(Self { sender, receiver: Mutex::new(Some(receiver)) })
     }
 
-    /// Blocks. `None` after `end`, and from then on warnings go to stderr.
+    /// Waits for a warning. After `end` this returns `None`, and later warnings go to stderr.
     fn next(&self, py: Python<'_>) -> Option<String> {
         py.detach(|| {
             let mut receiver = self.receiver.lock();
@@ -42,7 +42,7 @@ impl Warnings {
     }
 }
 
-/// Each write is one whole warning.
+/// Each write is one whole warning. A warning that does not fit in the queue goes to stderr.
 #[derive(Clone)]
 struct Queue(SyncSender<Option<String>>);
 

@@ -1,89 +1,89 @@
-//! Which addresses to listen on, and which to tell the other hosts.
+//! Chooses the IP address on which a member listens, and the one that it tells the other hosts.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, error};
-use crate::linux::Poller;
-use crate::transport::{Listener, Socket, bind_tcp};
+use crate::sys::Poller;
+use crate::transport::{Listener, bind_tcp};
 
 /// Where a member accepts TCP links.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Endpoint {
-    /// `None` on the coordinator's host, which each member reaches the way that it already has.
+    /// It is `None` for a member on rank 0's host. Each other member then uses the address at which
+    /// it has reached rank 0.
     ip: Option<IpAddr>,
     port: u16,
 }
 
-/// How this member reaches rank 0, and so how others reach it.
+/// The two ends of this member's path to rank 0. Other members reach this member on the same
+/// interface that leads it to rank 0.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     coordinator: IpAddr,
-    /// This end's address. `None` if that is the coordinator's host, where the others may come in
-    /// on any interface.
+    /// This end's address. It is `None` on rank 0's host, which other members may reach on any of
+    /// its interfaces.
     own: Option<IpAddr>,
 }
 
 impl Route {
-    /// For a job that stays on this host.
-    pub const LOOPBACK: Self = Self::within(IpAddr::V4(Ipv4Addr::LOCALHOST));
+    /// The route of a job that stays on this host.
+    pub const LOOPBACK: Self = Self::local(IpAddr::V4(Ipv4Addr::LOCALHOST));
 
-    const fn within(ip: IpAddr) -> Self {
+    /// The route of a member that other hosts may reach on any of its interfaces.
+    pub const ANY: Self = Self { own: None, ..Self::LOOPBACK };
+
+    const fn local(ip: IpAddr) -> Self {
         Self { coordinator: ip, own: Some(ip) }
     }
 
-    /// Rank 0's route, if the others are told `address`.
+    /// Returns rank 0's own route, given the `host:port` that the other ranks are told.
     pub fn of_coordinator(address: &str) -> Self {
-        // A host's own name often resolves to loopback there and to something else elsewhere, so
-        // only an address that is loopback everywhere keeps the job off the network.
+        // A host's own name often resolves to a loopback address on that host, and to a real
+        // address on other hosts. So rank 0 listens on loopback alone only if `address` means
+        // loopback on every host.
         match address.parse::<SocketAddr>() {
-            Ok(literal) if literal.ip().is_loopback() => Self::within(literal.ip()),
+            Ok(literal) if literal.ip().is_loopback() => Self::local(literal.ip()),
             _ if address.to_lowercase().starts_with("localhost:") => Self::LOOPBACK,
-            _ => Self { own: None, ..Self::LOOPBACK },
+            _ => Self::ANY,
         }
     }
 
-    /// The route that `socket` took to `coordinator`, which is what `address` resolved to.
-    pub fn of_connection(
-        address: &str,
-        coordinator: SocketAddr,
-        socket: &Socket,
-    ) -> io::Result<Self> {
-        let own = socket.local_address()?.ip();
-        let is_local = own.is_loopback() || own == coordinator.ip();
-        Ok(Self {
-            coordinator: coordinator.ip(),
-            own: if is_local { Self::of_coordinator(address).own } else { Some(own) },
-        })
+    /// Returns the route of a connection from `own` to `coordinator`, to which `address` resolved.
+    pub fn of_connection(address: &str, coordinator: IpAddr, own: IpAddr) -> Self {
+        let is_local = own.is_loopback() || own == coordinator;
+        let own = if is_local { Self::of_coordinator(address).own } else { Some(own) };
+        Self { coordinator, own }
     }
 
-    /// The same, but with this end on the named interface.
-    pub fn through(self, interface: &str) -> Result<Self> {
-        let own = addresses(Some(interface))?
-            .into_iter()
-            .min_by_key(|ip| ip.is_ipv4() != self.coordinator.is_ipv4());
+    /// Moves this end to the named interface. It prefers an address of the coordinator's IP
+    /// version.
+    pub fn via(self, interface: &str) -> Result<Self> {
+        let is_other_version = |ip: &IpAddr| ip.is_ipv4() != self.coordinator.is_ipv4();
+        let own = addresses(Some(interface))?.into_iter().min_by_key(is_other_version);
         Ok(Self { own, ..self })
     }
 
-    /// Port 0 is any free port.
+    /// Listens at this end of the route. With port 0, the kernel chooses a free port.
     pub fn listen(self, port: u16, poller: &Arc<Poller>) -> io::Result<(Listener, Endpoint)> {
         let listener = self.bind(|ip| Listener::tcp((ip, port).into(), poller))?;
         let endpoint = Endpoint { ip: self.own, port: listener.address()?.port() };
         Ok((listener, endpoint))
     }
 
-    /// A port that nothing else gets while the socket lives, but on which [`listen`](Self::listen) can.
+    /// Reserves a free port. While the returned socket is open, the kernel chooses that port for no
+    /// other socket, but [`listen`](Self::listen) can still use it.
     pub fn reserve(self) -> io::Result<(OwnedFd, u16)> {
         let socket = self.bind(|ip| bind_tcp((ip, 0).into()))?;
         let port = SocketAddr::try_from(rustix::net::getsockname(&socket)?)?.port();
         Ok((socket, port))
     }
 
-    /// This end's address, unless any of the host's may be.
+    /// Returns this end's address, or `None` if this end listens on all interfaces.
     pub fn only_address(self) -> Option<IpAddr> {
         self.own
     }
@@ -95,55 +95,68 @@ impl Route {
         }
     }
 
+    /// Returns the address at which this member reaches `endpoint`.
     pub fn resolve(self, endpoint: Endpoint) -> SocketAddr {
         (endpoint.ip.unwrap_or(self.coordinator), endpoint.port).into()
     }
 }
 
-/// The addresses of a list. Never empty.
-pub(super) fn split_coordinator(list: &str) -> Result<Vec<String>> {
-    let addresses: Vec<_> =
-        list.split([',', ';', ' ', '\t', '\n']).filter(|it| !it.is_empty()).collect();
-    check_coordinator(addresses.first().unwrap_or(&list))?;
-    addresses
-        .into_iter()
-        .map(|address| check_coordinator(address).map(|_| address.to_owned()))
-        .collect()
+/// Splits the value of `RINGFUSE_COORDINATOR` into checked addresses. The result is never empty.
+pub(crate) fn split_coordinator(list: &str) -> Result<Vec<String>> {
+    let addresses = list.split([',', ';', ' ', '\t', '\n']).filter(|address| !address.is_empty());
+    check_coordinator(addresses.clone().next().unwrap_or(list))?;
+    addresses.map(|address| check_coordinator(address).map(|_| address.to_owned())).collect()
 }
 
-/// The port of a `host:port`.
-pub(super) fn check_coordinator(address: &str) -> Result<u16> {
-    let is_host = |host: &str| {
-        !host.is_empty()
-            && !host.contains(['/', ' '])
-            && (host.starts_with('[') || !host.contains(':'))
-    };
-    let port = address
-        .rsplit_once(':')
-        .filter(|(host, _)| is_host(host))
-        .and_then(|(_, port)| port.parse().ok());
-    port.filter(|&port| port != 0).ok_or_else(|| {
-        error!(Config, "RINGFUSE_COORDINATOR={address:?}: expected host:port, such as node-a:29500 or [fd00::1]:29500")
-    })
+/// Checks that `address` has the form `host:port`, and returns the port.
+pub(crate) fn check_coordinator(address: &str) -> Result<u16> {
+    let (host, port) = address.rsplit_once(':').unwrap_or_default();
+    let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
+    let is_host = !host.is_empty() && !host.contains(['/', ' ']) && !is_bare_ipv6;
+    let expected = "expected host:port, such as node-a:29500 or [fd00::1]:29500";
+    let bad = || error!(Config, "RINGFUSE_COORDINATOR={address:?}: {expected}");
+    port.parse().ok().filter(|&port| is_host && port != 0).ok_or_else(bad)
 }
 
-pub(super) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
+/// Listens on a free port, and returns the addresses at which other hosts may reach that port: those
+/// of the named interface, or else all.
+pub(crate) fn listen_on_all(interface: Option<&str>) -> Result<(OwnedFd, Vec<SocketAddr>)> {
+    let failed = |why| error!(Startup, "cannot listen on a TCP port: {why}");
+    let any: [SocketAddr; 2] =
+        [(Ipv6Addr::UNSPECIFIED, 0).into(), (Ipv4Addr::UNSPECIFIED, 0).into()];
+    let listener = TcpListener::bind(&any[..]).map_err(failed)?;
+    let port = listener.local_addr().map_err(failed)?.port();
+    Ok((listener.into(), addresses(interface)?.into_iter().map(|ip| (ip, port).into()).collect()))
+}
+
+pub(crate) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
     if_addrs::get_if_addrs()
         .map_err(|why| error!(System, "cannot list the network interfaces: {why}"))
 }
 
-pub(super) fn list(interfaces: &[if_addrs::Interface]) -> String {
+/// Formats interfaces for a message: `lo (127.0.0.1), eth0 (10.0.0.2)`.
+pub(crate) fn list(interfaces: &[if_addrs::Interface]) -> String {
     let each = interfaces.iter().map(|found| format!("{} ({})", found.name, found.ip()));
     each.collect::<Vec<_>>().join(", ")
 }
 
-/// The addresses of the named interface, or of all that may lead to other hosts. Never empty.
+/// Returns the addresses of the named interface or, without a name, those of all interfaces that
+/// may lead to other hosts. The result is never empty.
+///
+/// `interface` may be a list with commas, and then means the first interface that this host has.
 pub(crate) fn addresses(interface: Option<&str>) -> Result<Vec<IpAddr>> {
     let all = interfaces()?;
-    let chosen = all.iter().filter(|found| {
-        !found.is_link_local() && interface.map_or(!found.is_loopback(), |name| found.name == name)
+    let mut usable: Vec<_> = all.iter().filter(|found| !found.is_link_local()).collect();
+    let mut names = interface.into_iter().flat_map(|list| list.split(',').map(str::trim));
+    let name = names.find(|name| usable.iter().any(|found| found.name == *name));
+    usable.retain(|found| match interface {
+        Some(_) => Some(&found.name[..]) == name,
+        None => !found.is_loopback(),
     });
-    let addresses: Vec<IpAddr> = chosen.map(if_addrs::Interface::ip).collect();
+    // The likeliest come first. Bridges for containers and virtual machines seldom lead anywhere.
+    let is_bridge = |name: &str| ["docker", "br-", "virbr"].iter().any(|it| name.starts_with(it));
+    usable.sort_by_key(|found| (is_bridge(&found.name), found.ip().is_ipv6()));
+    let addresses: Vec<IpAddr> = usable.into_iter().map(if_addrs::Interface::ip).collect();
     if !addresses.is_empty() {
         return Ok(addresses);
     }

@@ -1,204 +1,200 @@
-//! The star of connections through which ranks exchange their details before the job exists.
+//! The rendezvous, where the ranks of a job find each other.
+//!
+//! Every rank connects to rank 0 and registers. Once all ranks have registered, rank 0 passes
+//! messages between them, and so they can exchange what they need in order to make their links.
+//! Heartbeats on these connections show when a rank dies or freezes during the start-up.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use proto::{Rank, RankSet};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::door::{Door, reach};
-use super::line::{Frame, Line};
+use super::framed::{Frame, FramedConn};
+use super::listen::{RendezvousListener, dial_rank_0};
 use super::network::Route;
-use super::wait::{Deadline, sleep};
-use super::{Meeting, Venue};
+use super::wait::{Deadline, sleep, until};
+use super::{RendezvousAddress, RendezvousConfig};
 use crate::config::Settings;
 use crate::error::{Error, Result, error};
-use crate::linux::{self, Poller};
-use crate::protocol::{Rank, RankSet};
+use crate::sys::{self, Poller};
 use crate::transport::Socket;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The longest interval between two heartbeats.
 const HEARTBEAT: Duration = Duration::from_millis(250);
-/// How long rank 0 stays after a failure, for ranks that would otherwise look for it in vain.
-const LATECOMERS: Duration = Duration::from_millis(600);
-/// How much longer than the start timeout a rank waits for rank 0 to say who is missing.
+/// How long rank 0 keeps listening after a failure, to tell the cause to ranks that arrive late.
+const LATE_RANK_WAIT: Duration = Duration::from_millis(600);
+/// How much longer than the start timeout a rank waits for rank 0 to say which ranks are missing.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Each end's first message. Its format must never change, so that any two versions can tell that
-/// they differ.
+/// The first message from each end of a connection. Its format must never change, so that any two
+/// versions of ringfuse can tell that they differ.
 #[derive(Clone, Serialize, Deserialize)]
-struct Ticket {
+struct Registration {
     version: String,
-    /// What tells this run from an earlier one at the same address, if anything does.
+    /// See [`RendezvousConfig::run`].
     run: Option<String>,
     rank: Rank,
     size: usize,
-    /// The rank with its host and pid.
+    /// The sender as error messages name it: `rank 3 (node-b, pid 4711)`.
     who: String,
-    /// Rank 0 gives up when the first rank would, so that all learn who is missing.
-    patience: Duration,
+    /// How much longer the sender will wait for the job to start. Rank 0 gives up when the first
+    /// rank would give up, so that every rank learns which ranks are missing.
+    timeout: Duration,
 }
 
+/// One rank's end of the rendezvous.
 pub(super) struct Rendezvous {
-    ticket: Ticket,
+    pub poller: Arc<Poller>,
+    own: Registration,
     peer_timeout: Duration,
-    /// On rank 0, each other rank that has come, in order once all have. On the others, rank 0.
-    lines: RefCell<Vec<(Rank, Line)>>,
-    /// Rank 0 has heard the last of everyone, and they may hang up.
+    /// Rank 0 has a connection to each rank that has registered. The others have one, to rank 0.
+    peers: RefCell<BTreeMap<Rank, FramedConn>>,
+    /// Set on rank 0 once it has received every rank's last message. A rank may then disconnect.
     is_ending: Cell<bool>,
-    /// Rank 0's, until all have come, with the connections whose tickets have not.
-    lobby: RefCell<Option<(Door, Vec<Line>)>>,
+    /// Rank 0's listener, until all ranks have registered, and the connections that have not
+    /// registered yet.
+    listener: RefCell<Option<(RendezvousListener, Vec<FramedConn>)>>,
 }
 
 impl Rendezvous {
-    pub fn new(meeting: &Meeting, settings: &Settings) -> Self {
-        let (rank, size, run) = (meeting.rank, meeting.size, meeting.run.clone());
-        let who = format!("rank {rank} ({}, pid {})", linux::hostname(), std::process::id());
-        let ticket = Ticket {
-            version: VERSION.into(),
-            run,
-            rank,
-            size,
-            who,
-            patience: settings.start_timeout,
-        };
-        let (lines, is_ending, lobby) = Default::default();
-        Self { ticket, peer_timeout: settings.peer_timeout, lines, is_ending, lobby }
+    pub fn new(config: &RendezvousConfig, settings: &Settings, poller: Arc<Poller>) -> Self {
+        let (rank, size, run) = (config.rank, config.size, config.run.clone());
+        let who = format!("rank {rank} ({}, pid {})", sys::hostname(), std::process::id());
+        let timeout = settings.start_timeout;
+        let own = Registration { version: VERSION.into(), run, rank, size, who, timeout };
+        let (peers, is_ending, listener) = Default::default();
+        Self { poller, own, peer_timeout: settings.peer_timeout, peers, is_ending, listener }
     }
 
-    /// Runs `work`, which makes all the other calls. Meanwhile it keeps the lines going, and fails
-    /// if a rank gives up, dies or falls silent.
+    /// Runs `work`, and meanwhile moves the messages and heartbeats of all connections. Fails if
+    /// another rank reports a failure, dies or stops answering.
+    ///
+    /// The other methods that exchange messages make progress only when `work` calls them.
     pub async fn supervise<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let interval = self.beat();
-        let (mut work, mut last_beat) = (pin!(work), Instant::now());
+        let (mut work, mut last_heartbeat) = (pin!(work), Instant::now());
         poll_fn(|context| {
-            // Time for which this process stood still is no one else's silence.
-            let passed = Some(last_beat.elapsed()).filter(|&passed| passed >= interval);
-            for (_, line) in &mut *self.lines.borrow_mut() {
+            let passed = Some(last_heartbeat.elapsed()).filter(|&time| time >= self.heartbeat());
+            for peer in self.peers.borrow_mut().values_mut() {
                 if let Some(passed) = passed {
-                    line.silence += passed.min(2 * HEARTBEAT);
-                    line.beat();
+                    // A long gap means that this process was suspended, which is not the peer's
+                    // fault.
+                    peer.silent_for += passed.min(2 * HEARTBEAT);
+                    peer.send_heartbeat();
                 }
-                line.pump();
+                peer.progress();
             }
-            last_beat += passed.unwrap_or_default();
+            last_heartbeat += passed.unwrap_or_default();
             match work.as_mut().poll(context) {
-                Poll::Pending => {
-                    self.trouble().map_or(Poll::Pending, |cause| Poll::Ready(Err(cause)))
-                }
+                Poll::Pending => self.failure().map_or(Poll::Pending, |why| Poll::Ready(Err(why))),
                 ready => ready,
             }
         })
         .await
     }
 
-    /// A rank that has gone without a word is more likely the cause than one that has given up.
-    fn trouble(&self) -> Option<Error> {
-        let lines = self.lines.borrow();
-        let mut lines = lines.iter().map(|(_, line)| line);
-        let is_gone =
-            |line: &&Line| line.is_closed && line.failure.is_none() && !self.is_ending.get();
-        if let Some(Line { who, .. }) = lines.clone().find(is_gone) {
+    /// Returns the most likely first cause, if some rank has failed. A rank that has disconnected
+    /// without a message comes first, because a rank that reports a failure may only be reacting.
+    fn failure(&self) -> Option<Error> {
+        let (peers, timeout) = (self.peers.borrow(), self.peer_timeout);
+        let has_died =
+            |peer: &&FramedConn| peer.is_closed && peer.failure.is_none() && !self.is_ending.get();
+        if let Some(FramedConn { who, .. }) = peers.values().find(has_died) {
             return Some(error!(Startup, "{who} has crashed or exited while the job was starting"));
         }
-        let timeout = self.peer_timeout;
-        lines.find_map(|line @ Line { who, .. }| {
-            line.failure.clone().or_else(|| {
-                (!line.is_closed && line.silence > timeout).then(|| error!(
-                    Startup,
-                    "{who} has been unresponsive for {timeout:?} (RINGFUSE_PEER_TIMEOUT) while the job \
-                     was starting: the process is stopped or starved, or the network to it is down"
-                ))
-            })
+        peers.values().find_map(|peer @ FramedConn { who, .. }| match &peer.failure {
+            None if !peer.is_closed && peer.silent_for > timeout => Some(error!(
+                Startup,
+                "{who} has been unresponsive for {timeout:?} (RINGFUSE_PEER_TIMEOUT) while the job \
+                 was starting: the process is stopped or starved, or the network to it is down"
+            )),
+            failure => failure.clone(),
         })
     }
 
-    /// Waits until all ranks are here.
-    pub async fn open(&self, venue: Venue, poller: &Arc<Poller>) -> Result<Route> {
-        let Ticket { rank, size, patience, .. } = self.ticket;
-        let deadline = Deadline::after(patience);
+    /// Waits until all ranks have registered, and returns this rank's route.
+    pub async fn open(&self, address: &mut RendezvousAddress) -> Result<Route> {
+        let Registration { rank, size, timeout, .. } = self.own;
+        let deadline = Deadline::after(timeout);
         if size == 1 {
             return Ok(Route::LOOPBACK);
         } else if rank == 0 {
-            let (door, route) = Door::open(venue, size, poller)?;
-            // The door closes before anyone is answered, so the next job of these processes
-            // cannot walk into this one.
-            self.lobby.replace(Some((door, Vec::new())));
-            self.admit(deadline).await?;
-            self.announce(&());
+            let (listener, route) = RendezvousListener::open(address, size, &self.poller)?;
+            self.listener.replace(Some((listener, Vec::new())));
+            // This closes the listener before any rank is told to go on. Otherwise a quick rank
+            // could start its next job at the same address, and register with this one.
+            self.accept_ranks(deadline).await?;
+            self.send_to_all(&());
             return Ok(route);
         }
-        let (socket, route) = reach(rank, &venue, poller, deadline).await?;
-        let mut line = Line::new(socket, "rank 0".to_owned());
-        line.send(Frame::of(&Ticket { patience: deadline.remaining(), ..self.ticket.clone() }));
-        self.lines.borrow_mut().push((0, line));
+        let (socket, route) = dial_rank_0(rank, address, &self.poller, deadline).await?;
+        self.peers.borrow_mut().insert(0, FramedConn::new(socket, "rank 0".to_owned()));
+        self.send(0, &Registration { timeout: deadline.remaining(), ..self.own.clone() });
         let answer = async {
-            let Ticket { who, .. } = self.receive(0).await?;
-            self.lines.borrow_mut()[0].1.who = who;
-            self.receive(0).await
+            let Registration { who, .. } = self.receive(0).await?;
+            self.with_peer(0, |peer| peer.who = who);
+            self.receive(0).await.map(|()| route)
         };
         let late = || Err(error!(Startup, "rank 0 did not answer within RINGFUSE_START_TIMEOUT"));
-        let answer =
-            Deadline::after(deadline.remaining().saturating_add(GRACE)).bound(answer).await;
-        answer.unwrap_or_else(late).map(|()| route)
+        let deadline = Deadline::after(deadline.remaining().saturating_add(GRACE));
+        deadline.bound(answer).await.unwrap_or_else(late)
     }
 
-    /// Every rank's value, in rank order. After the one that `is_last`, ranks may hang up.
+    /// Returns every rank's value, in rank order. `is_last` marks the final exchange, after which
+    /// a rank that disconnects has not failed.
     pub async fn allgather<T: Serialize + DeserializeOwned>(
         &self,
         own: T,
         is_last: bool,
     ) -> Result<Vec<T>> {
-        if self.ticket.rank != 0 {
-            self.announce(&own);
+        if self.own.rank != 0 {
+            self.send(0, &own);
             return self.receive(0).await;
         }
         let mut all = vec![own];
-        for rank in 1..self.ticket.size {
+        for rank in 1..self.own.size {
             all.push(self.receive(rank).await?);
         }
         self.is_ending.set(is_last);
-        self.announce(&all);
+        self.send_to_all(&all);
         if is_last {
-            self.until_all(Line::is_flushed).await;
-            // Only briefly: the others' engines have started, and expect to hear from rank 0's.
-            Deadline::after(self.beat()).bound(self.until_all(|line| line.is_closed)).await;
+            until(|| self.peers.borrow().values().all(FramedConn::is_flushed)).await;
+            // This wait must be short: the other engines have started, and expect rank 0's
+            // heartbeats.
+            let are_closed = || self.peers.borrow().values().all(|peer| peer.is_closed);
+            Deadline::after(self.heartbeat()).bound(until(are_closed)).await;
         }
         Ok(all)
     }
 
-    /// The connections that rank 0 must keep open: hanging up first could reset one that has yet to
-    /// deliver the last message.
-    pub fn take_unfinished(&self) -> Vec<Socket> {
-        let lines = self.lines.take().into_iter().filter(|_| self.ticket.rank == 0);
-        lines.filter(|(_, line)| !line.is_closed).map(|(_, line)| line.into_socket()).collect()
+    /// Ends the rendezvous, and returns the connections that rank 0 must keep open. If rank 0
+    /// closed a connection first, the kernel could reset it before it has delivered the last
+    /// message.
+    pub fn take_open_sockets(&self) -> Vec<Socket> {
+        let peers = self.peers.take().into_values();
+        peers.filter(|peer| self.own.rank == 0 && !peer.is_closed).map(|peer| peer.socket).collect()
     }
 
-    async fn until_all(&self, holds: impl Fn(&Line) -> bool) {
-        let all = || self.lines.borrow().iter().all(|(_, line)| holds(line));
-        poll_fn(|_| if all() { Poll::Ready(()) } else { Poll::Pending }).await;
-    }
-
-    fn beat(&self) -> Duration {
-        HEARTBEAT.min(self.peer_timeout / 8)
-    }
-
-    /// Sends `value` to `rank`. One of the two is rank 0.
+    /// Sends `value` to `rank`. Either this rank or `rank` must be rank 0.
     pub fn send<T: Serialize>(&self, rank: Rank, value: &T) {
-        self.lines.borrow_mut()[rank.saturating_sub(1)].1.send(Frame::of(value));
+        self.with_peer(rank, |peer| peer.send(Frame::of(value)));
     }
 
+    /// Receives the next message from `rank`. Either this rank or `rank` must be rank 0.
     pub async fn receive<T: DeserializeOwned>(&self, rank: Rank) -> Result<T> {
-        let take = || self.lines.borrow_mut()[rank.saturating_sub(1)].1.take();
-        poll_fn(|_| take().map_or(Poll::Pending, Poll::Ready)).await
+        poll_fn(|_| self.with_peer(rank, FramedConn::take).map_or(Poll::Pending, Poll::Ready)).await
     }
 
-    /// Passes on the result of work with other ranks. An error there is usually the echo of a
-    /// rank's death, so rank 0 first gets a moment to say whose.
+    /// Returns `result`, but delays an error for a moment. A link usually fails because some rank
+    /// has died. The delay lets [`supervise`](Self::supervise) report that death in place of the
+    /// error.
     pub async fn or_first_cause<T>(&self, result: Result<T>) -> Result<T> {
         if result.is_err() {
             sleep(2 * HEARTBEAT).await;
@@ -206,105 +202,120 @@ impl Rendezvous {
         result
     }
 
-    /// Tells the ranks that can still be told why this one gives up.
-    pub fn give_up(&self, cause: &Error) {
-        self.lines.borrow_mut().iter_mut().for_each(|(_, line)| line.refuse(cause));
+    /// Tells the ranks that are still connected why this rank gives up.
+    pub fn abort(&self, cause: &Error) {
+        self.peers.borrow_mut().values_mut().for_each(|peer| peer.send_failure(cause));
     }
 
-    /// Tells those that come in the next moments too.
-    pub async fn tell_latecomers(&self, cause: &Error) {
-        let Some((mut door, mut late)) = self.lobby.take() else { return };
-        let (expected, mut told) =
-            ((self.ticket.size - 1).saturating_sub(self.lines.borrow().len()), 0);
-        let tell = poll_fn(|context| {
-            while let Poll::Ready(Ok(socket)) = door.poll_accept(context) {
-                late.push(Line::new(socket, String::new()));
+    /// On rank 0, tells `cause` to the ranks that arrive within [`LATE_RANK_WAIT`]. They would
+    /// otherwise look for rank 0 until their start timeout.
+    pub async fn refuse_late_ranks(&self, cause: &Error) {
+        let Some((mut listener, mut late)) = self.listener.take() else { return };
+        let expected = (self.own.size - 1).saturating_sub(self.peers.borrow().len());
+        late.iter_mut().for_each(|peer| peer.send_failure(cause));
+        let refuse = poll_fn(|context| {
+            while let Poll::Ready(Ok(socket)) = listener.poll_accept(context) {
+                late.push_mut(FramedConn::new(socket, String::new())).send_failure(cause);
             }
-            late[told..].iter_mut().for_each(|line| line.refuse(cause));
-            late.iter_mut().for_each(Line::pump);
-            told = late.len();
-            let are_told = told >= expected && late.iter().all(Line::is_flushed);
+            late.iter_mut().for_each(FramedConn::progress);
+            let are_told = late.len() >= expected && late.iter().all(FramedConn::is_flushed);
             if are_told { Poll::Ready(()) } else { Poll::Pending }
         });
-        Deadline::after(LATECOMERS).bound(tell).await;
+        Deadline::after(LATE_RANK_WAIT).bound(refuse).await;
     }
 
-    fn announce<T: Serialize>(&self, value: &T) {
+    /// The interval between heartbeats, which is shorter under a short peer timeout.
+    fn heartbeat(&self) -> Duration {
+        HEARTBEAT.min(self.peer_timeout / 8)
+    }
+
+    fn with_peer<T>(&self, rank: Rank, call: impl FnOnce(&mut FramedConn) -> T) -> T {
+        call(self.peers.borrow_mut().get_mut(&rank).expect("the rank has registered"))
+    }
+
+    fn send_to_all<T: Serialize>(&self, value: &T) {
         let frame = Frame::of(value);
-        self.lines.borrow_mut().iter_mut().for_each(|(_, line)| line.send(frame.clone()));
+        self.peers.borrow_mut().values_mut().for_each(|peer| peer.send(frame.clone()));
     }
 
-    async fn admit(&self, mut deadline: Deadline) -> Result<()> {
-        let (size, mut arrived) = (self.ticket.size, RankSet::single(0));
+    /// On rank 0, accepts connections until every rank has registered, and closes the listener.
+    async fn accept_ranks(&self, mut deadline: Deadline) -> Result<()> {
+        let size = self.own.size;
+        let failed = |why| error!(Startup, "rank 0 cannot accept a connection: {why}");
         poll_fn(|context| {
-            let mut lobby = self.lobby.borrow_mut();
-            let (door, lobby) = lobby.as_mut().expect("the door is open");
-            while let Poll::Ready(socket) = door.poll_accept(context) {
-                let socket = socket.map_err(|why| error!(Startup, "rank 0 cannot accept a connection: {why}"))?;
-                lobby.push_mut(Line::new(socket, String::new())).send(Frame::of(&self.ticket));
+            let mut listener = self.listener.borrow_mut();
+            let (listener, unregistered) = listener.as_mut().expect("rank 0 is listening");
+            while let Poll::Ready(socket) = listener.poll_accept(context) {
+                let peer = FramedConn::new(socket.map_err(failed)?, String::new());
+                unregistered.push_mut(peer).send(Frame::of(&self.own));
             }
-            lobby.iter_mut().for_each(Line::pump);
-            for mut line in lobby.extract_if(.., |line| line.has_message() || line.is_closed) {
-                if let Some(Ok(ticket)) = line.take()
-                    && let Some(patience) = self.check_in(ticket, line, &mut arrived)?
-                {
-                    deadline = Deadline::after(deadline.remaining().min(patience));
+            unregistered.iter_mut().for_each(FramedConn::progress);
+            for mut peer in unregistered.extract_if(.., |peer| peer.has_message() || peer.is_closed)
+            {
+                if let Some(Ok(registration)) = peer.take() {
+                    self.register(registration, peer, &mut deadline)?;
                 }
             }
-            let missing = RankSet::range(0..size).difference(&arrived);
-            match deadline.has_passed() {
-                _ if missing.is_empty() => Poll::Ready(Ok(())),
-                false => Poll::Pending,
-                true => Poll::Ready(Err(error!(
-                    Startup,
-                    "{missing} of {size} did not start within RINGFUSE_START_TIMEOUT. Look at {} output, \
-                     and check that all ranks have the same coordinator and secret, or the same job name",
-                    missing.verb("its", "their"),
-                ))),
+            let peers = self.peers.borrow();
+            if peers.len() == size - 1 {
+                return Poll::Ready(Ok(()));
+            } else if !deadline.has_passed() {
+                return Poll::Pending;
             }
+            let missing: RankSet = (1..size).filter(|rank| !peers.contains_key(rank)).collect();
+            let their = missing.verb("its", "their");
+            Poll::Ready(Err(error!(
+                Startup,
+                "{missing} of {size} did not start within RINGFUSE_START_TIMEOUT. Look at {their} \
+                 output, and check that all ranks have the same coordinator and secret, or the \
+                 same job name"
+            )))
         })
         .await?;
         let full = error!(Startup, "other processes are already all {size} ranks of this job");
-        self.lobby
-            .take()
-            .into_iter()
-            .flat_map(|(_, lobby)| lobby)
-            .for_each(|mut line| line.refuse(&full));
-        self.lines.borrow_mut().sort_by_key(|(rank, _)| *rank);
+        let (_, mut unregistered) = self.listener.take().expect("rank 0 is listening");
+        unregistered.iter_mut().for_each(|peer| peer.send_failure(&full));
         Ok(())
     }
 
-    /// Returns the rank's patience, unless it is turned away and the job goes on without it.
-    fn check_in(
+    /// Adds a rank to the job, and brings `deadline` forward if that rank would give up sooner.
+    ///
+    /// A process of another run, or a second process for one rank, is refused and the job goes on.
+    /// A rank with another version or another size fails the job.
+    fn register(
         &self,
-        ticket: Ticket,
-        mut line: Line,
-        arrived: &mut RankSet,
-    ) -> Result<Option<Duration>> {
-        let (Ticket { version, run, rank, size, who, patience }, ours) = (ticket, &self.ticket);
-        if run != ours.run {
-            let [theirs, ours] = [&run, &ours.run].map(|run| run.as_deref().unwrap_or_default());
-            line.refuse(&error!(
+        Registration { version, run, rank, size, who, timeout }: Registration,
+        mut peer: FramedConn,
+        deadline: &mut Deadline,
+    ) -> Result<()> {
+        let mut peers = self.peers.borrow_mut();
+        if run != self.own.run {
+            let [theirs, ours] =
+                [&run, &self.own.run].map(|run| run.as_deref().unwrap_or_default());
+            let why =
+                error!(Startup, "{who} belongs to the job {theirs:?}, but rank 0 to {ours:?}");
+            peer.send_failure(&why);
+            return Ok(());
+        } else if rank == 0 || peers.contains_key(&rank) {
+            peer.send_failure(&error!(
                 Startup,
-                "{who} belongs to the job {theirs:?}, but rank 0 to {ours:?}"
+                "another process is already rank {rank} of this job"
             ));
-            return Ok(None);
-        } else if arrived.contains(rank) {
-            line.refuse(&error!(Startup, "another process is already rank {rank} of this job"));
-            return Ok(None);
+            return Ok(());
         }
-        line.who = who;
-        self.lines.borrow_mut().push((rank, line));
+        // The rank is added before the checks below, so that it is told if one of them fails.
+        peers.entry(rank).or_insert(peer).who = who;
+        *deadline = Deadline::after(deadline.remaining().min(timeout));
+        let ours = self.own.size;
         if version != VERSION {
             Err(error!(Config, "rank 0 runs ringfuse {VERSION} but rank {rank} runs {version}"))
-        } else if size != ours.size || rank >= size {
+        } else if size != ours || rank >= size {
             Err(error!(
                 Config,
-                "rank 0 is in a job of {} ranks but rank {rank} in one of {size}", ours.size
+                "rank 0 is in a job of {ours} ranks but rank {rank} in one of {size}"
             ))
         } else {
-            arrived.insert(rank);
-            Ok(Some(patience))
+            Ok(())
         }
     }
 }

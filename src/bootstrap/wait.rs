@@ -1,4 +1,6 @@
-//! Running start-up's futures on the calling thread, with deadlines.
+//! Runs the futures of start-up on the calling thread, and gives them deadlines.
+//!
+//! There are no timers. A future that waits for a time just reads the clock whenever it is polled.
 
 use std::future::poll_fn;
 use std::io;
@@ -6,24 +8,25 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use crate::linux::Poller;
-use crate::transport::Progress;
+use crate::sys::Poller;
+use crate::transport::FuturePoller;
 
-/// Polls `future` whenever a socket has news, and in between often enough for the deadlines
-/// below: soon at first, since most jobs start within milliseconds, and then less often.
+/// Polls `future` until it is ready: whenever a socket has an event, and at intervals in between so
+/// that deadlines are noticed. The interval grows from 1 ms to 50 ms, because most jobs start
+/// within milliseconds.
 pub(crate) fn block_on<T>(poller: &Poller, future: impl Future<Output = T>) -> io::Result<T> {
-    let (mut future, progress, start) = (pin!(future), Progress::new(), Instant::now());
+    let (mut future, progress, start) = (pin!(future), FuturePoller::new(), Instant::now());
     loop {
-        let nap = (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50));
+        let wait = (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50));
         match progress.poll(future.as_mut()) {
             Ok(output) => return Ok(output),
-            Err(moved) => poller.poll(if moved { Duration::ZERO } else { nap })?,
+            Err(moved) => poller.poll(if moved { Duration::ZERO } else { wait })?,
         };
     }
 }
 
-/// The future's output, or what `interrupt` finds first.
-pub(super) async fn unless<T, I>(
+/// Returns the future's output, unless `interrupt` returns a reason to stop before that.
+pub(crate) async fn unless<T, I>(
     future: impl Future<Output = T>,
     mut interrupt: impl FnMut() -> Option<I>,
 ) -> Result<T, I> {
@@ -35,7 +38,7 @@ pub(super) async fn unless<T, I>(
     .await
 }
 
-/// A moment that may be never.
+/// The moment at which a wait ends. It is `None` for a wait that never ends.
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline(Option<Instant>);
 
@@ -52,12 +55,16 @@ impl Deadline {
         self.remaining().is_zero()
     }
 
-    /// The future's output, if it comes in time.
+    /// Returns the future's output, or `None` if the deadline passes first.
     pub async fn bound<T>(self, future: impl Future<Output = T>) -> Option<T> {
         unless(future, || self.has_passed().then_some(())).await.ok()
     }
 }
 
-pub(super) async fn sleep(time: Duration) {
+pub(crate) async fn until(condition: impl Fn() -> bool) {
+    poll_fn(|_| if condition() { Poll::Ready(()) } else { Poll::Pending }).await;
+}
+
+pub(crate) async fn sleep(time: Duration) {
     Deadline::after(time).bound(std::future::pending::<()>()).await;
 }

@@ -1,6 +1,12 @@
-use super::Shaped;
+//! The result of gather, allgather and alltoall.
 
-/// Rows from all ranks, concatenated in rank order: the result of allgather and alltoall.
+use std::ops::Deref;
+
+use super::{Buffer, Output, Shaped};
+
+/// Rows from all ranks, concatenated in rank order: the result of gather, allgather and alltoall.
+///
+/// It dereferences to its container, so it can be indexed and iterated like a `Vec`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gathered<O> {
     rows: Shaped<O>,
@@ -8,8 +14,14 @@ pub struct Gathered<O> {
 }
 
 impl<O> Gathered<O> {
-    pub(crate) fn new(rows: Shaped<O>, counts: Vec<usize>) -> Self {
-        Self { rows, counts }
+    /// The result that the engine has allocated for `input`.
+    pub(crate) fn of_result<I: Buffer<Owned = O> + ?Sized>(
+        (mut output, input): (Output, &I),
+    ) -> Self {
+        Self {
+            counts: std::mem::take(&mut output.counts),
+            rows: Shaped::of_result((output, input)),
+        }
     }
 
     /// How many rows came from each rank. A joined rank has 0.
@@ -27,7 +39,7 @@ impl<O> Gathered<O> {
         self.rows.get_ref()
     }
 
-    /// Drops the counts and the shape.
+    /// The container of the elements, without the counts and the shape.
     pub fn into_inner(self) -> O {
         self.rows.into_inner()
     }
@@ -37,5 +49,13 @@ impl<T> Gathered<Vec<T>> {
     /// The elements in row-major order.
     pub fn as_slice(&self) -> &[T] {
         self.rows.as_slice()
+    }
+}
+
+impl<O> Deref for Gathered<O> {
+    type Target = O;
+
+    fn deref(&self) -> &O {
+        &self.rows
     }
 }

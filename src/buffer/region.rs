@@ -1,95 +1,98 @@
-//! Memory without its element type, as the engine sees it.
+//! A caller's memory as the engine sees it: an address and a size, with no element type.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use bytemuck::allocation::{cast_vec, try_zeroed_vec};
-use bytemuck::cast_slice_mut;
+use crate::sys::SharedBlock;
 
-use crate::device::Allocation;
-use crate::element::{DType, Element};
-
-/// A caller's buffer, lent to the engine for one operation.
-pub(crate) struct Region {
-    bytes: NonNull<[u8]>,
-    writable: bool,
+/// Where a tensor's memory lies.
+#[derive(Clone)]
+pub enum Location {
+    /// In this process's own memory.
+    Host,
+    /// In a shared buffer, which the other ranks of this host can map.
+    Shared(Arc<SharedBlock>),
+    /// On a device. The value is the stream on which the caller uses the memory, and only the device
+    /// backend knows its type.
+    Device(Arc<dyn Any + Send + Sync>),
 }
 
-// SAFETY: a region is a borrow of plain numbers whose lifetime its maker vouches for.
+/// Memory that a caller has lent to the engine for one operation.
+///
+/// Until the region is dropped, the memory stays where it is and nothing else writes to it. If the
+/// region is writable, nothing else reads the memory either. [`RawTensor`](super::RawTensor) makes
+/// all regions, and upholds this.
+pub(crate) struct Region {
+    pub(super) start: *mut u8,
+    pub(super) len: usize,
+    pub(super) is_writable: bool,
+    pub(super) location: Location,
+}
+
+// SAFETY: a region is a borrow of plain numbers, which any thread may use.
 unsafe impl Send for Region {}
 
+/// The memory of one tensor of an operation.
+pub(crate) struct Regions {
+    pub input: Region,
+    /// Where the caller wants the result. Without it, a result that keeps the input's shape overwrites
+    /// the input, and any other result is allocated. The box keeps the many calls that have no
+    /// output small.
+    pub output: Option<Box<Region>>,
+}
+
+impl Regions {
+    /// The memory for a result that has the shape of the input.
+    pub fn result_mut(&mut self) -> &mut [u8] {
+        self.output.as_deref_mut().unwrap_or(&mut self.input).bytes_mut()
+    }
+
+    /// Where the input starts within the output, if it is a part of the output in host memory. Only an
+    /// allgather allows that. No slice of such an input may exist beside one of the output.
+    pub fn input_within_output(&self) -> Option<usize> {
+        let (input, output) = (&self.input, self.output.as_ref()?);
+        let offset = input.address().checked_sub(output.address())?;
+        (offset + input.len <= output.len && !input.is_on_device()).then_some(offset)
+    }
+}
+
 impl Region {
-    /// # Safety
-    ///
-    /// Until the region is dropped, the elements must stay where they are and must not change. If
-    /// it is `writable`, they must be so, and nothing else may use them.
-    pub unsafe fn new<T: Element>(elements: NonNull<[T]>, writable: bool) -> Self {
-        let bytes = NonNull::slice_from_raw_parts(elements.cast(), elements.len() * size_of::<T>());
-        Self { bytes, writable }
-    }
-
+    /// The size in bytes.
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.len
     }
 
-    /// For memory that peers write to as well, so that no reference may cover all of it.
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.location, Location::Device(_))
+    }
+
+    pub fn address(&self) -> usize {
+        self.start.addr()
+    }
+
+    /// The first byte in host memory. Use this for memory that peers write to as well, since no
+    /// reference may cover such memory.
     pub fn start(&self) -> NonNull<u8> {
-        self.bytes.cast()
+        assert!(!self.is_on_device(), "the host touches only its own memory");
+        // An empty tensor may have a null address. Any non-null one that is aligned will do then.
+        NonNull::new(self.start).unwrap_or(NonNull::<u64>::dangling().cast())
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the constructor's contract keeps the memory valid and free of other writers.
-        unsafe { self.bytes.as_ref() }
+        // SAFETY: the memory of a region is valid and has no other writer.
+        unsafe { std::slice::from_raw_parts(self.start().as_ptr(), self.len) }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(self.writable, "an operation writes only to a buffer that was lent for writing");
-        // SAFETY: the constructor's contract makes this the only access, and any bytes are a valid
-        // value of any element type.
-        unsafe { self.bytes.as_mut() }
-    }
-}
-
-/// A result that the engine allocates. It has its elements' alignment, so that it can become their
-/// `Vec` without a copy.
-#[derive(Debug)]
-pub enum Storage {
-    Width1(Vec<u8>),
-    Width2(Vec<u16>),
-    Width4(Vec<u32>),
-    Width8(Vec<u64>),
-    Device(Allocation),
-}
-
-impl Storage {
-    /// `None` if there is not enough memory.
-    pub(crate) fn zeroed(dtype: DType, len: usize) -> Option<Self> {
-        match dtype.size() {
-            1 => try_zeroed_vec(len).map(Self::Width1),
-            2 => try_zeroed_vec(len).map(Self::Width2),
-            4 => try_zeroed_vec(len).map(Self::Width4),
-            _ => try_zeroed_vec(len).map(Self::Width8),
-        }
-        .ok()
-    }
-
-    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Width1(words) => words,
-            Self::Width2(words) => cast_slice_mut(words),
-            Self::Width4(words) => cast_slice_mut(words),
-            Self::Width8(words) => cast_slice_mut(words),
-            Self::Device(_) => unreachable!("the host writes only to its own memory"),
-        }
-    }
-
-    pub(super) fn into_vec<T: Element>(self) -> Vec<T> {
-        match self {
-            Self::Width1(words) => cast_vec(words),
-            Self::Width2(words) => cast_vec(words),
-            Self::Width4(words) => cast_vec(words),
-            Self::Width8(words) => cast_vec(words),
-            Self::Device(_) => unreachable!("a result lies where its input does"),
-        }
+        assert!(self.is_writable, "an operation writes only to memory that was lent for writing");
+        // SAFETY: nothing else uses the memory of a writable region, and any bytes are a valid value
+        // of any element type.
+        unsafe { std::slice::from_raw_parts_mut(self.start().as_ptr(), self.len) }
     }
 }

@@ -1,9 +1,15 @@
-use super::{Buffer, BufferMut, Location, Readable, Shape, Storage, Writable};
+//! A buffer with a shape.
+
+use std::ops::{Deref, DerefMut};
+
+use proto::Shape;
+
+use super::{Buffer, BufferMut, Output, RawTensor, Readable, Storage, Writable};
 
 /// A buffer with a row-major shape.
 ///
-/// Ranks must agree on shapes, and allgather, reducescatter and alltoall work in rows of
-/// dimension 0.
+/// Ranks must agree on shapes. Allgather, reducescatter and alltoall move whole *rows*, which are the
+/// indices of dimension 0. A `Shaped` dereferences to its buffer, so `points[4]` is the fifth number.
 ///
 /// ```
 /// use ringfuse::Shaped;
@@ -23,8 +29,8 @@ pub struct Shaped<B> {
 }
 
 impl<B> Shaped<B> {
-    /// A collective refuses a shape that does not match the buffer's length. An empty shape is a
-    /// scalar.
+    /// Gives `buffer` a shape, which counts numbers. An empty shape is a scalar. A collective refuses a
+    /// shape that does not match the buffer's length.
     pub fn new(buffer: B, shape: impl AsRef<[usize]>) -> Self {
         Self { buffer, shape: shape.as_ref().into() }
     }
@@ -44,9 +50,15 @@ impl<B> Shaped<B> {
         &mut self.buffer
     }
 
-    /// Drops the shape.
+    /// The buffer inside, without the shape.
     pub fn into_inner(self) -> B {
         self.buffer
+    }
+
+    /// The result that the engine has allocated for `input`.
+    pub(crate) fn of_result<I: Buffer<Owned = B> + ?Sized>((output, input): (Output, &I)) -> Self {
+        let storage = output.storage.expect("the call supplied no output");
+        Self { buffer: input.wrap_result(storage), shape: output.shape }
     }
 }
 
@@ -62,22 +74,38 @@ impl<B: Buffer> Buffer for Shaped<B> {
     type Owned = B::Owned;
 }
 
-impl<B: Buffer> Readable<B::Element, B::Owned> for Shaped<B> {
-    fn locate(&self) -> Location<B::Element> {
-        self.buffer.locate()
+impl<B: Buffer> Readable<B::Owned> for Shaped<B> {
+    fn locate(&self) -> RawTensor<'_> {
+        reshape(self.buffer.locate(), &self.shape)
     }
 
-    fn dimensions(&self) -> Option<&[usize]> {
-        Some(&self.shape)
-    }
-
-    fn adopt(&self, storage: Storage) -> B::Owned {
-        self.buffer.adopt(storage)
+    fn wrap_result(&self, storage: Storage) -> B::Owned {
+        self.buffer.wrap_result(storage)
     }
 }
 
-impl<B: BufferMut> Writable<B::Element> for Shaped<B> {
-    fn locate_mut(&mut self) -> Location<B::Element> {
-        self.buffer.locate_mut()
+impl<B: BufferMut> Writable for Shaped<B> {
+    fn locate_mut(&mut self) -> RawTensor<'_> {
+        reshape(self.buffer.locate_mut(), &self.shape)
+    }
+}
+
+/// A call checks that the new shape fits the memory.
+fn reshape<'a>(mut tensor: RawTensor<'a>, shape: &[usize]) -> RawTensor<'a> {
+    tensor.meta.shape = shape.into();
+    tensor
+}
+
+impl<B> Deref for Shaped<B> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
+        &self.buffer
+    }
+}
+
+impl<B> DerefMut for Shaped<B> {
+    fn deref_mut(&mut self) -> &mut B {
+        &mut self.buffer
     }
 }

@@ -1,3 +1,4 @@
+//! A buffer that the other ranks of its host can map.
 #![allow(unsafe_code)]
 
 use std::fmt;
@@ -6,27 +7,31 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Buffer, Location, Readable, Storage, Writable};
-use crate::element::Element;
-use crate::linux::Block;
+use super::{Buffer, Element, Location, RawTensor, Readable, Storage, Writable};
+use crate::sys::SharedBlock;
 
 /// A slice that the other ranks of its host can map, made by
 /// [`Communicator::shared_buffer`](crate::Communicator::shared_buffer).
 ///
-/// Peers touch it only during an allreduce to which it has been lent whole. If the job fails
-/// meanwhile, its pages are left to them for good, and it comes back as private zeros.
+/// The other ranks touch the buffer only during an operation that was given the whole buffer, and write
+/// to it only in an allreduce. If the job fails during such an allreduce, another rank might still write
+/// to the memory. So ringfuse gives the memory up, and the buffer comes back filled with private zeros.
 ///
-/// A forked child shares it with its parent, and must leave it alone.
+/// A forked child shares the buffer with its parent, and must not touch it.
 pub struct Shared<T> {
-    block: Arc<Block>,
+    block: Arc<SharedBlock>,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Element> Shared<T> {
     /// `block` has room for `len` elements.
-    pub(crate) fn new(block: Block, len: usize) -> Self {
+    pub(crate) fn new(block: SharedBlock, len: usize) -> Self {
         Self { block: Arc::new(block), len, element: PhantomData }
+    }
+
+    pub(crate) fn into_block(self) -> Arc<SharedBlock> {
+        self.block
     }
 
     fn elements(&self) -> NonNull<[T]> {
@@ -62,18 +67,22 @@ impl<T: Element> Buffer for Shared<T> {
     type Owned = Vec<T>;
 }
 
-impl<T: Element> Readable<T, Vec<T>> for Shared<T> {
-    fn locate(&self) -> Location<T> {
-        Location::Host(self.elements())
+impl<T: Element> Readable<Vec<T>> for Shared<T> {
+    fn locate(&self) -> RawTensor<'_> {
+        let (start, location) = (self.block.start().as_ptr(), Location::Shared(self.block.clone()));
+        // SAFETY: the block has room for the elements, and the result borrows `self`.
+        unsafe { RawTensor::new(T::DTYPE, &[self.len], start, location, false) }
     }
 
-    fn adopt(&self, storage: Storage) -> Vec<T> {
+    fn wrap_result(&self, storage: Storage) -> Vec<T> {
         storage.into_vec()
     }
 }
 
-impl<T: Element> Writable<T> for Shared<T> {
-    fn locate_mut(&mut self) -> Location<T> {
-        Location::Shared(self.elements(), self.block.clone())
+impl<T: Element> Writable for Shared<T> {
+    fn locate_mut(&mut self) -> RawTensor<'_> {
+        let (start, location) = (self.block.start().as_ptr(), Location::Shared(self.block.clone()));
+        // SAFETY: the block has room for the elements, and the result borrows `self` exclusively.
+        unsafe { RawTensor::new(T::DTYPE, &[self.len], start, location, true) }
     }
 }

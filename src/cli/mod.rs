@@ -1,59 +1,59 @@
-//! The `ringfuse` command. It lives in the library so that the Python package can offer it too, and
-//! is no part of the public API.
+//! The `ringfuse` command. It is in the library so that the Python package can offer it too, but it
+//! is not part of the public API.
 
 mod bench;
 mod doctor;
+mod error;
 mod run;
+mod status;
+mod straggler;
 
 use std::ffi::OsString;
+use std::io::Write;
 
-use clap::Parser;
-
-type Failure = Box<dyn std::error::Error>;
+use clap::{CommandFactory, Parser};
 
 /// Collective communication for data-parallel training
 #[derive(Parser)]
 #[command(name = "ringfuse", bin_name = "ringfuse", no_binary_name = true, version)]
 enum Command {
-    /// Start a program as several ranks on this host
-    Run(run::Arguments),
-    /// Time collectives, with processes as ranks
+    /// Start a program as several ranks, on this host or on several
+    Run(Box<run::Arguments>),
+    /// Show what the ranks of a running job are doing, and why the job is slow or stuck
+    Status(status::Arguments),
+    /// Time collectives, with one process for each rank
     Bench(Box<bench::Arguments>),
-    /// Show what this build and machine offer; under a launcher, check the job too
+    /// Show what this build and this machine offer. Under a launcher, also check that the job works
     Doctor,
 }
 
-/// How this process was started, and so how to start another like it.
-struct Invocation {
-    command: Vec<OsString>,
-    arguments: Vec<OsString>,
-}
-
-/// `command` is what starts `ringfuse`, and `arguments` is what followed. Returns the exit status.
+/// Runs the command with `arguments`, and returns its exit status.
+///
+/// `command` is the start of the command line, such as `python -m ringfuse`. It is used to start
+/// further processes of `ringfuse`.
 pub fn main(command: Vec<OsString>, mut arguments: Vec<OsString>) -> u8 {
-    respell_np(&mut arguments);
-    let invocation = Invocation { command, arguments };
-    let result = match Command::parse_from(&invocation.arguments) {
-        Command::Run(arguments) => run::main(&arguments, &invocation),
-        Command::Bench(arguments) => bench::main(&arguments, &invocation),
+    match arguments.split_first_mut() {
+        Some((name, rest)) if name == "run" => {
+            run::add_second_dashes(
+                Command::command().find_subcommand(name).expect("it exists"),
+                rest,
+            );
+        }
+        _ => accept_np(&mut arguments),
+    }
+    let result = match Command::parse_from(&arguments) {
+        Command::Run(parsed) if parsed.check_build => doctor::main(),
+        Command::Run(parsed) => run::main(&parsed, &command, &arguments[1..]),
+        Command::Bench(parsed) => bench::main(&parsed, &command, &arguments),
+        Command::Status(parsed) => status::main(&parsed),
         Command::Doctor => doctor::main(),
     };
-    result.unwrap_or_else(|failure| {
-        eprintln!("ringfuse: {failure}");
-        1
-    })
+    result.inspect_err(|why| drop(writeln!(std::io::stderr(), "ringfuse: {why}"))).unwrap_or(1)
 }
 
-/// Spells mpirun's `-np` as clap needs it. Only the first count is ours: what follows may belong to
-/// the program.
-fn respell_np(arguments: &mut [OsString]) {
-    let is_count = |text: &str| {
-        text == "--" || ["-n", "--np", "--ranks"].iter().any(|flag| text.starts_with(flag))
-    };
-    if let Some(flag) =
-        arguments.iter_mut().find(|argument| argument.to_str().is_some_and(is_count))
-        && let Some(text) = flag.to_str().filter(|text| text.starts_with("-np"))
-    {
-        *flag = format!("-{text}").into();
+/// Turns mpirun's `-np` into `--np`, which clap can parse, for a subcommand that starts no program.
+fn accept_np(arguments: &mut [OsString]) {
+    for flag in arguments.iter_mut().filter(|flag| flag.to_string_lossy().starts_with("-np")) {
+        *flag = format!("-{}", flag.display()).into();
     }
 }

@@ -1,87 +1,90 @@
-//! Allgather: everyone to everyone within a host, and along the rails between hosts.
+//! Allgather: from every participant to every other within a host, and along the rails between
+//! hosts.
 //!
-//! The block of a host's `i`-th participant travels on rail `i % rails`, so it enters each other
-//! host once. There it is handed round while the next round's blocks are on their way. Much data
-//! goes round a ring. Little data goes 1, 2, 4, ... hosts ahead, each time with all that is known.
+//! The data of a host's `i`-th participant travels on rail `i % rails`, so it enters each other
+//! host only once. The participant that receives it passes it to the others of its host in the next
+//! step, while more data arrives from other hosts.
+//!
+//! Much data goes around a ring of the hosts. For little data, each host sends all that it has to
+//! the host 1 ahead, then 2 ahead, then 4 ahead, and so on, which takes log2(hosts) steps.
 
-use super::Team;
-use super::exchange::{Block, Exchange, copy};
+use super::Context;
+use super::alltoall::{Exchange, Parts};
 use crate::error::Result;
 
-/// Up to this many bytes from each host, on average, few hops matter most.
+/// Up to this many bytes from each host, on average, the number of hops matters more than traffic.
 pub(super) const FEW_HOPS_BYTES: usize = 32 << 10;
 
-/// Fills `blocks[p]` with what each participant `p` has as `own`.
+/// Fills `gathered[p]` with the data that participant `p` passes as `own`, for every `p`. An empty part
+/// of `own` means that this participant's data is already in its place, as does a missing one.
 pub(crate) async fn allgather(
-    mut team: Team<'_>,
+    mut context: Context<'_>,
     own: &[&[u8]],
-    blocks: &mut [Block<'_>],
+    gathered: &mut [Parts<'_>],
 ) -> Result<()> {
-    copy(own, &mut blocks[team.lineup.me]).await?;
-    fill(&mut team, blocks).await
-}
-
-/// Fills the other participants' blocks. This one's is in place.
-pub(super) async fn fill(team: &mut Team<'_>, blocks: &mut [Block<'_>]) -> Result<()> {
-    let lineup = team.lineup;
-    let (hosts, local, place) = (lineup.hosts.len(), lineup.local(), lineup.place());
-    let neighbours = local.clone().filter(|&peer| peer != lineup.me);
-    let bytes: usize = blocks.iter().flatten().map(|part| part.len()).sum();
+    let (topology, context) = (context.topology, &mut context);
+    let (hosts, local, my_rail) = (topology.hosts.len(), topology.local(), topology.local_index());
+    let neighbours = local.clone().filter(|&peer| peer != topology.me);
+    let bytes: usize = gathered.iter().flatten().map(|part| part.len()).sum();
     let is_small = bytes <= hosts * FEW_HOPS_BYTES;
 
-    if local.len() > 1 {
-        let mut exchange = Exchange::default();
-        for (peer, block) in local.clone().zip(&mut blocks[local.clone()]) {
-            if peer == lineup.me {
-                let block = &*block;
-                neighbours.clone().for_each(|neighbour| exchange.send(neighbour, block));
-            } else {
-                exchange.receive(peer, block);
-            }
+    let mut exchange = Exchange::default();
+    for (peer, parts) in local.clone().zip(&mut gathered[local.clone()]) {
+        if peer != topology.me {
+            exchange.receive(peer, parts);
+            continue;
         }
-        exchange.run(team).await?;
+        for (index, part) in parts.iter_mut().enumerate() {
+            let data = match own.get(index).filter(|own| !own.is_empty()) {
+                Some(own) => {
+                    exchange.copy(own, part);
+                    *own
+                }
+                None => &**part,
+            };
+            neighbours.clone().for_each(|neighbour| exchange.send_part(neighbour, data));
+        }
     }
+    exchange.run(context).await?;
 
-    // From here on a host is known by how far it is behind this one.
-    let mut rest = blocks;
-    let split = lineup.hosts.iter().map(|host| rest.split_off_mut(..host.len()));
-    let mut behind: Vec<_> = split.collect::<Option<_>>().expect("each participant has a block");
+    // From here on a host is known by how far it is behind this host on the ring. This host is 0.
+    let mut rest = gathered;
+    let split = topology.hosts.iter().map(|host| rest.split_off_mut(..host.len()));
+    let mut behind: Vec<_> = split.collect::<Option<_>>().expect("each participant has an entry");
     behind.reverse();
-    behind.rotate_right(lineup.host + 1);
+    behind.rotate_right(topology.host + 1);
 
+    // The data of the hosts `0..known` has reached this host. That of the hosts `unshared` came in
+    // the last step, and only the participants that received it have it so far.
     let (mut known, mut unshared) = (1, 1..1);
     while known < hosts || (!unshared.is_empty() && local.len() > 1) {
         let (distance, count) = if is_small { (known, known) } else { (1, 1) };
         let incoming = known..hosts.min(known + count);
         let outgoing = incoming.start - distance..incoming.end - distance;
         let [next, previous] = [distance, hosts - distance]
-            .map(|ahead| lineup.hosts[(lineup.host + ahead) % hosts].start + place);
-        if place < lineup.rails && !incoming.is_empty() {
-            team.connect([next, previous]).await?;
+            .map(|ahead| topology.hosts[(topology.host + ahead) % hosts].start + my_rail);
+        if my_rail < topology.rails && !incoming.is_empty() {
+            context.connect([next, previous].into_iter()).await?;
         }
         let mut exchange = Exchange::default();
-        for (host, blocks) in behind
-            .iter_mut()
-            .enumerate()
-            .take(incoming.end)
-            .skip(outgoing.start.min(unshared.start))
-        {
-            for (rail, block) in (0..lineup.rails).cycle().zip(blocks.iter_mut()) {
-                if rail != place {
+        let involved = outgoing.start.min(unshared.start)..incoming.end;
+        for (host, of_host) in involved.clone().zip(&mut behind[involved]) {
+            for (rail, parts) in (0..topology.rails).cycle().zip(of_host.iter_mut()) {
+                if rail != my_rail {
                     if unshared.contains(&host) {
-                        exchange.receive(local.start + rail, block);
+                        exchange.receive(local.start + rail, parts);
                     }
                 } else if incoming.contains(&host) {
-                    exchange.receive(previous, block);
+                    exchange.receive(previous, parts);
                 } else {
-                    let block = &*block;
-                    let near = neighbours.clone().filter(|_| unshared.contains(&host));
-                    let far = outgoing.contains(&host).then_some(next);
-                    near.chain(far).for_each(|peer| exchange.send(peer, block));
+                    let parts = &*parts;
+                    let local_peers = neighbours.clone().filter(|_| unshared.contains(&host));
+                    let remote_peer = outgoing.contains(&host).then_some(next);
+                    local_peers.chain(remote_peer).for_each(|peer| exchange.send(peer, parts));
                 }
             }
         }
-        exchange.run(team).await?;
+        exchange.run(context).await?;
         (known, unshared) = (incoming.end, incoming);
     }
     Ok(())

@@ -1,43 +1,53 @@
-//! Broadcast down a tree, a window at a time, so that all levels work at once. Little data takes a
-//! wide tree, which has few hops. Much data takes a chain, in which nobody sends a byte twice.
+//! Broadcast down a tree. The data travels in chunks, so that all levels of the tree work at once.
+//!
+//! Little data takes a wide tree, which has few hops. Much data takes a chain, in which no
+//! participant sends a byte twice.
 
-use super::Team;
-use super::exchange::{Block, Exchange};
+use super::Context;
+use super::alltoall::{Exchange, Parts};
 use crate::error::Result;
 
-const WINDOW_BYTES: usize = 256 << 10;
-const WIDE: usize = 4;
+const CHUNK_BYTES: usize = 256 << 10;
+/// The number of children of each participant in the wide tree.
+const FAN_OUT: usize = 4;
 
-pub(crate) async fn broadcast(mut team: Team<'_>, root: usize, tensors: Block<'_>) -> Result<()> {
+/// Fills `tensors` with the values of the participant whose index is `root`.
+pub(crate) async fn broadcast(
+    mut context: Context<'_>,
+    root: usize,
+    tensors: Parts<'_>,
+) -> Result<()> {
     let bytes: usize = tensors.iter().map(|tensor| tensor.len()).sum();
-    let width = if bytes <= WINDOW_BYTES { WIDE } else { 1 };
-    let size = team.len();
-    let place = (team.lineup.me + size - root) % size;
-    let participant = |place: usize| (root + place) % size;
-    let parent = place.checked_sub(1).map(|place| participant(place / width));
-    let children = (place * width + 1..size.min(place * width + 1 + width)).map(participant);
-    team.connect(parent.into_iter().chain(children.clone())).await?;
+    let width = if bytes <= CHUNK_BYTES { FAN_OUT } else { 1 };
+    let size = context.len();
+    // Nodes number the tree level by level. The root is node 0.
+    let node = (context.topology.me + size - root) % size;
+    let participant = |node: usize| (root + node) % size;
+    let parent = node.checked_sub(1).map(|node| participant(node / width));
+    let children = (node * width + 1..size.min(node * width + 1 + width)).map(participant);
+    context.connect(parent.into_iter().chain(children.clone())).await?;
 
-    let mut parts = tensors.into_iter().flat_map(|tensor| tensor.chunks_mut(WINDOW_BYTES));
-    let mut arrived = Block::new();
+    let mut parts = tensors.into_iter().flat_map(|tensor| tensor.chunks_mut(CHUNK_BYTES));
+    let mut arrived = Parts::new();
+    // Each pass receives the next chunk while it forwards the one that arrived before.
     loop {
-        let mut window = Block::new();
-        let mut window_bytes = 0;
-        while window_bytes < WINDOW_BYTES
+        let mut chunk = Parts::new();
+        let mut chunk_bytes = 0;
+        while chunk_bytes < CHUNK_BYTES
             && let Some(part) = parts.next()
         {
-            window_bytes += part.len();
-            window.push(part);
+            chunk_bytes += part.len();
+            chunk.push(part);
         }
         let mut exchange = Exchange::default();
         children.clone().for_each(|child| exchange.send(child, &arrived));
         if let Some(parent) = parent {
-            exchange.receive(parent, &mut window);
+            exchange.receive(parent, &mut chunk);
         }
-        exchange.run(&mut team).await?;
-        if window.is_empty() {
+        exchange.run(&mut context).await?;
+        if chunk.is_empty() {
             return Ok(());
         }
-        arrived = window;
+        arrived = chunk;
     }
 }

@@ -1,20 +1,17 @@
-//! The process environment, read once. Nothing else in the library looks at it.
+//! A copy of the process's environment variables, taken when a job starts. The settings and the
+//! launcher detection read this copy, so tests can give them any variables.
 
 use std::collections::BTreeMap;
 
-#[derive(Default)]
 pub(crate) struct Environment(BTreeMap<String, String>);
 
 impl Environment {
     pub fn of_process() -> Self {
-        std::env::vars_os()
-            .map(|(name, value)| {
-                (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned())
-            })
-            .collect()
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
     }
 
-    /// The value without surrounding space. An empty variable counts as unset.
+    /// Returns the value without surrounding white space. An empty variable counts as unset.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }

@@ -1,4 +1,7 @@
-//! Settings: the [`Config`] builder, the `RINGFUSE_*` variables, and their defaults.
+//! The settings of a job. [`Config`] holds what the program has set, and [`Settings`] combines that
+//! with the `RINGFUSE_*` variables and the defaults.
+//!
+//! The methods of `Config` that start a job are in the modules that they start.
 
 mod environment;
 mod settings;
@@ -9,15 +12,16 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub(crate) use environment::Environment;
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, parse_time, show_time};
 
 use crate::error::{Error, error};
+use crate::telemetry::StackSource;
 
-/// How host data travels between ranks.
+/// How data in host memory travels between ranks. Data on a GPU always travels through NCCL.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Shared memory within a host. Between hosts, MPI if it has started the job, and else TCP.
+    /// Shared memory within a host. Between hosts, MPI if MPI has started the job, otherwise TCP.
     #[default]
     Auto,
     /// Shared memory only. A job that spans hosts fails to start.
@@ -50,7 +54,7 @@ impl fmt::Display for Transport {
     }
 }
 
-/// Text that `Debug` does not show.
+/// The job's secret. Its `Debug` form hides the text.
 #[derive(Clone)]
 pub(crate) struct Secret(pub String);
 
@@ -62,8 +66,9 @@ impl fmt::Debug for Secret {
 
 /// The builder behind [`init`](crate::init) and [`launch`](crate::launch).
 ///
-/// Each setting is also a variable: `fusion_threshold` is `RINGFUSE_FUSION_THRESHOLD`. A value
-/// given here wins over the variable. Values are checked when the job starts.
+/// Each setting also has an environment variable: for example, `fusion_threshold` has
+/// `RINGFUSE_FUSION_THRESHOLD`. A value that is set here overrides the variable.
+/// Values are checked when the job starts.
 ///
 /// ```
 /// use std::time::Duration;
@@ -77,9 +82,11 @@ impl fmt::Debug for Secret {
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
+#[doc(alias = "Settings", alias = "Options")]
 pub struct Config {
     transport: Option<Transport>,
     fusion_threshold: Option<usize>,
+    send_buffer: Option<usize>,
     start_timeout: Option<Duration>,
     peer_timeout: Option<Duration>,
     stall_warning: Option<Duration>,
@@ -93,23 +100,32 @@ pub struct Config {
     min_ranks: Option<usize>,
     nccl_library: Option<PathBuf>,
     timeline: Option<PathBuf>,
+    stack_source: Option<StackSource>,
 }
 
 impl Config {
-    /// Leaves every setting to its variable, or else its default.
+    /// Makes a config in which every setting comes from its variable, or else has its default.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Forces one transport. All ranks must agree.
+    /// Chooses the transport. All ranks must choose the same one. The default is
+    /// [`Transport::Auto`].
     pub fn transport(self, transport: Transport) -> Self {
         Self { transport: Some(transport), ..self }
     }
 
-    /// The most bytes that are fused into one batch; 0 turns fusion off. Results do not depend on
-    /// it. All ranks must agree. The default is 16 MiB.
+    /// The most bytes that are fused into one batch. 0 turns fusion off. Results do not depend on
+    /// this value. It must be the same on all ranks. The default is 16 MiB.
     pub fn fusion_threshold(self, bytes: usize) -> Self {
         Self { fusion_threshold: Some(bytes), ..self }
+    }
+
+    /// The most bytes that a rank keeps as copies of tensors that it has
+    /// [sent](crate::Communicator::send) and that have no receive yet. Past this limit, a send waits.
+    /// 0 makes every send wait for its receive. The default is 1 GiB.
+    pub fn send_buffer(self, bytes: usize) -> Self {
+        Self { send_buffer: Some(bytes), ..self }
     }
 
     /// How long to wait for all ranks to start. The default is 2 minutes.
@@ -117,66 +133,80 @@ impl Config {
         Self { start_timeout: Some(timeout), ..self }
     }
 
-    /// How long a rank's engine may be silent before the job fails. A busy training loop is not
-    /// silence. All ranks must agree. The default is 30 seconds; [`Duration::MAX`] means never.
+    /// How long a rank may send no heartbeat before the job fails. A background thread sends the
+    /// heartbeats, so a rank that is busy computing does not time out.
+    ///
+    /// It must be the same on all ranks. The default is 30 seconds, and [`Duration::MAX`] means
+    /// never.
     pub fn peer_timeout(self, timeout: Duration) -> Self {
         Self { peer_timeout: Some(timeout), ..self }
     }
 
     /// How long an operation may wait for missing ranks before rank 0 prints a warning. The
-    /// default is 60 seconds; [`Duration::MAX`] means never. Rank 0's value counts.
+    /// default is 60 seconds, and [`Duration::MAX`] means never. Only rank 0's value is used.
     pub fn stall_warning(self, after: Duration) -> Self {
         Self { stall_warning: Some(after), ..self }
     }
 
     /// How long an operation may wait for missing ranks before the job fails. The default is 30
-    /// minutes; [`Duration::MAX`] means never. Rank 0's value counts.
+    /// minutes, and [`Duration::MAX`] means never. Only rank 0's value is used.
     pub fn stall_timeout(self, timeout: Duration) -> Self {
         Self { stall_timeout: Some(timeout), ..self }
     }
 
-    /// The `host:port` on which rank 0 listens, for a job on several hosts without MPI. It needs a
-    /// [`secret`](Self::secret). Further addresses may follow, after commas: other ways to reach rank 0,
-    /// or in an elastic job, other hosts at which a newcomer can ask.
+    /// The `host:port` on which rank 0 listens, for a job on several hosts without MPI. Such a job
+    /// also needs a [`secret`](Self::secret).
+    ///
+    /// More addresses may follow, separated by commas. They are other addresses of rank 0's host.
+    /// In an [elastic](crate::elastic) job they are other hosts at which a new process can ask to
+    /// join.
+    #[doc(alias = "MASTER_ADDR", alias = "rendezvous")]
     pub fn coordinator(self, address: impl Into<String>) -> Self {
         Self { coordinator: Some(address.into()), ..self }
     }
 
-    /// The network interface, by name, on which other hosts reach this rank. The default is the
-    /// one that leads to the coordinator.
+    /// The name of the network interface on which other hosts reach this rank, such as `eth0`. The
+    /// default is the interface that leads to the coordinator.
+    #[doc(alias = "NCCL_SOCKET_IFNAME")]
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }
     }
 
-    /// Text that every rank knows and that each TCP connection must prove. It is never sent.
+    /// A long random text that is the same on all ranks. Each TCP connection must prove that it
+    /// knows the secret. The secret itself is never sent.
     pub fn secret(self, secret: impl Into<String>) -> Self {
         Self { secret: Some(Secret(secret.into())), ..self }
     }
 
-    /// This process's rank, for a job that no known launcher starts. It needs a
-    /// [`size`](Self::size), and a [`job`](Self::job) name or a [`coordinator`](Self::coordinator).
+    /// This process's rank, for a job that no known launcher starts. Such a job also needs a
+    /// [`size`](Self::size), and either a [`job`](Self::job) name or a
+    /// [`coordinator`](Self::coordinator).
     pub fn rank(self, rank: usize) -> Self {
         Self { rank: Some(rank), ..self }
     }
 
-    /// The number of ranks, given together with [`rank`](Self::rank).
+    /// The number of ranks in the job. It must be set together with [`rank`](Self::rank).
     pub fn size(self, size: usize) -> Self {
         Self { size: Some(size), ..self }
     }
 
-    /// A name that tells this job from others that start on the same host at the same time.
+    /// A name that distinguishes this job from other jobs that start on the same host at the same
+    /// time, and from earlier runs that used the same coordinator address.
     pub fn job(self, name: impl Into<String>) -> Self {
         Self { job: Some(name.into()), ..self }
     }
 
-    /// The fewest ranks with which an [elastic](crate::elastic) job goes on. All ranks must agree. The
-    /// default is 1.
+    /// The fewest ranks with which an [elastic](crate::elastic) job goes on. It must be the same on
+    /// all ranks. If it is not set, an elastic job goes on with a single rank. A job that is not
+    /// elastic ignores this setting and prints a warning.
     pub fn min_ranks(self, ranks: usize) -> Self {
         Self { min_ranks: Some(ranks), ..self }
     }
 
-    /// A file in which rank 0 records the operations of all ranks, for Perfetto. Rank 0's value
-    /// counts. See [`Communicator::start_timeline`](crate::Communicator::start_timeline).
+    /// A file in which rank 0 records the operations of all ranks, for viewing in Perfetto. Only
+    /// rank 0's value is used.
+    ///
+    /// See [`Communicator::start_timeline`](crate::Communicator::start_timeline).
     pub fn timeline(self, path: impl Into<PathBuf>) -> Self {
         Self { timeline: Some(path.into()), ..self }
     }
@@ -185,8 +215,13 @@ impl Config {
     pub fn nccl_library(self, path: impl Into<PathBuf>) -> Self {
         Self { nccl_library: Some(path.into()), ..self }
     }
+
+    /// This serves the fronts that are released together with this crate. It is not stable.
+    #[doc(hidden)]
+    pub fn stack_source(self, source: StackSource) -> Self {
+        Self { stack_source: Some(source), ..self }
+    }
 }
 
 #[cfg(test)]
-#[path = "../../tests/unit/config.rs"]
 mod tests;

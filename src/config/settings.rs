@@ -1,4 +1,5 @@
-//! The table of settings: each one's variable, syntax and default.
+//! Resolves each setting from the [`Config`], its `RINGFUSE_*` variable or its default, in that
+//! order.
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use bytesize::ByteSize;
 
 use super::{Config, Environment, Secret, Transport};
 use crate::error::{Result, error};
-use crate::warning::warn;
+use crate::telemetry::{StackSource, warn};
 
 const PREFIX: &str = "RINGFUSE_";
 
@@ -17,6 +18,7 @@ const PREFIX: &str = "RINGFUSE_";
 pub(crate) struct Settings {
     pub transport: Transport,
     pub fusion_threshold: usize,
+    pub send_buffer: usize,
     pub start_timeout: Duration,
     pub peer_timeout: Duration,
     pub stall_warning: Duration,
@@ -29,8 +31,9 @@ pub(crate) struct Settings {
     pub job: Option<String>,
     pub min_ranks: Option<usize>,
     pub timeline: Option<PathBuf>,
-    /// The socket on which `ringfuse run` takes reports.
+    /// The name of the socket on which `ringfuse run` receives reports from its ranks.
     pub launcher: Option<String>,
+    pub stack_source: Option<StackSource>,
     pub gpu: GpuSettings,
 }
 
@@ -38,14 +41,18 @@ pub(crate) struct Settings {
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub(crate) struct GpuSettings {
     pub nccl_library: Option<PathBuf>,
-    /// Variables of CUDA and NCCL under which a job could hang.
+    // The rest reflect variables of CUDA and NCCL under which a job could hang.
+    /// `CUDA_LAUNCH_BLOCKING` is on.
     pub is_launch_blocking: bool,
+    /// `NCCL_COMM_BLOCKING` is on.
     pub is_nccl_blocking: bool,
+    /// `NCCL_P2P_DIRECT_DISABLE` or `NCCL_P2P_DISABLE` is on.
     pub is_direct_access_off: bool,
 }
 
 impl Settings {
-    /// The settings of this process, with a warning for each variable that is none.
+    /// Resolves the settings from this process's environment, and prints a warning for each unknown
+    /// `RINGFUSE_*` variable.
     pub fn of_process(config: &Config) -> Result<(Self, Environment)> {
         let environment = Environment::of_process();
         let (settings, warnings) = Self::resolve(config, &environment)?;
@@ -53,32 +60,32 @@ impl Settings {
         Ok((settings, environment))
     }
 
-    /// Also returns a warning for each `RINGFUSE_*` variable that is no setting.
+    /// Returns the settings, and a warning for each unknown `RINGFUSE_*` variable in `environment`.
     pub fn resolve(config: &Config, environment: &Environment) -> Result<(Self, Vec<String>)> {
         let config = config.clone();
-        let mut table = Table { environment, known: Vec::new() };
+        let mut vars = Variables { environment, known: Vec::new() };
         let text = |value: &str| Ok::<_, String>(value.to_owned());
         let is_on = |name| environment.get(name).is_some_and(|value| value != "0");
         let settings = Self {
-            transport: table.get("TRANSPORT", config.transport, str::parse)?.unwrap_or_default(),
-            fusion_threshold: table
-                .get("FUSION_THRESHOLD", config.fusion_threshold, bytes)?
-                .unwrap_or(16 << 20),
-            start_timeout: table.time("START_TIMEOUT", config.start_timeout, 120)?,
-            peer_timeout: table.time("PEER_TIMEOUT", config.peer_timeout, 30)?,
-            stall_warning: table.time("STALL_WARNING", config.stall_warning, 60)?,
-            stall_timeout: table.time("STALL_TIMEOUT", config.stall_timeout, 1800)?,
-            coordinator: table.get("COORDINATOR", config.coordinator, text)?,
-            interface: table.get("INTERFACE", config.interface, text)?,
-            secret: table.get("SECRET", config.secret, |value| text(value).map(Secret))?,
-            rank: table.get("RANK", config.rank, count)?,
-            size: table.get("SIZE", config.size, count)?,
-            job: table.get("JOB", config.job, text)?,
-            min_ranks: table.get("MIN_RANKS", config.min_ranks, count)?,
-            timeline: table.get("TIMELINE", config.timeline, str::parse)?,
-            launcher: table.get("LAUNCHER", None, text)?,
+            transport: vars.get("TRANSPORT", config.transport, str::parse)?.unwrap_or_default(),
+            fusion_threshold: vars.size("FUSION_THRESHOLD", config.fusion_threshold, 16 << 20)?,
+            send_buffer: vars.size("SEND_BUFFER", config.send_buffer, 1 << 30)?,
+            start_timeout: vars.time("START_TIMEOUT", config.start_timeout, 120)?,
+            peer_timeout: vars.time("PEER_TIMEOUT", config.peer_timeout, 30)?,
+            stall_warning: vars.time("STALL_WARNING", config.stall_warning, 60)?,
+            stall_timeout: vars.time("STALL_TIMEOUT", config.stall_timeout, 1800)?,
+            coordinator: vars.get("COORDINATOR", config.coordinator, text)?,
+            interface: vars.get("INTERFACE", config.interface, text)?,
+            secret: vars.get("SECRET", config.secret, |value| text(value).map(Secret))?,
+            rank: vars.get("RANK", config.rank, parse_count)?,
+            size: vars.get("SIZE", config.size, parse_count)?,
+            job: vars.get("JOB", config.job, text)?,
+            min_ranks: vars.get("MIN_RANKS", config.min_ranks, parse_count)?,
+            timeline: vars.get("TIMELINE", config.timeline, str::parse)?,
+            launcher: vars.get("LAUNCHER", None, text)?,
+            stack_source: config.stack_source,
             gpu: GpuSettings {
-                nccl_library: table.get("NCCL_LIBRARY", config.nccl_library, str::parse)?,
+                nccl_library: vars.get("NCCL_LIBRARY", config.nccl_library, str::parse)?,
                 is_launch_blocking: is_on("CUDA_LAUNCH_BLOCKING"),
                 is_nccl_blocking: is_on("NCCL_COMM_BLOCKING"),
                 is_direct_access_off: is_on("NCCL_P2P_DIRECT_DISABLE") || is_on("NCCL_P2P_DISABLE"),
@@ -87,10 +94,10 @@ impl Settings {
         if settings.min_ranks == Some(0) {
             return Err(error!(Config, "{PREFIX}MIN_RANKS is 0, and a job needs at least 1 rank"));
         }
-        Ok((settings, table.unknown()))
+        Ok((settings, vars.unknown()))
     }
 
-    /// Each setting as its variable and its value. The secret is not shown.
+    /// Returns the variable and the value of each setting. The secret's value is not shown.
     pub fn list(&self) -> Vec<(String, String)> {
         let or_unset = |value: Option<String>| value.unwrap_or_else(|| "unset".to_owned());
         let path =
@@ -98,6 +105,7 @@ impl Settings {
         [
             ("TRANSPORT", self.transport.to_string()),
             ("FUSION_THRESHOLD", self.fusion_threshold.to_string()),
+            ("SEND_BUFFER", self.send_buffer.to_string()),
             ("PEER_TIMEOUT", show_time(self.peer_timeout)),
             ("START_TIMEOUT", show_time(self.start_timeout)),
             ("STALL_WARNING", show_time(self.stall_warning)),
@@ -114,71 +122,64 @@ impl Settings {
         .into()
     }
 
-    /// Those on which all ranks must agree.
+    /// Returns those entries of [`list`](Self::list) that must be the same on all ranks.
     pub fn shared(&self) -> Vec<(String, String)> {
-        let is_shared = |(variable, _): &(String, String)| {
-            ["TRANSPORT", "FUSION_THRESHOLD", "PEER_TIMEOUT", "MIN_RANKS"]
-                .contains(&&variable[PREFIX.len()..])
-        };
-        self.list().into_iter().filter(is_shared).collect()
+        let shared = ["TRANSPORT", "FUSION_THRESHOLD", "PEER_TIMEOUT", "MIN_RANKS"];
+        self.list()
+            .into_iter()
+            .filter(|(name, _)| shared.contains(&&name[PREFIX.len()..]))
+            .collect()
     }
 }
 
-struct Table<'a> {
+/// Reads `RINGFUSE_*` variables, and remembers their names so that it can report all others.
+struct Variables<'a> {
     environment: &'a Environment,
     known: Vec<String>,
 }
 
-impl Table<'_> {
+impl Variables<'_> {
+    /// Returns `given`, which comes from the [`Config`], or else the parsed value of the variable.
     fn get<T, E: Display>(
         &mut self,
         name: &str,
         given: Option<T>,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>> {
-        let variable = format!("{PREFIX}{name}");
-        let value = match (given, self.environment.get(&variable)) {
-            (None, Some(text)) => {
-                Some(parse(text).map_err(|why| error!(Config, "{variable}={text:?}: {why}"))?)
-            }
-            (given, _) => given,
-        };
-        self.known.push(variable);
-        Ok(value)
+        let variable = self.known.push_mut(format!("{PREFIX}{name}"));
+        let (None, Some(text)) = (&given, self.environment.get(variable)) else { return Ok(given) };
+        parse(text).map(Some).map_err(|why| error!(Config, "{variable}={text:?}: {why}"))
     }
 
-    fn time(
-        &mut self,
-        name: &str,
-        given: Option<Duration>,
-        default_seconds: u64,
-    ) -> Result<Duration> {
-        match self.get(name, given, time)? {
-            // Elsewhere zero often means "off", so it could mean either extreme.
+    fn size(&mut self, name: &str, given: Option<usize>, default: usize) -> Result<usize> {
+        Ok(self.get(name, given, parse_size)?.unwrap_or(default))
+    }
+
+    /// `seconds` is the default.
+    fn time(&mut self, name: &str, given: Option<Duration>, seconds: u64) -> Result<Duration> {
+        match self.get(name, given, parse_time)? {
+            // Zero is ambiguous. It could mean "at once", but in many programs it means "never".
             Some(Duration::ZERO) => Err(error!(
                 Config,
                 "{PREFIX}{name} is zero: give a time such as 30s, or `never` to turn it off"
             )),
-            time => Ok(time.unwrap_or(Duration::from_secs(default_seconds))),
+            time => Ok(time.unwrap_or(Duration::from_secs(seconds))),
         }
     }
 
+    /// Returns a warning for each variable that has the prefix, in any case, and was not read.
     fn unknown(&self) -> Vec<String> {
+        let known = self.known.join(", ");
         self.environment
             .names()
             .filter(|name| name.to_ascii_uppercase().starts_with(PREFIX))
             .filter(|name| !self.known.iter().any(|known| known == name))
-            .map(|name| {
-                format!(
-                    "{name} is not a setting and is ignored. The settings are {}",
-                    self.known.join(", ")
-                )
-            })
+            .map(|name| format!("{name} is not a setting and is ignored. The settings are {known}"))
             .collect()
     }
 }
 
-fn bytes(text: &str) -> Result<usize, &'static str> {
+fn parse_size(text: &str) -> Result<usize, &'static str> {
     if is_off(text) {
         return Ok(0);
     }
@@ -186,7 +187,7 @@ fn bytes(text: &str) -> Result<usize, &'static str> {
     size.ok_or("expected a size such as 64MiB or 67108864")
 }
 
-fn time(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn parse_time(text: &str) -> Result<Duration, &'static str> {
     if is_off(text) {
         return Ok(Duration::MAX);
     }
@@ -194,14 +195,14 @@ fn time(text: &str) -> Result<Duration, &'static str> {
         .map_err(|_| "expected a time with its unit, such as 500ms, 2s or 10 min, or `never`")
 }
 
-fn show_time(time: Duration) -> String {
+pub(crate) fn show_time(time: Duration) -> String {
     match time {
         Duration::MAX => "never".to_owned(),
         time => humantime::format_duration(time).to_string(),
     }
 }
 
-fn count(text: &str) -> Result<usize, &'static str> {
+fn parse_count(text: &str) -> Result<usize, &'static str> {
     text.parse().map_err(|_| "expected a whole number")
 }
 

@@ -1,4 +1,4 @@
-//! Device memory as buffers.
+//! Makes cudarc's slices and views, and raw device pointers, into buffers that a collective can use.
 #![allow(unsafe_code)]
 
 use std::fmt;
@@ -9,9 +9,8 @@ use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
 
-use crate::buffer::{Buffer, Location, Readable, Storage, Writable};
-use crate::device::{KeepContext, Span, Stream};
-use crate::element::Element;
+use super::device::{Allocation, ContextGuard};
+use crate::buffer::{Buffer, Element, Location, RawTensor, Readable, Storage, Writable};
 
 /// Device memory that another framework owns, used without a copy.
 pub struct Foreign<T> {
@@ -23,16 +22,19 @@ pub struct Foreign<T> {
 }
 
 impl<T: Element> Foreign<T> {
-    /// Wraps `len` elements at `address`, which are used on `stream`. A raw stream becomes one with
-    /// `CudaContext::wrap_borrowed_stream`. `owner` is dropped with the buffer, and so keeps the
-    /// memory alive while an operation is in flight, even one whose handle was dropped.
+    /// Wraps `len` elements at `address`, which the program uses on `stream`. If you have a raw
+    /// `CUstream`, convert it with `CudaContext::wrap_borrowed_stream`.
+    ///
+    /// `owner` is dropped together with the buffer. It can therefore keep the memory alive while an
+    /// operation is in flight, even if the operation's handle has been dropped.
     ///
     /// # Safety
     ///
-    /// `address` must point to `len` aligned elements on the stream's device; it may be 0 if `len`
-    /// is. They must stay valid until `owner` has been dropped and the stream has done what it held
-    /// at that moment. While an operation on the buffer is in flight, nothing else may write to
-    /// them, nor read them if it is an allreduce or a broadcast.
+    /// `address` must point to `len` aligned elements on the stream's device. It may be 0 if `len` is 0.
+    /// The elements must stay valid until `owner` has been dropped and the stream has run everything
+    /// that was queued on it at that moment. While an operation on the buffer is in flight, nothing
+    /// else may write to the elements. If the operation writes its result to them, as an allreduce or
+    /// a broadcast does, nothing else may read them either.
     pub unsafe fn new(
         address: u64,
         len: usize,
@@ -45,25 +47,34 @@ impl<T: Element> Foreign<T> {
 
 impl<T> fmt::Debug for Foreign<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Foreign({} at {:#x} on device {})",
-            self.len,
-            self.address,
-            self.stream.context().ordinal()
-        )
+        let device = self.stream.context().ordinal();
+        write!(f, "Foreign({} at {:#x} on device {device})", self.len, self.address)
     }
 }
 
-fn span<T>(address: u64, len: usize, stream: &Arc<CudaStream>) -> Location<T> {
-    Location::Device(Span { address, len, stream: Stream(stream.clone()) })
+/// # Safety
+///
+/// The contract of [`RawTensor::new`] must hold, for memory on the stream's device.
+unsafe fn locate<'a, T: Element>(
+    (address, len): (u64, usize),
+    stream: &Arc<CudaStream>,
+    is_writable: bool,
+) -> RawTensor<'a> {
+    let start = std::ptr::without_provenance_mut(address as usize);
+    // SAFETY: the caller upholds the same contract.
+    unsafe {
+        RawTensor::new(T::DTYPE, &[len], start, Location::Device(stream.clone()), is_writable)
+    }
 }
 
-fn adopt<T>(storage: Storage, stream: &Arc<CudaStream>) -> CudaSlice<T> {
-    match storage {
-        Storage::Device(memory) => memory.into_slice(stream),
-        _ => unreachable!("a result lies where its input does"),
-    }
+/// Turns a result that the engine has allocated into a slice on `stream`, which must belong to the
+/// result's device.
+#[doc(hidden)]
+pub fn wrap_result<T: Element>(storage: Storage, stream: &Arc<CudaStream>) -> CudaSlice<T> {
+    let Storage::Device(memory) = storage else {
+        unreachable!("the result of a GPU input is on the GPU")
+    };
+    memory.downcast::<Allocation>().expect("this backend has allocated it").into_slice(stream)
 }
 
 impl<T: Element> Buffer for Foreign<T> {
@@ -71,24 +82,27 @@ impl<T: Element> Buffer for Foreign<T> {
     type Owned = CudaSlice<T>;
 }
 
-impl<T: Element> Readable<T, CudaSlice<T>> for Foreign<T> {
-    fn locate(&self) -> Location<T> {
-        span(self.address, self.len, &self.stream)
+impl<T: Element> Readable<CudaSlice<T>> for Foreign<T> {
+    fn locate(&self) -> RawTensor<'_> {
+        // SAFETY: the constructor's contract holds for as long as `self` lives.
+        unsafe { locate::<T>((self.address, self.len), &self.stream, false) }
     }
 
-    fn adopt(&self, storage: Storage) -> CudaSlice<T> {
-        adopt(storage, &self.stream)
-    }
-}
-
-impl<T: Element> Writable<T> for Foreign<T> {
-    fn locate_mut(&mut self) -> Location<T> {
-        self.locate()
+    fn wrap_result(&self, storage: Storage) -> CudaSlice<T> {
+        wrap_result(storage, &self.stream)
     }
 }
 
-// Asking cudarc for the address also orders the buffer's own stream after the others that it knows
-// to have used the buffer, and records a use on that stream.
+impl<T: Element> Writable for Foreign<T> {
+    fn locate_mut(&mut self) -> RawTensor<'_> {
+        // SAFETY: the constructor's contract also covers operations that write.
+        unsafe { locate::<T>((self.address, self.len), &self.stream, true) }
+    }
+}
+
+// Asking cudarc for a buffer's address has two useful side effects. cudarc makes the buffer's own stream
+// wait for any other stream that it knows has used the buffer. It also records a use on the buffer's own
+// stream, for which other streams will wait later.
 macro_rules! readable {
     ($($type:ty),+) => {$(
         impl<T: Element> Buffer for $type {
@@ -96,15 +110,16 @@ macro_rules! readable {
             type Owned = CudaSlice<T>;
         }
 
-        impl<T: Element> Readable<T, CudaSlice<T>> for $type {
-            fn locate(&self) -> Location<T> {
-                let (_context, stream) = (KeepContext::new(), DeviceSlice::stream(self));
+        impl<T: Element> Readable<CudaSlice<T>> for $type {
+            fn locate(&self) -> RawTensor<'_> {
+                let (_context, stream) = (ContextGuard::new(), DeviceSlice::stream(self));
                 let (address, _) = self.device_ptr(stream);
-                span(address, self.len(), stream)
+                // SAFETY: the result borrows `self`.
+                unsafe { locate::<T>((address, self.len()), stream, false) }
             }
 
-            fn adopt(&self, storage: Storage) -> CudaSlice<T> {
-                adopt(storage, DeviceSlice::stream(self))
+            fn wrap_result(&self, storage: Storage) -> CudaSlice<T> {
+                wrap_result(storage, DeviceSlice::stream(self))
             }
         }
     )+};
@@ -112,11 +127,12 @@ macro_rules! readable {
 
 macro_rules! writable {
     ($($type:ty),+) => {$(
-        impl<T: Element> Writable<T> for $type {
-            fn locate_mut(&mut self) -> Location<T> {
-                let (_context, stream) = (KeepContext::new(), DeviceSlice::stream(self).clone());
+        impl<T: Element> Writable for $type {
+            fn locate_mut(&mut self) -> RawTensor<'_> {
+                let (_context, stream) = (ContextGuard::new(), DeviceSlice::stream(self).clone());
                 let (address, _) = self.device_ptr_mut(&stream);
-                span(address, self.len(), &stream)
+                // SAFETY: the result borrows `self` exclusively.
+                unsafe { locate::<T>((address, self.len()), &stream, true) }
             }
         }
     )+};

@@ -1,72 +1,105 @@
-//! Commits, and the loop that returns to the newest one.
+//! Commits, and the retry loop that restores the newest commit in each new generation.
+//!
+//! A commit may have an *attachment*: a value that differs between the ranks, and that this module keeps
+//! but does not send. The training toolkit attaches each rank's tensors.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fmt;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Job;
+use super::retry::RetryPolicy;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::{Communicator, ReduceOp};
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// One run of the body of [`Job::run`], within one generation.
+/// One call of the body that was given to [`Job::run`]. An attempt lies within one generation.
+#[doc(alias = "State", alias = "ObjectState")]
 pub struct Attempt<'a> {
     job: &'a Job,
     comm: Communicator,
     commit: &'a RefCell<Commit>,
+    /// Whether a commit has ended this attempt so that newcomers can be admitted.
     is_growing: Cell<bool>,
+    has_committed: Cell<bool>,
+    /// Whether a commit without an attachment is a mistake.
+    needs_attachments: Cell<bool>,
 }
 
-/// Later commits have higher numbers, in the order of these fields.
+/// A stored state. Of two commits, the newer has the higher `origin`, or else the higher `count`.
 struct Commit {
-    /// [`NO_STATE`], [`INITIAL`], or else [`SYNCED`] plus the generation that made it.
-    era: u64,
+    /// [`NO_STATE`], [`INITIAL`], or [`SYNCED`] plus the number of the generation that made it.
+    origin: u64,
+    /// How many commits that generation has made.
     count: u64,
     bytes: Vec<u8>,
+    /// Zeros if the commit has no attachment. Otherwise the `origin` of the generation that made the
+    /// attachment, and how many attachments the job had made with that one.
+    attachment: [u64; 2],
+    /// This rank's attachments, by those numbers. While a commit is under way, it is open which commit
+    /// a recovery would choose. So the previous attachment stays until all ranks hold the new commit.
+    attachments: BTreeMap<[u64; 2], Rc<dyn Any>>,
 }
 
+/// The process is a newcomer, whose own initial state must not be used.
 const NO_STATE: u64 = 0;
+/// The state is the one that was passed to [`Job::run`].
 const INITIAL: u64 = 1;
 const SYNCED: u64 = 2;
 
 impl Job {
-    /// Runs `body` until it has returned `Ok` on all ranks.
+    /// Calls `body` until it has returned `Ok` on all ranks. Each call is an [`Attempt`].
     ///
-    /// Before each attempt, `state` becomes the newest [commit](Attempt::commit) that any rank holds,
-    /// or at first the state of rank 0. So it must hold all that the loop needs to go on, such as
-    /// the weights and the place in the epoch.
+    /// Before each attempt, `state` is set to the newest [commit](Attempt::commit) that any rank
+    /// holds. Before the first commit, that is the state of rank 0. So `state` must hold all that the
+    /// loop needs to go on, such as the weights and the position in the epoch.
     ///
-    /// There is another attempt, in a new generation, when `body` passes on an error which says that
-    /// a rank was lost or that others have come. Any other error, such as a mismatch between ranks,
-    /// is returned, and this process leaves the job. A rank whose `body` has returned counts as
-    /// joined.
+    /// If `body` passes on an error which says that a rank was lost or that newcomers have arrived,
+    /// there is another attempt in a new generation. Any other error, such as a mismatch between
+    /// ranks, is returned, and this process leaves the job. So is the error of the tenth attempt in a
+    /// row that has failed with no commit and no change of members.
+    ///
+    /// A rank whose `body` has returned counts as [joined](Communicator::join) while the others finish.
+    #[doc(alias = "retry", alias = "recover")]
     pub fn run<S: Serialize + DeserializeOwned, T>(
         &self,
         state: &mut S,
-        mut body: impl FnMut(&Attempt<'_>, &mut S) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
+        mut body: impl FnMut(&Attempt<'_>, &mut S) -> Result<T, BoxError>,
+    ) -> Result<T, BoxError> {
         self.set_work_done(false);
-        let era = if self.is_founder() || self.has_run.load(Relaxed) { INITIAL } else { NO_STATE };
-        let commit = &RefCell::new(Commit { era, count: 0, bytes: store(state)? });
-        let (mut result, mut last_cause) = (None, None);
+        let origin =
+            if self.is_founder() || self.has_run.load(Relaxed) { INITIAL } else { NO_STATE };
+        let commit = &RefCell::new(Commit {
+            origin,
+            count: 0,
+            bytes: serialize(state)?,
+            attachment: [0; 2],
+            attachments: BTreeMap::new(),
+        });
+        let (mut result, mut policy) = (None, RetryPolicy::default());
         loop {
+            let comm = self.communicator();
+            let (is_growing, has_committed, needs_attachments) = Default::default();
             let attempt =
-                Attempt { job: self, comm: self.communicator(), commit, is_growing: false.into() };
-
-            let outcome = attempt.sync(state).map_err(Failure::from).and_then(|()| {
-                // Until here an earlier result counts: a rank that has finished never syncs again.
+                Attempt { job: self, comm, commit, is_growing, has_committed, needs_attachments };
+            let outcome = attempt.sync(state).map_err(BoxError::from).and_then(|()| {
+                // Until a sync succeeds, an earlier attempt's result may still be the final one. A rank
+                // that has finished never syncs again, so a successful sync shows that none has.
                 result = None;
                 result = Some(body(&attempt, state)?);
                 Ok(attempt.comm.join()?)
             });
             let is_done = match outcome {
                 Ok(_) => true,
-                Err(failure) if !attempt.is_ended_by(&*failure, &mut last_cause) => {
-                    self.agent.stop();
+                Err(failure) if !attempt.should_retry(&failure, &mut policy) => {
+                    self.membership.stop();
                     attempt.comm.leave();
                     return Err(failure);
                 }
@@ -78,6 +111,7 @@ impl Job {
             };
             if let Some(result) = result.take_if(|_| is_done) {
                 self.has_run.store(true, Relaxed);
+                self.had_attachments.store(commit.borrow().attachment != [0; 2], Relaxed);
                 self.set_work_done(true);
                 return Ok(result);
             }
@@ -86,75 +120,119 @@ impl Job {
 }
 
 impl Attempt<'_> {
-    /// That of this attempt's generation. Its rank and size may differ from those of the last.
+    /// The communicator of this attempt's generation. Its rank and size may differ from those in
+    /// the previous attempt.
     pub fn communicator(&self) -> &Communicator {
         &self.comm
     }
 
-    /// Keeps a copy of `state`, the value that the body was given, in memory. All ranks that have not
-    /// joined call this at the same point, with equal states. Once it has returned `Ok` on one of
-    /// them, all hold the commit.
+    /// Keeps a copy of `state` in memory. Pass the value that the body was given.
     ///
-    /// This is also where newcomers are admitted: it then fails, after it has committed, with an
-    /// error that the body must pass on.
+    /// All ranks that have not joined must call this at the same point, with equal states. Once it
+    /// has returned `Ok` on one of them, all of them hold the commit.
+    ///
+    /// Newcomers are admitted here too. If any are waiting, this method commits and then returns an
+    /// error, which the body must pass on.
+    #[doc(alias = "save", alias = "snapshot", alias = "HostsUpdatedInterrupt")]
     pub fn commit<S: Serialize>(&self, state: &S) -> Result<()> {
-        // It also vouches for operations on GPUs that were waited for only on their streams.
-        self.comm.barrier()?;
+        if self.needs_attachments.get() || self.commit.borrow().attachment != [0; 2] {
+            return Err(error!(
+                InvalidArgument,
+                "this job commits tensors, and a state without them could not be restored. Use Commits::commit"
+            ));
+        }
+        self.admit(self.record(Some(serialize(state)?), None)?)
+    }
+
+    /// Makes [`commit`](Self::commit) fail for the rest of this attempt.
+    pub(crate) fn require_attachments(&self) {
+        self.needs_attachments.set(true);
+    }
+
+    /// Whether the previous call of [`Job::run`] in this process has ended with an attachment.
+    pub(crate) fn has_dropped_attachments(&self) -> bool {
+        self.job.had_attachments.load(Relaxed)
+    }
+
+    /// Returns `None` if the newest commit has no attachment, which is the same on all ranks. Otherwise
+    /// it returns this rank's attachment, which a newcomer lacks.
+    pub(crate) fn attachment<T: Any>(&self) -> Option<Option<Rc<T>>> {
+        let Commit { attachment, attachments, .. } = &*self.commit.borrow();
+        (*attachment != [0; 2]).then(|| attachments.get(attachment)?.clone().downcast().ok())
+    }
+
+    /// Makes a commit, and returns whether newcomers are waiting. If `state` is `None`, the commit keeps
+    /// the previous state, and does not count as progress. No rank may have joined if there is an
+    /// attachment.
+    pub(crate) fn record(
+        &self,
+        state: Option<Vec<u8>>,
+        attachment: Option<Rc<dyn Any>>,
+    ) -> Result<bool> {
         let mut commit = self.commit.borrow_mut();
-        (commit.bytes, commit.count) = (store(state)?, commit.count + 1);
-        // A rank that was joined has missed commits, and catches up in the count here.
-        let mut news = [commit.count, self.job.has_newcomers().into()];
-        self.comm.allreduce("ringfuse.commit", &mut news, ReduceOp::Max)?;
-        commit.count = news[0];
-        if news[1] == 0 {
+        let is_progress = state.is_some();
+        let id =
+            if attachment.is_some() { [commit.origin, commit.attachment[1] + 1] } else { [0; 2] };
+        commit.attachments.extend(attachment.map(|attachment| (id, attachment)));
+        // The barrier succeeds only if all earlier operations have. That includes operations on GPUs
+        // that were waited for only on their streams. It also shows that all ranks have the attachment.
+        self.comm.barrier()?;
+        (commit.count, commit.attachment) = (commit.count + 1, id);
+        if let Some(state) = state {
+            commit.bytes = state;
+        }
+        // A rank that was joined has missed commits. Taking the maximum brings its count up to date.
+        let mut agreed = [commit.count, self.job.has_newcomers().into()];
+        self.comm.allreduce("ringfuse.commit", &mut agreed, ReduceOp::Max)?;
+        commit.count = agreed[0];
+        commit.attachments.retain(|other, _| *other == id);
+        self.has_committed.update(|has_committed| has_committed || is_progress);
+        Ok(agreed[1] != 0)
+    }
+
+    /// If there are newcomers, returns the error that ends this attempt so that they are admitted.
+    pub(crate) fn admit(&self, has_newcomers: bool) -> Result<()> {
+        if !has_newcomers {
             return Ok(());
         }
         self.is_growing.set(true);
-        Err(error!(Superseded, "the job takes in new ranks at this commit"))
+        Err(error!(Superseded, "the job admits new ranks at this commit"))
     }
 
-    /// Two errors about members are the program's own, and would come for ever: one from a process
-    /// set of an earlier generation, and a rank's closing of a set that others still need.
-    fn is_ended_by(
-        &self,
-        failure: &(dyn std::error::Error + 'static),
-        last: &mut Option<Error>,
-    ) -> bool {
+    fn should_retry(&self, failure: &BoxError, policy: &mut RetryPolicy) -> bool {
+        let failure: &dyn std::error::Error = &**failure;
         let mut causes = std::iter::successors(Some(failure), |failure| failure.source());
-        let Some(cause) = causes.find_map(|cause| cause.downcast_ref::<Error>()) else {
-            return false;
-        };
-        let is_new = last.replace(cause.clone()).as_ref() != Some(cause);
-        match cause.kind() {
-            ErrorKind::PeerExited => is_new,
-            _ => {
-                cause.is_about_members()
-                    && (self.is_growing.get() || self.comm.engine().driver.failure().is_some())
-            }
-        }
+        causes.find_map(|cause| cause.downcast_ref::<Error>()).is_some_and(|cause| {
+            let is_wanted = self.is_growing.get() && cause.is_about_members();
+            let kind = (!is_wanted).then(|| cause.kind());
+            policy.should_retry(self.job, kind, cause.to_string(), self.has_committed.get())
+        })
     }
 
+    /// Sets `state`, on all ranks, to the newest commit that any of them holds.
     fn sync<S: DeserializeOwned>(&self, state: &mut S) -> Result<()> {
         let mut commit = self.commit.borrow_mut();
-        let own = [commit.era, commit.count, commit.bytes.len() as u64];
+        let [made_in, made_at] = commit.attachment;
+        let own = [commit.origin, commit.count, commit.bytes.len() as u64, made_in, made_at];
         let all = self.comm.allgather("ringfuse.commits", &own)?;
-        let ranks = all.as_slice().as_chunks().0.iter().enumerate();
-        let (root, &[era, _, len]) =
-            ranks.rev().max_by_key(|(_, [era, count, _])| (era, count)).expect("there is a rank");
-        if era == NO_STATE {
+        let ranks = all.as_slice().as_chunks::<5>().0.iter().enumerate();
+        // In reverse, so that the lowest rank wins among those with the newest commit.
+        let newest = ranks.rev().max_by_key(|(_, [origin, count, ..])| (origin, count));
+        let (root, &[origin, _, len, made_in, made_at]) = newest.expect("there is a rank");
+        if origin == NO_STATE {
             return Err(error!(Startup, "every rank that held the job's state has been lost"));
         }
         if root == self.comm.rank() {
-            // A broadcast only reads the root's buffer, also when it fails.
+            // A broadcast only reads the root's buffer, even if it fails. The other ranks receive into
+            // a new buffer, so that a failure leaves their commit intact.
             self.comm.broadcast("ringfuse.state", &mut commit.bytes, root)?;
         } else {
             commit.bytes =
                 self.comm.broadcast_async("ringfuse.state", vec![0; len as usize], root).wait()?;
         }
-        (commit.era, commit.count) = (SYNCED + self.job.generation(), 0);
-        *state = postcard::from_bytes(&commit.bytes).map_err(|why| {
-            error!(InvalidArgument, "the commit is not of the job's state: {why}")
-        })?;
+        (commit.origin, commit.count) = (SYNCED + self.job.generation(), 0);
+        commit.attachment = [made_in, made_at];
+        *state = deserialize(&commit.bytes)?;
         Ok(())
     }
 }
@@ -165,7 +243,12 @@ impl fmt::Debug for Attempt<'_> {
     }
 }
 
-fn store<S: Serialize>(state: &S) -> Result<Vec<u8>> {
+pub(crate) fn serialize<S: Serialize>(state: &S) -> Result<Vec<u8>> {
     postcard::to_stdvec(state)
         .map_err(|why| error!(InvalidArgument, "the state cannot be stored: {why}"))
+}
+
+pub(crate) fn deserialize<S: DeserializeOwned>(bytes: &[u8]) -> Result<S> {
+    postcard::from_bytes(bytes)
+        .map_err(|why| error!(InvalidArgument, "the commit does not have the state's type: {why}"))
 }

@@ -1,11 +1,11 @@
-//! The protocol's time, which stands still while this process does.
+//! A clock that stands still while this process is suspended.
 //!
-//! When a whole job is suspended and resumed, as Ctrl-Z and schedulers do, no rank must find that
-//! the others have been silent for too long.
+//! Ctrl-Z and job schedulers suspend a whole job and resume it later. On this clock, no rank then finds
+//! that the others have been silent for too long.
 
 use std::time::{Duration, Instant};
 
-pub(super) struct Clock {
+pub(crate) struct Clock {
     now: Duration,
     read: Instant,
     tick: Duration,
@@ -13,12 +13,13 @@ pub(super) struct Clock {
 }
 
 impl Clock {
-    /// An engine that runs reads its clock at least once in every `tick`.
+    /// The owner must read the clock at least once in every `tick` while the process runs. A longer gap
+    /// counts as a suspension, and advances the clock by only two ticks.
     pub fn new(tick: Duration) -> Self {
         Self { now: Duration::ZERO, read: Instant::now(), tick, next_tick: tick }
     }
 
-    /// The time, and whether a tick is due.
+    /// The time since the clock was made, and whether a tick is due.
     pub fn read(&mut self) -> (Duration, bool) {
         let previous = std::mem::replace(&mut self.read, Instant::now());
         self.now += (self.read - previous).min(2 * self.tick);
@@ -29,12 +30,17 @@ impl Clock {
         (self.now, due)
     }
 
+    /// Whether [`read`](Self::read) would find a tick due at `moment`.
+    pub fn is_tick_due_at(&self, moment: Instant) -> bool {
+        moment - self.read >= self.until_tick()
+    }
+
     /// The time at the last reading.
     pub fn now(&self) -> Duration {
         self.now
     }
 
-    /// The moment of the last reading.
+    /// The real time at the last reading.
     pub fn moment(&self) -> Instant {
         self.read
     }

@@ -1,33 +1,44 @@
-//! An operation on its way through the engine, and the place where its result is left.
+//! The place where the engine leaves an operation's result for its caller.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::Waker;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
+use proto::SetId;
 
-use crate::backend::gpu::Handover;
-use crate::backend::{Operands, Output};
-use crate::error::Result;
-use crate::linux::Block;
-use crate::protocol::SetId;
+use crate::buffer::Output;
+use crate::error::{Error, Result};
 
+/// What an operation that succeeds ends in.
 pub(crate) enum Reply {
-    /// Empty for a barrier, and for operations that work in place.
+    /// One output for each tensor whose result has a new shape, or that has been received.
     Outputs(Vec<Output>),
     Joined {
         last: usize,
     },
-    SetMade(SetId),
+    SetCreated(SetId),
 }
 
-/// Shared by the engine and the caller. `P` is what must stay alive until the operation has ended,
-/// whatever becomes of its handle: the buffers of an asynchronous call.
+impl Reply {
+    /// The reply of an operation that has nothing to return.
+    pub const DONE: Self = Self::Outputs(Vec::new());
+
+    pub fn into_outputs(self) -> Vec<Output> {
+        match self {
+            Self::Outputs(outputs) => outputs,
+            _ => unreachable!("an operation on tensors ends in outputs"),
+        }
+    }
+}
+
+/// Shared by the engine and the caller. The `payload` stays alive until the operation has ended, even if
+/// the caller drops or forgets its handle. An asynchronous call keeps its buffers there.
 pub(crate) struct Completion<P: ?Sized = dyn Send + Sync> {
     done: AtomicBool,
-    /// How many callers are blocked on it.
+    /// How many callers are waiting for the result.
     pub(super) waiters: AtomicU32,
     state: Mutex<State>,
     changed: Condvar,
@@ -58,9 +69,14 @@ impl<P: ?Sized> Completion<P> {
         self.done.load(Acquire)
     }
 
-    /// The result, once. `None` before the operation is done.
+    /// Takes the result. `None` before the operation is done, and after the result has been taken.
     pub fn take(&self) -> Option<Result<Reply>> {
         self.state.lock().result.take()
+    }
+
+    /// The error in which the operation has ended, unless the result has been taken.
+    pub fn error(&self) -> Option<Error> {
+        self.state.lock().result.as_ref()?.as_ref().err().cloned()
     }
 
     /// Like [`take`](Self::take), and has `waker` woken when there is a result.
@@ -90,83 +106,6 @@ impl<P: ?Sized> Completion<P> {
                 self.changed.wait_while_until(&mut state, |_| !self.is_done(), deadline);
             }
             None => self.changed.wait_while(&mut state, |_| !self.is_done()),
-        }
-    }
-}
-
-type Effect = Box<dyn FnOnce(&Result<Reply>) + Send>;
-
-/// Done when an operation on a device is on its stream, or has ended without getting there.
-pub(crate) type Launch = Arc<Completion<Arc<Handover>>>;
-
-pub(crate) struct Operation {
-    pub(super) operands: Operands,
-    pub(super) launch: Option<Launch>,
-    /// `None` for a refused call, which takes its turn while nobody waits for it.
-    completion: Option<Arc<Completion>>,
-    effect: Option<Effect>,
-    /// Shared buffers whose addresses the request gives away.
-    exposed: Vec<Arc<Block>>,
-}
-
-impl Operation {
-    pub fn new(operands: Operands, launch: Option<Launch>, completion: Arc<Completion>) -> Self {
-        Self { operands, launch, completion: Some(completion), effect: None, exposed: Vec::new() }
-    }
-
-    pub fn refused() -> Self {
-        let (operands, launch, completion, effect, exposed) = Default::default();
-        Self { operands, launch, completion, effect, exposed }
-    }
-
-    /// Has `effect` run just before the caller can see the result, even if the handle is gone.
-    pub fn with_effect(self, effect: impl FnOnce(&Result<Reply>) + Send + 'static) -> Self {
-        Self { effect: Some(Box::new(effect)), ..self }
-    }
-
-    pub fn exposing(self, exposed: Vec<Arc<Block>>) -> Self {
-        Self { exposed, ..self }
-    }
-
-    /// Takes the buffers away from peers that may still write to them, after the job has failed.
-    ///
-    /// # Safety
-    ///
-    /// No batch of this member may be running the operation.
-    #[allow(unsafe_code)]
-    pub(super) unsafe fn withdraw(&self) {
-        // SAFETY: the buffers are still lent, so only a batch could be using them.
-        self.exposed.iter().for_each(|block| unsafe { block.set_aside() });
-    }
-
-    pub(super) fn is_awaited(&self) -> bool {
-        let is_launch_awaited =
-            self.launch.as_ref().is_some_and(|launch| launch.waiters.load(Relaxed) > 0);
-        is_launch_awaited
-            || self.completion.as_ref().is_some_and(|done| done.waiters.load(Relaxed) > 0)
-    }
-
-    pub(super) fn announce_launch(&self) {
-        if let Some(launch) = &self.launch {
-            launch.complete(Ok(Reply::Outputs(Vec::new())));
-        }
-    }
-
-    /// Its buffers and results, whatever becomes of it and its handle.
-    #[cfg(feature = "cuda")]
-    pub(super) fn keep_alive(&self) -> impl Send + use<> {
-        (self.completion.clone(), self.launch.clone())
-    }
-
-    pub(super) fn finish(self, result: Result<Reply>) {
-        self.announce_launch();
-        let Self { operands, completion, effect, exposed, .. } = self;
-        drop((operands, exposed));
-        if let Some(effect) = effect {
-            effect(&result);
-        }
-        if let Some(completion) = completion {
-            completion.complete(result);
         }
     }
 }

@@ -1,202 +1,280 @@
-//! One rank's operations, from their request to their result. Decisions on the host are carried out
-//! one at a time, in the order in which they came.
+//! Keeps one rank's operations from their request to their result, and carries out the decisions on
+//! them. In host memory it carries out one decision at a time, in the global order.
 
 use std::collections::VecDeque;
-use std::collections::hash_map;
+use std::iter::repeat_n;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
+use proto::{Activity, Batch, Descriptor, Key, Outcome, Rank, RankReport};
 use smallvec::SmallVec;
 
 use super::inbox::Inbox;
-use super::ledger::{Entry, Ledger};
+use super::metrics::{Metrics, OpenSpan};
+use super::open_operations::{OpenOperations, Submitted};
+use super::outbox::{DeviceCopier, Outbox};
 use super::{Operation, Reply};
-use crate::backend::{Host, Operands};
+use crate::collective::{HostBackend, Operands};
 use crate::error::{Error, Result};
-use crate::protocol::{Batch, Descriptor, Key, Rank, Verdict};
-use crate::transport::Progress;
+use crate::transport::FuturePoller;
 
-type Finished = (Box<Host>, SmallVec<[Operands; 1]>, Result<()>);
+/// How many of a rank's open operations a report names.
+const REPORTED: usize = 4;
 
-/// An operation, and when it was submitted.
-pub(super) type Open = (Operation, Instant);
+/// What the future of a batch gives back when it ends.
+type Finished = (Box<HostBackend>, SmallVec<[Operands; 1]>, Result<()>);
 
-enum Step {
-    Run(Box<Batch>, Entry),
-    /// It waits for this many of the member's tasks on devices, so that a barrier or a join also
-    /// vouches for the operations that nobody has waited for on the host.
-    Settle(Verdict, u64, Entry),
+/// A decision that waits to be carried out.
+enum Task {
+    Run(Box<Batch>, OpenSpan),
+    /// This waits until so many of the member's device tasks have ended. So a barrier or a join that
+    /// succeeds also proves that all earlier operations on devices have succeeded.
+    Control(Outcome, u64, OpenSpan),
 }
 
-pub(super) struct Executor {
+pub(crate) struct Executor {
     pub rank: Rank,
-    pub ledger: Ledger,
-    /// Operations whose turn has not come, the oldest of each key first.
-    open: HashMap<Key, (Open, VecDeque<Open>)>,
-    steps: VecDeque<Step>,
-    /// The operations of the running batch, and then those of the steps.
-    decided: VecDeque<Open>,
-    /// `None` while the running batch has it, and for good after a batch has failed.
-    host: Option<Box<Host>>,
-    /// It holds buffers of `decided`, so it must be dropped before those are finished.
+    pub metrics: Metrics,
+    /// The operations that have no decision yet.
+    open: OpenOperations,
+    outbox: Outbox,
+    tasks: VecDeque<Task>,
+    /// The operations of the running batch, and then those of the tasks.
+    decided: VecDeque<Submitted>,
+    /// `None` while the running batch has it, and forever after a batch has failed.
+    host: Option<Box<HostBackend>>,
+    /// The running batch. It holds buffers of `decided`, so it must be dropped before those operations
+    /// are finished.
     batch: Option<Pin<Box<dyn Future<Output = Finished> + Send>>>,
-    entry: Option<Entry>,
-    /// The host of a failed batch. Closing its links now would give the peers a second cause.
-    wreck: Option<Box<Host>>,
-    progress: Progress,
+    span: Option<OpenSpan>,
+    /// The first tick since the running batch last moved any data.
+    still_since: Option<Duration>,
+    /// The backend of a failed batch. It is kept because closing its links would give the peers a
+    /// second, misleading cause of failure.
+    failed_host: Option<Box<HostBackend>>,
+    poller: FuturePoller,
 }
 
 impl Executor {
-    pub fn new(rank: Rank, host: Host, ledger: Ledger) -> Self {
-        let (open, steps, decided) = Default::default();
-        let (host, progress) = (Some(Box::new(host)), Progress::new());
+    pub fn new(rank: Rank, host: HostBackend, metrics: Metrics, send_buffer: usize) -> Self {
+        let (open, tasks, decided, batch, span, still_since, failed_host) = Default::default();
+        let (host, poller) = (Some(Box::new(host)), FuturePoller::new());
+        let outbox = Outbox::new(rank, send_buffer);
         Self {
             rank,
-            ledger,
+            metrics,
             open,
-            steps,
+            outbox,
+            tasks,
             decided,
             host,
-            batch: None,
-            entry: None,
-            wreck: None,
-            progress,
+            batch,
+            span,
+            still_since,
+            failed_host,
+            poller,
         }
     }
 
-    pub fn open(&mut self, key: Key, operation: Open) {
-        match self.open.entry(key) {
-            hash_map::Entry::Occupied(mut entry) => entry.get_mut().1.push_back(operation),
-            hash_map::Entry::Vacant(entry) => drop(entry.insert((operation, VecDeque::new()))),
+    /// Keeps an operation whose request is being sent.
+    pub(super) fn open(&mut self, key: Key, operation: Submitted) {
+        self.open.push(key, operation);
+    }
+
+    /// The operation that a decision on this key answers. The sends in the outbox are the older ones.
+    fn take(&mut self, key: &Key) -> Submitted {
+        if !self.outbox.is_empty()
+            && let Some(send) = self.outbox.take(key)
+        {
+            return send;
         }
+        self.open.take(key).expect("a decision answers a request")
     }
 
-    /// The operation that a decision on this key answers.
-    fn take(&mut self, key: &Key) -> Open {
-        let (key, (first, mut later)) =
-            self.open.remove_entry(key).expect("a decision answers a request");
-        if let Some(next) = later.pop_front() {
-            self.open.insert(key, (next, later));
-        }
-        first
+    pub fn queue_batch(&mut self, batch: Box<Batch>, now: Instant) {
+        let span = self.accept(&batch, now);
+        self.tasks.push_back(Task::Run(batch, span));
     }
 
-    pub fn run(&mut self, batch: Box<Batch>, now: Instant) {
-        let entry = self.accept(&batch, now);
-        self.steps.push_back(Step::Run(batch, entry));
-    }
-
-    /// Gives up the operations of a batch that runs on devices.
-    #[cfg(feature = "cuda")]
-    pub fn hand_over(
+    /// Takes out the operations of a batch that runs on devices.
+    pub fn take_for_device(
         &mut self,
         batch: &Batch,
         now: Instant,
-    ) -> (Entry, impl Iterator<Item = Operation>) {
-        let (first, entry) = (self.decided.len(), self.accept(batch, now));
-        (entry, self.decided.drain(first..).map(|(operation, _)| operation))
+    ) -> (OpenSpan, impl Iterator<Item = Operation>) {
+        let (first, span) = (self.decided.len(), self.accept(batch, now));
+        (span, self.decided.drain(first..).map(|(operation, _)| operation))
     }
 
-    fn accept(&mut self, batch: &Batch, now: Instant) -> Entry {
+    fn accept(&mut self, batch: &Batch, now: Instant) -> OpenSpan {
         let first = self.decided.len();
         for item in &batch.items {
-            let operation = self.take(&item.descriptor.key);
+            let operation = self.take(&item.key_for(self.rank));
             self.decided.push_back(operation);
         }
         let operations = batch.items.iter().zip(self.decided.range(first..));
         let operations = operations.map(|(item, (_, at))| (&item.descriptor, *at, item.last));
-        self.ledger.open(Some(batch.bytes), operations, now)
+        self.metrics.open(Some(batch.bytes), operations, now)
     }
 
-    pub fn settle(
+    pub fn queue_control(
         &mut self,
         descriptor: &Arc<Descriptor>,
-        verdict: Verdict,
+        outcome: Outcome,
         last: Rank,
         device_tasks: u64,
         now: Instant,
     ) {
+        if outcome == Outcome::SendQueued {
+            let send = self.open.take(&descriptor.key).expect("a decision answers a request");
+            return self.outbox.push(descriptor.key.clone(), send);
+        }
         let operation = self.take(&descriptor.key);
-        let entry = self.ledger.open(None, std::iter::once((descriptor, operation.1, last)), now);
+        let span = self.metrics.open(None, std::iter::once((descriptor, operation.1, last)), now);
         self.decided.push_back(operation);
-        self.steps.push_back(Step::Settle(verdict, device_tasks, entry));
+        self.tasks.push_back(Task::Control(outcome, device_tasks, span));
     }
 
     /// How many decisions have not been carried out.
     pub fn backlog(&self) -> usize {
-        self.steps.len() + usize::from(self.host.is_none())
+        self.tasks.len() + usize::from(self.host.is_none())
     }
 
-    /// Whether a caller waits for an operation that was submitted before `moment` and has had no
-    /// decision, while nothing moves.
+    /// Whether no data is moving, and a caller is waiting for an operation that was submitted before
+    /// `moment` and still has no decision.
     pub fn is_blocked_since(&self, moment: Instant) -> bool {
-        let mut open =
-            self.open.values().flat_map(|(first, later)| std::iter::once(first).chain(later));
+        let mut open = self.open.iter().chain(self.outbox.waiting());
         self.decided.is_empty()
             && open.any(|(operation, at)| *at <= moment && operation.is_awaited())
     }
 
+    /// Must be called at each tick. If a batch is running, this returns its first operation, and for how
+    /// long it has moved no data.
+    pub fn standstill(&mut self, now: Duration) -> Option<(&Descriptor, Duration)> {
+        let (first, _) = self.decided.front().filter(|_| self.batch.is_some())?;
+        Some((first.descriptor.as_deref()?, now - *self.still_since.get_or_insert(now)))
+    }
+
+    pub fn report(&self) -> RankReport {
+        let mut open: Vec<_> = self.open.iter().chain(self.outbox.waiting()).collect();
+        open.sort_by_key(|(_, at)| *at);
+        let activity = if self.open.has_join() {
+            Activity::Joined
+        } else if !self.decided.is_empty() {
+            Activity::Transferring
+        } else if open.iter().any(|(operation, _)| operation.is_awaited()) {
+            Activity::Waiting
+        } else {
+            Activity::Computing
+        };
+        let submitted =
+            open.iter().filter_map(|(it, _)| Some(it.descriptor.as_ref()?.title())).take(REPORTED);
+        RankReport {
+            activity,
+            submitted: submitted.collect(),
+            open: open.len(),
+            ..self.metrics.report()
+        }
+    }
+
+    /// Whether any operation waits for a decision.
+    pub fn has_requests(&self) -> bool {
+        !(self.open.is_empty() && self.outbox.is_empty())
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.open.is_empty() && self.decided.is_empty()
+        !self.has_requests() && self.decided.is_empty()
     }
 
     /// Does a bounded amount of work, and returns whether there was any. After an error nothing
     /// more runs, and the operations wait for [`fail`](Self::fail).
-    pub fn advance(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> Result<bool> {
+    pub fn progress(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> Result<bool> {
         let started = self.start_next(inbox, ended_device_tasks);
         let Some(batch) = &mut self.batch else { return Ok(started) };
-        let (host, operands, result) = match self.progress.poll(batch.as_mut()) {
+        let (host, operands, result) = match self.poller.poll(batch.as_mut()) {
             Ok(finished) => finished,
-            Err(moved) => return Ok(started || moved),
+            Err(false) => return Ok(started),
+            Err(true) => {
+                self.still_since = None;
+                return Ok(true);
+            }
         };
         self.batch = None;
         if let Err(cause) = result {
-            self.wreck = Some(host);
+            self.failed_host = Some(host);
             return Err(cause);
         }
         self.host = Some(host);
-        self.ledger.close(self.entry.take().expect("a batch has an entry"));
-        for Operands { buffers, outputs } in operands {
-            drop(buffers);
+        self.metrics.close(self.span.take().expect("a batch has a span"));
+        self.metrics.add_fallbacks(operands.iter().filter(|it| it.has_fallen_back()).count());
+        for Operands { tensors, outputs, .. } in operands {
+            drop(tensors);
             self.finish_next(inbox, Ok(Reply::Outputs(outputs)));
         }
         Ok(true)
     }
 
-    /// Ends every operation with `cause`. Afterwards nothing touches a caller's memory.
+    /// Works on the copies of sends that have no receive, and returns whether there was anything to do.
+    #[inline]
+    pub fn copy_sends(
+        &mut self,
+        inbox: &Inbox,
+        devices: Option<&mut (dyn DeviceCopier + 'static)>,
+    ) -> bool {
+        self.outbox.progress(inbox, devices)
+    }
+
+    /// Ends the trace of the running batch, when the job has failed.
+    pub fn end_trace(&mut self) {
+        self.span.take().into_iter().for_each(|span| self.metrics.close_trace(span));
+    }
+
+    /// Ends every operation with `cause`, unless it has an error of its own. Afterwards nothing touches a caller's memory.
     #[allow(unsafe_code)]
     pub fn fail(&mut self, inbox: &Inbox, cause: &Error) {
         self.batch = None;
-        let open =
-            self.open.drain().flat_map(|(_, (first, later))| std::iter::once(first).chain(later));
+        // A rank that gets an error such as a mismatch often ends the job at once. The others must still get
+        // that error, or an elastic job would take it for a lost rank and try again.
+        let mut own_errors = VecDeque::new();
+        for task in &self.tasks {
+            match task {
+                Task::Control(Outcome::Failed(failure), ..) => own_errors.push_back(Some(failure)),
+                Task::Control(..) => own_errors.push_back(None),
+                Task::Run(batch, _) => own_errors.extend(batch.items.iter().map(|_| None)),
+            }
+        }
+        let mut errors =
+            repeat_n(None, self.decided.len().saturating_sub(own_errors.len())).chain(own_errors);
+        let open = self.outbox.drain().chain(self.open.drain());
         for (operation, _) in self.decided.drain(..).chain(open) {
             // SAFETY: the batch is gone.
-            unsafe { operation.withdraw() };
-            inbox.finish(operation, Err(cause.clone()));
+            unsafe { operation.quarantine() };
+            let own = errors.next().flatten().cloned().map(Error);
+            inbox.finish(operation, Err(own.unwrap_or_else(|| cause.clone())));
         }
     }
 
     fn start_next(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> bool {
-        let may_start = |step: &mut Step| {
+        let may_start = |task: &mut Task| {
             self.host.is_some()
-                && !matches!(*step, Step::Settle(_, tasks, _) if tasks > ended_device_tasks)
+                && !matches!(*task, Task::Control(_, needed, _) if needed > ended_device_tasks)
         };
-        match self.steps.pop_front_if(may_start) {
+        match self.tasks.pop_front_if(may_start) {
             None => return false,
-            Some(Step::Settle(verdict, _, entry)) => {
-                self.ledger.close(entry);
-                let result = match verdict {
-                    Verdict::Released => Ok(Reply::Outputs(Vec::new())),
-                    Verdict::Joined { last } => Ok(Reply::Joined { last }),
-                    Verdict::SetMade(id) => Ok(Reply::SetMade(id)),
-                    Verdict::Failed(error) => Err(error),
+            Some(Task::Control(outcome, _, span)) => {
+                self.metrics.close(span);
+                let result = match outcome {
+                    Outcome::BarrierPassed | Outcome::SendDropped => Ok(Reply::DONE),
+                    Outcome::SendQueued => unreachable!("it does not end its operation"),
+                    Outcome::Joined { last } => Ok(Reply::Joined { last }),
+                    Outcome::SetCreated(id) => Ok(Reply::SetCreated(id)),
+                    Outcome::Failed(failure) => Err(Error(failure)),
                 };
                 self.finish_next(inbox, result);
             }
-            Some(Step::Run(batch, entry)) => {
-                self.entry = Some(entry);
+            Some(Task::Run(batch, span)) => {
+                (self.span, self.still_since) = (Some(span), None);
                 let operations = self.decided.range_mut(..batch.items.len());
                 let mut operands: SmallVec<_> = operations
                     .map(|(operation, _)| std::mem::take(&mut operation.operands))
@@ -212,6 +290,6 @@ impl Executor {
     }
 
     fn finish_next(&mut self, inbox: &Inbox, result: Result<Reply>) {
-        inbox.finish(self.decided.pop_front().expect("a step has its operations").0, result);
+        inbox.finish(self.decided.pop_front().expect("a task has its operations").0, result);
     }
 }

@@ -1,4 +1,6 @@
-//! Training loops made distributed. `docs/training.md` is the guide.
+//! Makes a training loop distributed. `docs/training.md` is the guide.
+//!
+//! This example learns the mean of 101 numbers on 4 ranks, whose shards differ in length.
 //!
 //! ```
 //! use ringfuse::Shaped;
@@ -21,28 +23,36 @@
 //! # Ok::<_, ringfuse::Error>(())
 //! ```
 //!
-//! Everything here communicates through the public methods of [`Communicator`](crate::Communicator),
-//! under names that start with `ringfuse.`.
+//! This module communicates only through the public methods of
+//! [`Communicator`](crate::Communicator). The names of its collectives start with `ringfuse.`, so
+//! they do not collide with yours.
 
+mod agreement;
 #[cfg(feature = "candle")]
 pub mod candle;
 mod checkpoint;
+mod data_parallel;
 mod embedding;
 mod epoch;
-mod named;
+mod float;
+#[doc(hidden)]
+pub mod front;
+mod local_sgd;
+mod named_tensors;
 mod optimizer;
 mod parameters;
 mod replica;
 mod sampler;
+mod source;
 mod sparse;
-mod stepper;
+mod strategy;
 
-pub use self::checkpoint::{Checkpoint, StoredCheckpoint};
+pub use self::checkpoint::{Checkpoint, Commits, Origin, Restored, StoredCheckpoint};
 pub use self::embedding::{Embedding, EmbeddingOptions};
 pub use self::epoch::{Participant, finish_epoch};
-pub use self::named::{average_gradients, broadcast_parameters};
+pub use self::named_tensors::{average_gradients, broadcast_parameters};
 pub use self::optimizer::Optimizer;
 pub use self::replica::{Gradients, Replica};
 pub use self::sampler::Sampler;
 pub use self::sparse::{SparseRows, sparse_allreduce};
-pub use self::stepper::Strategy;
+pub use self::strategy::Strategy;

@@ -1,44 +1,54 @@
-//! A model of plain f32 tensors that every rank holds a copy of.
+//! A model of plain f32 tensors, of which every rank holds a copy.
 
+use std::collections::BTreeMap;
 use std::ops::Index;
 
-use super::epoch::{Exchange, Follower, Participant};
-use super::parameters::{Gradient, Parameter, Parameters, Weights};
-use super::stepper::{Model, Stepper};
-use super::{Checkpoint, Optimizer, SparseRows, StoredCheckpoint, Strategy, named};
+use super::agreement::check_same_shapes;
+use super::data_parallel::DataParallel;
+use super::epoch::{Exchange, Participant, Sealed};
+use super::front::{DType, Front, Parameter, share};
+use super::parameters::{F32Parameters, Gradient, Weights};
+use super::{Checkpoint, Optimizer, SparseRows, StoredCheckpoint, Strategy};
 use crate::error::error;
 use crate::{Communicator, Result, Shaped};
 
-/// The gradients of one batch, by the names of their parameters. Those of one name add up.
+/// The gradients of one batch, by the names of their parameters. If a name is given more than once,
+/// its gradients add up.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Gradients(Vec<(String, Gradient)>);
 
 impl Gradients {
-    /// None yet.
+    /// Makes an empty set of gradients.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a value for each weight.
+    /// Adds a gradient that has a value for each weight of the parameter.
     pub fn dense(mut self, name: impl Into<String>, values: Vec<f32>) -> Self {
         self.0.push((name.into(), Gradient::Dense(values)));
         self
     }
 
-    /// Adds some rows of dimension 0. Only those travel, and only those are updated.
+    /// Adds a gradient for some rows of the parameter, where a row is an index on dimension 0. Only
+    /// those rows are sent, and only those rows are updated.
     pub fn sparse(mut self, name: impl Into<String>, rows: SparseRows) -> Self {
         self.0.push((name.into(), Gradient::Sparse(rows)));
         self
     }
 }
 
-/// Named parameters with their optimizer, kept the same on all ranks. Index it by name to read them.
-pub struct Replica(Stepper<Parameters>);
+/// Named f32 parameters with their optimizer, kept the same on all ranks.
+///
+/// Index it with a name to read a parameter, as in `model["bias"]`.
+#[doc(alias("DistributedDataParallel", "DDP", "DistributedOptimizer"))]
+pub struct Replica(DataParallel<F32Parameters>);
 
 impl Replica {
-    /// All ranks call this, and start from the parameters of rank 0. `name` tells it from other
-    /// models and tables, also in checkpoints.
+    /// Makes the model. All ranks must call this, and all start with the values of rank 0.
+    ///
+    /// `name` tells this model apart from other models and tables, in collectives and in
+    /// checkpoints.
     pub fn new(
         comm: &Communicator,
         name: &str,
@@ -47,158 +57,135 @@ impl Replica {
         strategy: Strategy,
     ) -> Result<Self> {
         optimizer.check()?;
-        let outer = strategy.check()?;
-        let mut given: Vec<(String, _)> =
-            parameters.into_iter().map(|(name, values)| (name.into(), values)).collect();
-        given.sort_by(|a, b| a.0.cmp(&b.0));
-        if let Some(pair) = given.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            return Err(error!(
-                InvalidArgument,
-                "{name:?} has two parameters called {:?}", pair[0].0
-            ));
+        strategy.check()?;
+        let mut given = BTreeMap::<String, _>::new();
+        for (key, values) in parameters.into_iter().map(|(key, values)| (key.into(), values)) {
+            if given.insert(key.clone(), values).is_some() {
+                return Err(error!(InvalidArgument, "{name:?} has two parameters called {key:?}"));
+            }
         }
-        named::check_same(
-            comm,
-            name,
-            given.iter().map(|(name, values)| (name.clone(), values.shape().into())).collect(),
-        )?;
-        let mut tensors: Vec<_> = given.iter_mut().map(|(_, values)| values).collect();
+        let shapes = given.iter().map(|(key, values)| (key.clone(), values.shape().into()));
+        check_same_shapes(comm, name, shapes.collect())?;
+        let mut tensors: Vec<_> = given.values_mut().collect();
         comm.grouped_broadcast(&format!("ringfuse.{name}"), &mut tensors, 0)?;
 
-        let parameter = |(name, values): (String, Shaped<Vec<f32>>)| Parameter {
-            name,
-            shape: values.shape().into(),
-            shared: outer.map(|outer| Weights::new(values.as_slice().into(), &outer)),
-            own: Weights::new(values.into_inner(), &optimizer),
+        let parameter = |(name, values): (String, Shaped<Vec<f32>>)| {
+            let (shape, own) =
+                (values.shape().into(), share(comm, &strategy, values.as_slice().len()));
+            let parameter = Parameter { name, shape, dtype: DType::F32, is_trained: true };
+            (parameter, Weights::new(values, own, &optimizer))
         };
-        let all = given.into_iter().map(parameter).collect();
-        Ok(Self(Stepper::new(name, Parameters { all, optimizer, outer }, strategy)))
+        let (parameters, all) = given.into_iter().map(parameter).unzip();
+        DataParallel::new(comm, name, parameters, F32Parameters { all, optimizer }, strategy)
+            .map(Self)
     }
 
-    /// Takes one batch's gradients, and makes a step when the [`Strategy`] says so.
+    /// Takes the gradients of one batch, and makes a step if the [`Strategy`] says that one is due.
     ///
-    /// A gradient that only some ranks have counts as zeros on the others. A parameter for which no
-    /// rank has one is left alone. Gradients that do not fit are refused, and change nothing.
+    /// If only some ranks have a gradient for a parameter, it counts as zeros on the other ranks. A
+    /// parameter for which no rank has a gradient is left alone. If a gradient does not fit its
+    /// parameter, the call fails and changes nothing.
     pub fn step(&mut self, comm: &Communicator, gradients: Gradients) -> Result<()> {
-        let Stepper { name: owner, model, .. } = &self.0;
+        let (prefix, model) = (self.0.name(), &self.0.front);
         let mut sums: Vec<Option<Gradient>> = model.all.iter().map(|_| None).collect();
         for (name, gradient) in gradients.0 {
             let refuse =
-                |why: String| error!(InvalidArgument, "{owner:?}, the gradient of {name:?}: {why}");
-            let index =
-                model.find(&name).ok_or_else(|| refuse("there is no such parameter".into()))?;
-            model.all[index].check(&gradient).map_err(refuse)?;
-            sums[index] = Some(match sums[index].take() {
-                Some(sum) => model.add(index, sum, gradient)?,
-                None => gradient,
-            });
+                |why: &str| error!(InvalidArgument, "{prefix:?}, the gradient of {name:?}: {why}");
+            let index = self.find(&name).ok_or_else(|| refuse("there is no such parameter"))?;
+            model.all[index].check(&gradient).map_err(|why| refuse(&why))?;
+            F32Parameters::accumulate(&mut sums[index], gradient)?;
         }
         self.0.step(comm, sums)
     }
 
-    /// Each parameter's name and values, in the order of the names.
+    /// Iterates over the name and the values of each parameter, sorted by name.
+    #[doc(alias("named_parameters", "state_dict"))]
     pub fn parameters(&self) -> impl Iterator<Item = (&str, &[f32])> {
-        self.0.model.all.iter().map(|parameter| (&parameter.name[..], &parameter.own.values[..]))
+        let pairs = self.0.parameters().iter().zip(&self.0.front.all);
+        pairs.map(|(parameter, weights)| (&parameter.name[..], &weights.values[..]))
     }
 
-    /// How many steps the ranks have made together. Under local SGD those are the outer ones.
+    /// Returns how many steps the ranks have made together. Under local SGD, it counts the outer
+    /// steps.
     pub fn steps(&self) -> u64 {
-        self.0.steps[0]
+        self.0.steps()
     }
 
-    /// Changes the optimizer's rate, or the inner one's. A rank in
-    /// [`finish_epoch`](super::finish_epoch) takes over the rate of those that still step.
+    /// Sets the learning rate. Under local SGD, this is the rate of the inner optimizer.
+    ///
+    /// A rank in [`finish_epoch`](super::finish_epoch) takes over the rate of the ranks that still
+    /// have batches.
+    #[doc(alias("lr", "set_learning_rate"))]
     pub fn set_rate(&mut self, rate: f64) {
-        self.0.model.optimizer.rate = rate;
+        self.0.front.optimizer.rate = rate;
     }
 
-    /// Gives all ranks the weights, optimizer state and counters of `root`, as is needed after
-    /// [`Communicator::join`]. What has been accumulated is dropped.
+    /// Gives all ranks the weights, the optimizer state and the counters of rank `root`, and drops
+    /// any accumulated gradients. Call it after [`Communicator::join`], with the last rank as the
+    /// root.
+    ///
+    /// If the model is sharded, each rank keeps its own share of the optimizer state.
+    #[doc(alias("broadcast_parameters", "broadcast_optimizer_state"))]
     pub fn broadcast(&mut self, comm: &Communicator, root: usize) -> Result<()> {
-        let Stepper { name, model, steps, .. } = &mut self.0;
-        let (name, mut numbers, mut counters) =
-            (format!("ringfuse.{name}"), Vec::new(), vec![steps]);
-        for Weights { values, state, updates } in model.all.iter_mut().map(Parameter::common_mut) {
-            numbers.extend([values, state]);
+        self.0.broadcast(comm, root)?;
+        let Strategy { period, is_sharded, .. } = *self.0.strategy();
+        if period.is_some() {
+            return Ok(());
+        }
+        let name = format!("ringfuse.{}", self.0.name());
+        let (mut numbers, mut counters) = (Vec::new(), Vec::new());
+        for Weights { values, state, updates, .. } in &mut self.0.front.all {
+            numbers.push(values);
+            numbers.extend((!is_sharded).then_some(state));
             counters.push(updates);
         }
         comm.grouped_broadcast(&name, &mut numbers, root)?;
-        comm.grouped_broadcast(&name, &mut counters, root)?;
-        self.restart();
-        Ok(())
+        comm.grouped_broadcast(&name, &mut counters, root)
     }
 
-    /// Adds the weights, the optimizer's state and the counters. Under local SGD that is the outer
-    /// optimizer: the inner ones differ between ranks, and are not saved.
+    /// Adds the weights, the optimizer state and the counters to `checkpoint`. It fails in the
+    /// middle of an accumulation, or of a period of local SGD.
+    ///
+    /// Under local SGD, the state of the outer optimizer is saved. The state of the inner optimizer
+    /// differs between the ranks, and is not saved.
     pub fn save<'a>(&'a self, checkpoint: &mut Checkpoint<'a>) -> Result<()> {
-        let Stepper { name: owner, model, steps, .. } = &self.0;
-        self.0.check_settled()?;
-        checkpoint.replicated(format!("{owner}/steps"), steps, &[]);
-        for Parameter { name, shape, own, shared } in &model.all {
-            let Weights { values, state, updates } = shared.as_ref().unwrap_or(own);
-            checkpoint.replicated(format!("{owner}/weights/{name}"), values, shape);
-            checkpoint.replicated(format!("{owner}/state/{name}"), state, &[state.len()]);
-            checkpoint.replicated(format!("{owner}/updates/{name}"), updates, &[]);
-        }
-        Ok(())
+        self.0.save(checkpoint)
     }
 
-    /// The reverse of [`save`](Self::save). A checkpoint that does not fit changes nothing.
+    /// Restores what [`save`](Self::save) has saved. If the checkpoint does not fit this model, the
+    /// call fails and changes nothing.
+    #[doc(alias = "load_state_dict")]
     pub fn load(&mut self, stored: &StoredCheckpoint) -> Result<()> {
-        let Stepper { name: owner, model, steps, .. } = &mut self.0;
-        stored.expect::<u64>(&format!("{owner}/steps"), &[])?;
-        for Parameter { name, shape, own, shared } in &model.all {
-            stored.expect::<f32>(&format!("{owner}/weights/{name}"), shape)?;
-            stored.expect::<f32>(
-                &format!("{owner}/state/{name}"),
-                &[shared.as_ref().unwrap_or(own).state.len()],
-            )?;
-            stored.expect::<u64>(&format!("{owner}/updates/{name}"), &[])?;
-        }
-        stored.read_into(&format!("{owner}/steps"), steps)?;
-        for parameter in &mut model.all {
-            let name = parameter.name.clone();
-            let Weights { values, state, updates } = parameter.common_mut();
-            stored.read_into(&format!("{owner}/weights/{name}"), values)?;
-            stored.read_into(&format!("{owner}/state/{name}"), state)?;
-            stored.read_into(&format!("{owner}/updates/{name}"), updates)?;
-        }
-        self.restart();
-        Ok(())
+        self.0.load(stored)
     }
 
-    fn restart(&mut self) {
-        self.0.forget_leftovers();
-        self.0.model.all.iter_mut().for_each(Parameter::adopt_shared);
+    fn find(&self, name: &str) -> Option<usize> {
+        self.0.parameters().binary_search_by_key(&name, |parameter| &parameter.name).ok()
     }
 }
 
-/// Panics if there is no such parameter.
+/// Returns the values of the parameter with this name. Panics if there is no such parameter.
 impl Index<&str> for Replica {
     type Output = [f32];
 
     fn index(&self, name: &str) -> &[f32] {
-        let index = self
-            .0
-            .model
-            .find(name)
-            .unwrap_or_else(|| panic!("{:?} has no parameter {name:?}", self.0.name));
-        &self.0.model.all[index].own.values
+        let missing = || panic!("{:?} has no parameter {name:?}", self.0.name());
+        &self.0.front.all[self.find(name).unwrap_or_else(missing)].values
     }
 }
 
 impl Participant for Replica {}
 
-impl Follower for Replica {
+impl Sealed for Replica {
     fn name(&self) -> &str {
-        &self.0.name
+        self.0.name()
     }
 
-    fn has_leftovers(&self) -> bool {
-        self.0.has_leftovers()
+    fn has_unsent_work(&self) -> bool {
+        self.0.has_unsent_work()
     }
 
-    fn follow(&mut self, comm: &Communicator, _: Exchange) -> Result<()> {
-        self.0.follow(comm)
+    fn take_part(&mut self, comm: &Communicator, _: Exchange) -> Result<()> {
+        self.0.take_part(comm)
     }
 }

@@ -1,12 +1,16 @@
-//! Which samples a rank takes.
+//! Decides which samples each rank trains on.
 
 use crate::Communicator;
 
-/// Deals the samples `0..len` out to the ranks, in a new order for each epoch.
+/// Divides the samples `0..len` among the ranks, in a new order for each epoch.
 ///
-/// Every sample goes to exactly one rank, so shards differ in length by at most one. The order is a
-/// function of the seed and the epoch, and is the same in every release. Ranks take its samples in
-/// turn, so their first batches together are the first batch of a single process.
+/// Every sample goes to exactly one rank, so the ranks' shards differ in length by at most one. The
+/// order depends only on the seed and the epoch, and is the same in every release of ringfuse.
+///
+/// Of `n` ranks, rank `r` takes the samples at the positions `r`, `r + n`, `r + 2n` and so on of
+/// that order. So 4 ranks with batches of 8 see, in each step, the samples that one process would
+/// see with batches of 32.
+#[doc(alias("DistributedSampler", "ElasticSampler"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Sampler {
@@ -15,12 +19,12 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// It shuffles, with the seed 0.
+    /// Makes a sampler that shuffles `len` samples with the seed 0.
     pub const fn new(len: usize) -> Self {
         Self { len, seed: Some(0) }
     }
 
-    /// All ranks must give the same.
+    /// Sets the seed of the shuffle. All ranks must use the same seed.
     pub const fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
@@ -30,20 +34,22 @@ impl Sampler {
         Self { seed: None, ..self }
     }
 
-    /// This rank's samples. It is a local call.
+    /// Returns this rank's samples for `epoch`. It does not communicate.
     pub fn shard(&self, comm: &Communicator, epoch: u64) -> Vec<usize> {
         self.order(epoch).into_iter().skip(comm.rank()).step_by(comm.size()).collect()
     }
 
-    /// This rank's batches of what is left of an epoch, for a job whose size may change.
+    /// Returns this rank's batches for the rest of an epoch, for a job whose size may change. It
+    /// does not communicate.
     ///
-    /// `done` is how many samples all ranks together have been through, at whatever sizes. Each batch
-    /// comes with the value that it has after that step. All ranks get as many batches, so the last
-    /// ones may be short or empty. It is a local call.
+    /// `done` is the number of samples that all ranks together have already used in this epoch,
+    /// whatever the job's size was then. Each batch comes with the value that `done` has after the
+    /// step on that batch. All ranks get the same number of batches, so the last batch may be short
+    /// or empty.
     ///
     /// # Panics
     ///
-    /// If `batch_size` is 0.
+    /// Panics if `batch_size` is 0.
     pub fn batches(
         &self,
         comm: &Communicator,
@@ -63,9 +69,9 @@ impl Sampler {
     fn order(&self, epoch: u64) -> Vec<usize> {
         let mut order: Vec<usize> = (0..self.len).collect();
         if let Some(seed) = self.seed {
-            let stream = mix(mix(seed) ^ epoch);
+            let stream = splitmix64(splitmix64(seed) ^ epoch);
             for last in 1..self.len {
-                let random = u128::from(mix(stream.wrapping_add(last as u64)));
+                let random = u128::from(splitmix64(stream.wrapping_add(last as u64)));
                 order.swap(last, ((random * (last as u128 + 1)) >> 64) as usize);
             }
         }
@@ -73,9 +79,9 @@ impl Sampler {
     }
 }
 
-/// One step of SplitMix64. Orders of samples and the parts of stored tables depend on these very
-/// bits, which a library's generator would not promise.
-pub(super) fn mix(value: u64) -> u64 {
+/// One step of SplitMix64. The order of the samples, and the part of an embedding table that holds
+/// a key, must never change between releases. A library's generator would not promise that.
+pub(super) fn splitmix64(value: u64) -> u64 {
     let mut value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
     value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -1,9 +1,11 @@
-//! Gradients that touch only some rows of a matrix.
+//! Gradients that have values for only some rows of a matrix.
 
 use crate::error::error;
 use crate::{Communicator, Result, Shaped};
 
-/// Rows of equal width, each with an id. An id may come more than once, and then its rows add up.
+/// Some rows of a matrix, each with its row number, called its id. If an id appears more than once,
+/// its rows add up.
+#[doc(alias("IndexedSlices", "sparse_coo_tensor"))]
 #[derive(Clone, Debug, PartialEq)]
 pub struct SparseRows {
     ids: Vec<u64>,
@@ -12,7 +14,8 @@ pub struct SparseRows {
 }
 
 impl SparseRows {
-    /// `values` has `width` for each id. A rank with no rows gives two empty vectors.
+    /// Takes `width` values for each id, one row after the other. A rank with no rows passes two
+    /// empty vectors. It is an error if `width` is 0, or if the lengths do not fit together.
     pub fn new(ids: Vec<u64>, values: Vec<f32>, width: usize) -> Result<Self> {
         if width == 0 || ids.len().checked_mul(width) != Some(values.len()) {
             let (rows, len) = (ids.len(), values.len());
@@ -24,61 +27,69 @@ impl SparseRows {
         Ok(Self { ids, values, width })
     }
 
-    /// One for each row.
+    /// Returns the id of each row.
     pub fn ids(&self) -> &[u64] {
         &self.ids
     }
 
-    /// The rows, one after the other.
+    /// Returns the rows, one after the other.
     pub fn values(&self) -> &[f32] {
         &self.values
     }
 
-    /// The number of values in a row.
+    /// Returns the number of values in a row.
     pub fn width(&self) -> usize {
         self.width
     }
 
-    /// Each id with its row.
+    /// Iterates over the ids, each with its row.
     pub fn iter(&self) -> impl Iterator<Item = (u64, &[f32])> {
         self.ids.iter().copied().zip(self.values.chunks(self.width))
     }
 
-    /// Multiplies all values.
+    /// Multiplies all values by `factor`.
     pub fn scale(&mut self, factor: f32) {
         self.values.iter_mut().for_each(|value| *value *= factor);
     }
 
-    pub(super) fn append(&mut self, mut other: Self) {
-        self.ids.append(&mut other.ids);
-        self.values.append(&mut other.values);
+    pub(super) fn empty(width: usize) -> Self {
+        Self { ids: Vec::new(), values: Vec::new(), width }
     }
 
-    /// One row for each id, in rising order. Rows are added in the order in which they stand.
-    pub(super) fn merged(&self) -> Self {
+    pub(super) fn concat(mut self, other: Self) -> Self {
+        self.ids.extend(other.ids);
+        self.values.extend(other.values);
+        self
+    }
+
+    /// Returns one row for each id, sorted by id. The rows of one id are added in their present
+    /// order.
+    pub(super) fn coalesced(&self) -> Self {
         let mut rows: Vec<_> = self.iter().collect();
         rows.sort_by_key(|(id, _)| *id);
-        let mut merged = Self { ids: Vec::new(), values: Vec::new(), width: self.width };
+        let mut coalesced = Self::empty(self.width);
         for same in rows.chunk_by(|a, b| a.0 == b.0) {
-            let start = merged.values.len();
-            merged.ids.push(same[0].0);
-            merged.values.extend(same[0].1);
-            same[1..].iter().for_each(|(_, row)| add(&mut merged.values[start..], row));
+            let start = coalesced.values.len();
+            coalesced.ids.push(same[0].0);
+            coalesced.values.extend(same[0].1);
+            same[1..].iter().for_each(|(_, row)| add(&mut coalesced.values[start..], row));
         }
-        merged
+        coalesced
     }
 }
 
-/// The sum of all ranks' rows: one for each id, in rising order, with the same bits on all ranks.
+/// Sums the rows of all ranks. The result has one row for each id, sorted by id, and has the same
+/// bits on all ranks.
 ///
-/// Each rank first adds its own rows of an id, in their order, and the ranks' sums are added in rank
-/// order. A rank that has joined has no rows.
+/// Each rank first adds up its own rows of an id, in the order given. The sums of the ranks are
+/// then added in rank order. A rank that has joined contributes no rows.
+#[doc(alias("sparse_allreduce_async", "sparse_all_reduce"))]
 pub fn sparse_allreduce(comm: &Communicator, name: &str, rows: &SparseRows) -> Result<SparseRows> {
-    let SparseRows { ids, values, width } = rows.merged();
+    let SparseRows { ids, values, width } = rows.coalesced();
     let values = comm.allgather_async(name, Shaped::new(values, [ids.len(), width]));
     let ids = comm.allgather_async(&format!("ringfuse.ids of {name}"), ids);
-    Ok(SparseRows { values: values.wait()?.into_inner(), ids: ids.wait()?.into_inner(), width }
-        .merged())
+    let (values, ids) = (values.wait()?.into_inner(), ids.wait()?.into_inner());
+    Ok(SparseRows { ids, values, width }.coalesced())
 }
 
 pub(super) fn add(sum: &mut [f32], more: &[f32]) {

@@ -1,98 +1,108 @@
-//! One rank's data links to all others. Links to other hosts are made when an algorithm first needs
-//! them, so a job that only runs rings has two for each rank, however large it is.
+//! One rank's data links to all other ranks.
+//!
+//! A link to another host is made when an algorithm first needs it. So in a job that runs only ring
+//! algorithms, each rank has two such links, however large the job is.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Acceptor, Courier, Credential, Identity, Link, Purpose, ShmLink, Step, dial, drive};
+use proto::Rank;
+
+use super::{
+    AuthListener, Credential, ExternalTransport, Identity, Link, Purpose, ShmLink, Step, dial,
+    drive,
+};
 use crate::error::{Error, Result, error};
-use crate::linux::Poller;
-use crate::protocol::{Layout, Rank};
+use crate::sys::Poller;
 
-/// What it takes to reach the ranks on other hosts.
+/// For each rank of the job, the link to that rank, if the link has been made.
+pub(crate) type Links = Vec<Option<Link>>;
+
+/// Names a rank in an error message: `rank 3 (node-b, pid 4711)`.
+type Describe = Box<dyn Fn(Rank) -> String + Send + Sync>;
+
+/// What one rank needs in order to make TCP links to the others.
 pub(crate) struct TcpPeers {
-    pub acceptor: Acceptor,
+    pub acceptor: AuthListener,
+    /// Where each rank of the job listens.
     pub addresses: Vec<SocketAddr>,
     pub credential: Credential,
     pub poller: Arc<Poller>,
 }
 
 /// What carries data between hosts.
-pub(crate) enum Carrier {
+pub(crate) enum NetTransport {
     Tcp(TcpPeers),
-    Mpi(Arc<Courier>),
+    External(Arc<dyn ExternalTransport>),
 }
 
 pub(crate) struct Mesh {
-    layout: Arc<Layout>,
     me: Rank,
-    links: Vec<Option<Link>>,
-    carrier: Option<Carrier>,
-    /// The peers that have MPI links.
-    couriered: Vec<Rank>,
+    links: Links,
+    /// It is `None` if all ranks of the job share memory.
+    network: Option<NetTransport>,
+    /// Roughly the longest round trip between two hosts. All ranks of the job have the same value.
+    pub round_trip: Duration,
+    describe: Describe,
+    /// The ranks to which there is a [`Link::External`].
+    external_peers: Vec<Rank>,
 }
 
 impl Mesh {
-    /// `links` has an entry for each rank, and a link to each neighbour on this host.
+    /// `links` must already hold a link to each rank that shares memory with `me`.
     pub fn new(
-        layout: Arc<Layout>,
         me: Rank,
-        links: Vec<Option<Link>>,
-        carrier: Option<Carrier>,
+        links: Links,
+        network: Option<NetTransport>,
+        round_trip: Duration,
+        describe: Describe,
     ) -> Self {
-        Self { layout, me, links, carrier, couriered: Vec::new() }
+        Self { me, links, network, round_trip, describe, external_peers: Vec::new() }
     }
 
-    /// Makes the links to `peers` that do not exist yet. Each peer must ask for this rank too.
+    /// Makes those links to `peers` that do not exist yet. Each peer must ask for this rank too.
     ///
-    /// The higher rank of a pair dials. A rank finishes dialling before it accepts, so it waits
-    /// only for lower ranks, and the lowest waits for none.
+    /// This cannot deadlock. The higher rank of each pair dials, and a rank finishes dialling
+    /// before it accepts. So a rank that dials waits only for lower ranks, and the lowest waits for
+    /// none.
     pub async fn connect(&mut self, peers: impl Iterator<Item = Rank> + Clone) -> Result<()> {
-        let Self { layout, me, links, carrier, couriered } = self;
-        let tcp = match carrier {
+        let &mut Self { me, ref mut links, ref mut network, ref describe, .. } = self;
+        let tcp = match network {
             None => return Ok(()),
-            Some(Carrier::Tcp(tcp)) => tcp,
-            Some(Carrier::Mpi(courier)) => {
-                for peer in peers.filter(|peer| peer != me) {
+            Some(NetTransport::Tcp(tcp)) => tcp,
+            Some(NetTransport::External(transport)) => {
+                for peer in peers.filter(|&peer| peer != me) {
                     links[peer].get_or_insert_with(|| {
-                        couriered.push(peer);
-                        Link::Mpi(courier.link(layout, *me, peer))
+                        self.external_peers.push(peer);
+                        Link::External(transport.clone().link(me, peer))
                     });
                 }
                 return Ok(());
             }
         };
-        for peer in peers.clone().filter(|peer| peer < me) {
+        for peer in peers.clone().filter(|&peer| peer < me) {
             if links[peer].is_none() {
-                let identity = Identity { from: *me, to: peer, purpose: Purpose::Data };
-                let socket =
-                    dial(tcp.addresses[peer], &tcp.poller, &tcp.credential, identity).await;
+                let identity = Identity { from: me, to: peer, purpose: Purpose::Data };
+                let address = tcp.addresses[peer];
+                let socket = dial(address, &tcp.poller, &tcp.credential, identity).await;
                 let socket = socket.map_err(|why| {
-                    let [from, to] = [*me, peer].map(|rank| layout.describe_rank(rank));
-                    error!(
-                        PeerLost,
-                        "{from} cannot connect to {to} at {}: {why}", tcp.addresses[peer]
-                    )
+                    let [ours, theirs] = [me, peer].map(describe);
+                    error!(PeerLost, "{ours} cannot connect to {theirs} at {address}: {why}")
                 })?;
+                tcp.poller.monitor_reachability(&socket, Some([me, peer]));
                 links[peer] = Some(Link::Socket(socket));
             }
         }
-        for peer in peers.filter(|peer| peer > me) {
+        let failed = |why| error!(System, "{} cannot accept a connection: {why}", describe(me));
+        for peer in peers.filter(|&peer| peer > me) {
             while links[peer].is_none() {
-                let accepted = tcp.acceptor.accept().await;
-                let (identity, socket) = accepted.map_err(|why| {
-                    error!(
-                        System,
-                        "{} cannot accept a connection: {why}",
-                        layout.describe_rank(*me)
-                    )
-                })?;
-                // It may come from a rank that is already at a later batch.
-                if let (Purpose::Data, Some(link @ None)) =
-                    (identity.purpose, links.get_mut(identity.from))
-                {
-                    *link = Some(Link::Socket(socket));
+                let (dialer, socket) = tcp.acceptor.accept().await.map_err(failed)?;
+                // The dialer need not be one of `peers`. It may already be running a later batch.
+                if let (Purpose::Data, Some(link)) = (dialer.purpose, links.get_mut(dialer.from)) {
+                    tcp.poller.monitor_reachability(&socket, Some([me, dialer.from]));
+                    link.get_or_insert(Link::Socket(socket));
                 }
             }
         }
@@ -109,7 +119,7 @@ impl Mesh {
         self.link(peer).read(bytes).map_err(|why| self.broken(peer, &why))
     }
 
-    /// The links to `peers`, which are other ranks of this host in rising order.
+    /// Returns the links to `peers`, which must be other ranks of this host, in ascending order.
     pub fn shm_links(
         &mut self,
         peers: impl Iterator<Item = Rank>,
@@ -121,7 +131,9 @@ impl Mesh {
         })
     }
 
-    /// Lets the links within the host be used beside the others, until they are returned.
+    /// Removes the link to a rank of this host, so that the caller can use that link and the mesh
+    /// at the same time. The caller must put it back with
+    /// [`return_shm_link`](Self::return_shm_link).
     pub fn take_shm_link(&mut self, peer: Rank) -> ShmLink {
         match self.links[peer].take() {
             Some(Link::Shm(link)) => link,
@@ -133,14 +145,15 @@ impl Mesh {
         self.links[peer] = Some(Link::Shm(link));
     }
 
-    /// Waits until nothing that was written needs this process any more. Only MPI ever does.
+    /// Waits until every byte that was written will arrive without further help from this process.
+    /// Only an external transport can make this wait.
     pub async fn flush(&mut self) -> Result<()> {
         drive(|| {
             let is_flushed = |&peer: &Rank| match &mut self.links[peer] {
-                Some(Link::Mpi(link)) => link.is_flushed(),
+                Some(Link::External(link)) => link.is_flushed(),
                 _ => true,
             };
-            Ok(Step::new(self.couriered.iter().all(is_flushed), false))
+            Ok(Step::new(self.external_peers.iter().all(is_flushed), false))
         })
         .await
     }
@@ -150,7 +163,7 @@ impl Mesh {
     }
 
     fn broken(&self, peer: Rank, why: &io::Error) -> Error {
-        let [ours, theirs] = [self.me, peer].map(|rank| self.layout.describe_rank(rank));
+        let [ours, theirs] = [self.me, peer].map(&self.describe);
         error!(PeerLost, "{ours} has lost its connection to {theirs}: {why}")
     }
 }

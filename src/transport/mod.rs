@@ -1,59 +1,20 @@
-//! Moves bytes between members, and knows nothing of tensors. No call here blocks.
+//! Moves bytes between members, and knows nothing of tensors. No call in this module blocks.
+//!
+//! A [`Link`] connects two peers, through shared memory ([`shm`]), a socket ([`tcp`]) or another
+//! library ([`external`]). A [`Mesh`] holds one rank's data links to all other ranks.
 
-mod bell;
-mod doorbell;
-mod handshake;
+mod external;
+mod link;
 mod mesh;
-#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
-mod mpi;
-pub(crate) mod proof;
-mod queue;
-mod segment;
 mod shm;
-mod socket;
 mod step;
+mod tcp;
 
-use std::io::{self, IoSlice, IoSliceMut};
-/// The loom test builds `queue` and `doorbell` on its own atomics instead.
-use std::sync::atomic;
+pub(crate) use proto::auth::{Credential, Identity, Purpose};
 
-pub(crate) use self::mpi::{Courier, MpiWorld};
-pub(crate) use bell::{Bell, Chime};
-pub(crate) use doorbell::Rest;
-pub(crate) use handshake::{Acceptor, dial};
-pub(crate) use mesh::{Carrier, Mesh, TcpPeers};
-pub(crate) use proof::{Credential, Identity, Purpose};
-pub(crate) use segment::Segment;
-pub(crate) use shm::ShmLink;
-pub(crate) use socket::{Listener, Socket, bind_tcp};
-pub(crate) use step::{Progress, Step, drive};
-
-/// A reliable, ordered stream of bytes in each direction.
-#[allow(clippy::large_enum_variant, reason = "a box would cost every poll a dereference")]
-pub(crate) enum Link {
-    Shm(ShmLink),
-    Socket(Socket),
-    Mpi(mpi::MpiLink),
-}
-
-impl Link {
-    /// Returns how many bytes were taken, which is 0 while the link is full. `urgent` bytes also
-    /// wake a peer that has nothing pending.
-    pub fn write(&mut self, bytes: &[IoSlice<'_>], urgent: bool) -> io::Result<usize> {
-        match self {
-            Self::Shm(link) => Ok(link.write(bytes, urgent)),
-            Self::Socket(socket) => socket.write(bytes),
-            Self::Mpi(link) => link.write(bytes),
-        }
-    }
-
-    /// Returns how many bytes came, which is 0 while there are none. The end of the stream is an
-    /// error.
-    pub fn read(&mut self, bytes: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        match self {
-            Self::Shm(link) => link.read(bytes),
-            Self::Socket(socket) => socket.read(bytes),
-            Self::Mpi(link) => link.read(bytes),
-        }
-    }
-}
+pub(crate) use self::external::{ExternalLink, ExternalTransport};
+pub(crate) use self::link::Link;
+pub(crate) use self::mesh::{Links, Mesh, NetTransport, TcpPeers};
+pub(crate) use self::shm::{EagerSlots, Notifier, Segment, ShmLink, WakeSocket};
+pub(crate) use self::step::{FuturePoller, Step, drive, yield_now};
+pub(crate) use self::tcp::{AuthListener, Listener, Socket, UNREACHABLE, bind_tcp, dial};

@@ -1,9 +1,10 @@
-//! How work that cannot block is written as `async fn`s, with no runtime.
+//! Lets work that must not block be written as `async fn`s, without an async runtime.
 //!
-//! Whoever owns such a future polls it in a loop. A future that wakes its waker has made progress
-//! and wants another poll at once. One that does not is blocked until a socket or a doorbell
-//! brings news, so its owner may sleep on those.
+//! The owner of such a future polls it in a loop. If the future wakes its waker, it has made
+//! progress and should be polled again at once. If it does not, it is blocked until a socket
+//! becomes ready or a peer notifies this member, so the owner may sleep until one of those happens.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,8 +12,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
 
+/// The result of one attempt to advance some work.
 pub(crate) enum Step {
+    /// Nothing could be done.
     Blocked,
+    /// Some of the work was done, and more remains.
     Moved,
     Done,
 }
@@ -27,8 +31,8 @@ impl Step {
     }
 }
 
-/// Calls `step` until it is done. It yields after each call, so that a long transfer never keeps
-/// the engine from negotiating or from answering its peers.
+/// Calls `step` until it returns [`Step::Done`]. The future yields after each call, so that a long
+/// transfer never keeps the engine from negotiating or from answering its peers.
 pub(crate) fn drive<E>(
     mut step: impl FnMut() -> Result<Step, E>,
 ) -> impl Future<Output = Result<(), E>> {
@@ -42,12 +46,20 @@ pub(crate) fn drive<E>(
     })
 }
 
-/// Polls futures, and tells whether they moved.
-pub(crate) struct Progress {
+/// Lets the engine do its other work once, between two parts of a long computation.
+pub(crate) async fn yield_now() {
+    let mut has_yielded = false;
+    let step = || Ok::<_, Infallible>(Step::new(std::mem::replace(&mut has_yielded, true), true));
+    let Ok(()) = drive(step).await;
+}
+
+/// Polls futures, and tells whether they have made progress.
+pub(crate) struct FuturePoller {
     moved: Arc<Moved>,
     waker: Waker,
 }
 
+/// A waker that only records that it was woken.
 struct Moved(AtomicBool);
 
 impl Wake for Moved {
@@ -60,13 +72,13 @@ impl Wake for Moved {
     }
 }
 
-impl Progress {
+impl FuturePoller {
     pub fn new() -> Self {
         let moved = Arc::new(Moved(AtomicBool::new(false)));
         Self { waker: moved.clone().into(), moved }
     }
 
-    /// The future's output, or else whether it moved.
+    /// Polls `future` once. If it is not ready, the error says whether it has made progress.
     pub fn poll<F: Future + ?Sized>(&self, future: Pin<&mut F>) -> Result<F::Output, bool> {
         self.moved.0.store(false, Relaxed);
         match future.poll(&mut Context::from_waker(&self.waker)) {

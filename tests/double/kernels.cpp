@@ -1,5 +1,5 @@
-// The product's own kernel source, compiled for the host. Its threads share nothing, so they can
-// run one after the other.
+// The product's own kernel source, compiled for the host. A kernel's threads share no memory, so
+// they can run one after the other.
 
 #include <string.h>
 
@@ -21,13 +21,13 @@ extern "C" float f16_to_float(unsigned short bits);
 extern "C" unsigned short float_to_f16(float value);
 extern "C" void check_kernel_access(const void* address, size_t bytes, int device);
 
-#include "../../src/device/kernels.cu"
+#include "../../src/cuda/device/kernels.cu"
 
 typedef void (*Kernel)(Work);
 
 extern "C" Kernel find_kernel(const char* name) {
 #define KERNEL(kernel) if (!strcmp(name, #kernel)) return kernel;
-    KERNEL(copy) KERNEL(floats) KERNEL(integers)
+    KERNEL(copy) KERNEL(floats) KERNEL(integers) KERNEL(bitwise)
     KERNEL(f16_to_f16) KERNEL(bf16_to_bf16) KERNEL(f32_to_f32) KERNEL(f64_to_f64)
     KERNEL(f32_to_f16) KERNEL(f16_to_f32) KERNEL(f32_to_bf16) KERNEL(bf16_to_f32)
     return nullptr;

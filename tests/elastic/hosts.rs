@@ -1,11 +1,12 @@
-//! Several hosts, as network namespaces, on which a death elsewhere is only silence.
+//! Elastic jobs on several hosts, which are network namespaces. A process cannot prove the death of
+//! a process on another host: it only notices that the other has gone silent.
 
 use rustix::process::Signal;
+use support::assert_mentions;
+use support::hosts::Hosts;
+use support::program::rank_program;
 
-use crate::support::assert_mentions;
-use crate::support::hosts::Hosts;
-use crate::support::program::rank_program;
-use crate::trainee::{Job, step_in, train};
+use crate::training_job::{Job, step_in, train};
 
 #[test]
 fn neither_half_of_a_partition_goes_on() {
@@ -35,7 +36,7 @@ fn the_majority_goes_on_without_the_coordinator_which_learns_so_when_the_network
 }
 
 #[test]
-fn a_restarted_coordinator_finds_the_job_at_another_address_and_a_stranger_does_not_get_in() {
+fn a_restarted_coordinator_finds_the_job_at_another_address_and_a_wrong_secret_is_refused() {
     let program = rank_program(|| train());
     let Some(hosts) = Hosts::new(3) else { return };
     let mut job = Job::new(&program, 3, 2).on(&hosts, &[0, 1, 2]);

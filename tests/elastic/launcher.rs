@@ -1,13 +1,13 @@
-//! `ringfuse run --min-ranks`.
+//! Elastic jobs under `ringfuse run --min-ranks`, which restarts the ranks that fail.
 
 use std::process::Command;
 
 use ringfuse::ReduceOp;
 use rustix::process::{Signal, getpid, kill_process};
+use support::assert_mentions;
+use support::program::{Outcome, finish, rank_program};
 
-use crate::support::assert_mentions;
-use crate::support::program::{Outcome, finish, rank_program};
-use crate::trainee::unbox;
+use crate::training_job::unbox;
 
 fn run(options: &str, program: &[String], variant: &str) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ringfuse"));
@@ -15,7 +15,7 @@ fn run(options: &str, program: &[String], variant: &str) -> Outcome {
     finish(command.env("TEST_VARIANT", variant).env("RINGFUSE_PEER_TIMEOUT", "3s"))
 }
 
-/// Threads, descriptors and resident KiB.
+/// This process's threads, file descriptors and KiB of resident memory.
 fn resources() -> [usize; 3] {
     let count = |folder| std::fs::read_dir(folder).unwrap().count();
     let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
@@ -47,7 +47,8 @@ fn fifty_recoveries_fail_every_handle_and_leak_nothing() {
         });
         ran.map_err(unbox)?;
         if job.communicator().rank() == 0 {
-            // The least of each, since the last rank's leftovers are cleared in the background.
+            // Take the minimum over several attempts, because the resources of the previous
+            // generation are freed in the background.
             let least = |attempts: &[[usize; 3]]| {
                 [0, 1, 2].map(|kind| attempts.iter().map(|it| it[kind]).min().unwrap())
             };
@@ -64,7 +65,7 @@ fn fifty_recoveries_fail_every_handle_and_leak_nothing() {
 }
 
 #[test]
-fn the_launcher_replaces_what_it_may_and_fails_only_with_the_job() {
+fn the_launcher_restarts_ranks_within_its_limit_and_fails_only_if_the_job_fails() {
     let program = rank_program(|| {
         let (job, variant) = (ringfuse::elastic::init()?, std::env::var("TEST_VARIANT").unwrap());
         let ran = job.run(&mut (), |attempt, ()| {
@@ -79,6 +80,10 @@ fn the_launcher_replaces_what_it_may_and_fails_only_with_the_job() {
                         && comm.rank() == 0 =>
                 {
                     kill_process(getpid(), signal).unwrap();
+                    // The process stops only when its main thread next runs.
+                    loop {
+                        std::thread::park();
+                    }
                 }
                 _ => {}
             }
@@ -107,4 +112,93 @@ fn the_launcher_replaces_what_it_may_and_fails_only_with_the_job() {
         assert_mentions(&outcome.stderr, &[phrase]);
         assert_mentions(&outcome.stdout, &[ends]);
     }
+}
+
+/// Each founder whose rank is in `TEST_VARIANT` hangs in the first step, while its engine lives on.
+fn train_with_hung_ranks() -> ringfuse::Result<()> {
+    let (job, hung) = (ringfuse::elastic::init()?, std::env::var("TEST_VARIANT").unwrap());
+    let ran = job.run(&mut (), |attempt, ()| {
+        let comm = attempt.communicator();
+        if job.generation() == 0 && hung.contains(&comm.rank().to_string()) {
+            loop {
+                std::thread::park();
+            }
+        }
+        comm.barrier()?;
+        while comm.size() < 3 {
+            attempt.commit(&())?;
+        }
+        Ok(comm.size())
+    });
+    ran.map(|size| println!("ends with {size}")).map_err(unbox)
+}
+
+#[test]
+fn a_hung_rank_is_killed_and_replaced_and_a_job_that_stays_too_small_ends() {
+    #[expect(clippy::redundant_closure, reason = "the closure's type names this test")]
+    let program = rank_program(|| train_with_hung_ranks());
+    for hung in ["2", "0"] {
+        let outcome =
+            run("-n 3 --min-ranks 2 --max-restarts 1 -x RINGFUSE_STALL_TIMEOUT=3s", &program, hung);
+        assert_eq!(outcome.assert_success().stdout.matches("ends with 3").count(), 3);
+        assert_mentions(
+            &outcome.stderr,
+            &[&format!("rank {hung} hung until the stall timeout, so it is killed")],
+        );
+    }
+    let options = "-n 3 --min-ranks 2 --elastic-timeout 5 -x RINGFUSE_STALL_TIMEOUT=2s";
+    let outcome = run(options, &program, "12");
+    assert_eq!(outcome.code, Some(1));
+    assert_mentions(&outcome.stderr, &["has 1 rank and needs 2"]);
+}
+
+#[test]
+fn the_launcher_ends_a_job_whose_last_rank_is_stuck_below_the_minimum() {
+    let program = rank_program(|| {
+        let job = ringfuse::elastic::init()?;
+        if job.communicator().rank() == 0 {
+            job.communicator().barrier()?;
+            std::process::exit(7);
+        }
+        job.communicator().barrier()?;
+        loop {
+            std::thread::park();
+        }
+    });
+    let outcome = run("-n 2 --min-ranks 2 --elastic-timeout 4", &program, "");
+    assert_eq!(outcome.code, Some(1));
+    assert_mentions(&outcome.stderr, &["has had fewer than 2 ranks"]);
+}
+
+#[test]
+fn a_low_soft_limit_on_open_files_is_raised_and_a_low_hard_limit_is_named() {
+    let program = rank_program(|| ringfuse::elastic::init()?.communicator().barrier());
+    let run = |limit| {
+        let script = format!(r#"ulimit {limit} 64; exec "$0" run -n 16 --min-ranks 2 "$@""#);
+        finish(
+            Command::new("bash")
+                .args(["-c", &script, env!("CARGO_BIN_EXE_ringfuse")])
+                .args(&program),
+        )
+    };
+    run("-Sn").assert_success();
+    assert_mentions(run("-n").stderr, &["the hard limit is 64", "ulimit -n 128"]);
+}
+
+#[test]
+fn a_stall_that_no_eviction_can_end_ends_the_job_although_a_rank_never_exits() {
+    let program = rank_program(|| {
+        let ran = ringfuse::elastic::init()?.run(&mut (), |attempt, ()| {
+            let comm = attempt.communicator();
+            let pending = comm.allreduce_async(&comm.rank().to_string(), [1], ReduceOp::Sum);
+            while comm.rank() == 1 {
+                std::thread::park();
+            }
+            Ok(pending.wait()?)
+        });
+        ran.map(drop).map_err(unbox)
+    });
+    let outcome = run("-n 2 --min-ranks 1 -x RINGFUSE_STALL_TIMEOUT=2s", &program, "");
+    assert_eq!(outcome.code, Some(1));
+    assert_mentions(&outcome.stderr, &["because the job has stalled"]);
 }

@@ -6,6 +6,7 @@ mod hosts;
 mod launcher;
 mod recovery;
 mod soak;
-#[path = "../support/mod.rs"]
-mod support;
-mod trainee;
+mod toolkit;
+#[cfg(feature = "candle")]
+mod toolkit_candle;
+mod training_job;

@@ -1,15 +1,15 @@
-//! Losing and gaining ranks on one host.
+//! How an elastic job on one host recovers from lost ranks and admits new ones.
 
 use ringfuse::training::Sampler;
 use ringfuse::{ErrorKind, ReduceOp};
 use rustix::process::{Signal, getpid, kill_process};
+use support::assert_mentions;
+use support::program::rank_program;
 
-use crate::support::assert_mentions;
-use crate::support::program::rank_program;
-use crate::trainee::{Job, SAMPLES, State, step_in, train, unbox};
+use crate::training_job::{Job, SAMPLES, State, step_in, train, unbox};
 
 #[test]
-fn two_go_on_after_a_kill_in_a_step_and_another_in_the_recovery() {
+fn two_ranks_go_on_after_one_kill_during_a_step_and_another_during_the_recovery() {
     let program = rank_program(|| train());
     for transport in ["shm", "tcp"] {
         let job = Job::new(&program, 4, 2).set("RINGFUSE_TRANSPORT", transport);
@@ -67,7 +67,7 @@ fn each_sample_is_in_one_committed_step_while_the_size_goes_3_2_4() {
                     attempt.commit(state)?;
                 }
                 state.step(comm, &batch, done)?;
-                // After the step, and before its commit.
+                // The rank dies after the step but before its commit, so the step must be repeated.
                 if done == 36 && comm.size() == 3 && comm.rank() == 1 {
                     kill_process(getpid(), Signal::KILL).unwrap();
                 }
@@ -100,7 +100,8 @@ fn a_frozen_rank_that_wakes_after_it_was_dropped_changes_nothing() {
         ranks[0].signal(Signal::STOP);
         ranks[1].expect("rank 0 of 2 goes on");
         if have_ended {
-            // It then finds all others dead, which would be a quorum but for what they left.
+            // Rank 0 then finds all others dead, and alone would be a quorum. Only their last
+            // recorded state tells it that they have gone on.
             job.finish(&mut ranks[1..]);
         }
         ranks[0].signal(Signal::CONT);
@@ -125,7 +126,7 @@ fn a_newcomer_with_other_settings_is_refused_and_the_job_is_not_disturbed() {
 }
 
 #[test]
-fn a_founder_that_never_comes_is_named() {
+fn an_initial_rank_that_never_starts_is_named() {
     let program = rank_program(|| train());
     let job = Job::new(&program, 2, 1).set("RINGFUSE_START_TIMEOUT", "2s");
     assert_mentions(job.start(0).expect("error: "), &["rank 1 of 2 did not start"]);
@@ -180,7 +181,7 @@ fn closing_a_process_set_that_another_rank_needs_is_not_retried_for_ever() {
 }
 
 #[test]
-fn the_only_founder_comes_back_to_the_job_that_has_outgrown_it() {
+fn a_restarted_sole_founder_is_admitted_to_the_running_job_instead_of_starting_another() {
     let program = rank_program(|| train());
     let job = Job::new(&program, 1, 1);
     let mut ranks = job.start_all();

@@ -1,19 +1,21 @@
-//! Random kills and restarts, also during recoveries and starts. `scripts/soak --elastic` runs many;
-//! `SOAK_KILLS` and `SOAK_SEED` choose which.
+//! Kills and restarts ranks at random moments, including during recoveries and start-ups.
+//!
+//! `SOAK_KILLS` sets the number of kills and `SOAK_SEED` the first seed. `scripts/soak --elastic`
+//! runs this test with many kills.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 use rustix::process::Signal;
+use support::hosts::Hosts;
+use support::program::rank_program;
 
-use crate::support::hosts::Hosts;
-use crate::support::program::rank_program;
-use crate::trainee::{Job, train};
+use crate::training_job::{Job, train};
 
 const KILLS_PER_JOB: usize = 20;
 
-/// Returns how many kills there were.
-fn job(program: &[String], hosts: Option<&Hosts>, seed: u64) -> usize {
+/// Runs one job with random settings and kills, and returns the number of kills.
+fn run_job(program: &[String], hosts: Option<&Hosts>, seed: u64) -> usize {
     let rng = &mut Rng::with_seed(seed);
     let hosts = hosts.filter(|_| seed % 3 == 2);
     let size = rng.usize(if hosts.is_some() { 3 } else { 2 }..=6);
@@ -25,23 +27,24 @@ fn job(program: &[String], hosts: Option<&Hosts>, seed: u64) -> usize {
     println!("seed {seed}: {size} ranks, {:?}", &job.settings[1..]);
     let (mut ranks, mut kills) = (job.start_all(), 0);
     while kills < KILLS_PER_JOB {
-        // One rank keeps the state. Where deaths are not proven, a majority must stay.
-        let mut victims: Vec<_> = (0..size).collect();
-        rng.shuffle(&mut victims);
-        victims.truncate(if hosts.is_some() { 1 } else { rng.usize(1..size) });
-        let blows = if hosts.is_some() { 1 } else { rng.usize(1..=2 * victims.len()) };
-        let mut struck = Vec::new();
-        for &victim in victims.iter().cycle().take(blows) {
+        // At least one rank must survive to keep the state. On several hosts, deaths may not be
+        // proven, so a majority must survive.
+        let mut targets: Vec<_> = (0..size).collect();
+        rng.shuffle(&mut targets);
+        targets.truncate(if hosts.is_some() { 1 } else { rng.usize(1..size) });
+        let count = if hosts.is_some() { 1 } else { rng.usize(1..=2 * targets.len()) };
+        let mut restarted = Vec::new();
+        for &target in targets.iter().cycle().take(count) {
             let longest = [2_000, 20_000, 100_000][rng.usize(..3)];
             std::thread::sleep(Duration::from_micros(rng.u64(..longest)));
-            ranks[victim].signal(Signal::KILL);
-            // Any other end is an error or a failed check.
-            assert_eq!(ranks[victim].finish(), None, "seed {seed}: {}", ranks[victim].output());
-            ranks[victim] = job.start(victim);
-            struck.extend((!struck.contains(&victim)).then_some(victim));
+            ranks[target].signal(Signal::KILL);
+            // A rank that has an exit code ended before the kill, on an error or a failed check.
+            assert_eq!(ranks[target].finish(), None, "seed {seed}: {}", ranks[target].output());
+            ranks[target] = job.start(target);
+            restarted.extend((!restarted.contains(&target)).then_some(target));
         }
-        kills += blows;
-        struck.into_iter().for_each(|victim| drop(ranks[victim].expect("goes on from step")));
+        kills += count;
+        restarted.into_iter().for_each(|target| drop(ranks[target].expect("goes on from step")));
     }
     job.finish(&mut ranks);
     kills
@@ -54,7 +57,7 @@ fn weights_agree_and_each_sample_is_in_one_committed_step() {
     let (first, wanted) = (number("SOAK_SEED").unwrap_or(0), number("SOAK_KILLS").unwrap_or(60));
     let (hosts, mut kills, mut seed) = (Hosts::new(3), 0, first);
     while kills < wanted as usize {
-        kills += job(&program, hosts.as_ref(), seed);
+        kills += run_job(&program, hosts.as_ref(), seed);
         seed += 1;
     }
     println!("{kills} kills and restarts in {} jobs", seed - first);

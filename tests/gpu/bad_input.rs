@@ -1,10 +1,11 @@
-//! What is refused before anything is launched, and in which words.
+//! Calls and settings that are refused before anything is launched, and the messages that they get.
 
 use ringfuse::{Config, ErrorKind, ReduceOp, cuda};
+use support::assert_mentions;
+use support::model::Memory;
+use support::skip::skip_for_hardware;
 
-use crate::model::Memory;
-use crate::rig::{Gpu, Job, double, process, variant};
-use crate::support::assert_mentions;
+use crate::harness::{Gpu, Job, double, process_index, variant};
 
 #[test]
 fn misplaced_buffers_fail_on_all_ranks_and_the_next_call_works() {
@@ -36,21 +37,21 @@ fn misplaced_buffers_fail_on_all_ranks_and_the_next_call_works() {
         assert_eq!(Gpu::load(&group[0]), [2]);
         Ok(())
     });
-    job.on_double().inspect(|job| drop(job.pass(2)));
+    job.on_double().inspect(|job| drop(job.run_ok(2)));
 }
 
 #[test]
-fn a_rank_without_nccl_fails_that_operation_on_all_and_keeps_the_host() {
+fn a_rank_without_nccl_fails_that_operation_on_all_and_host_tensors_still_work() {
     Job::new(|| {
-        let gpu = Gpu::new(process());
+        let gpu = Gpu::new(process_index());
         let config = [Config::new(), Config::new().nccl_library("/no/libnccl.so.2")];
-        let comm = config[process()].init()?;
+        let comm = config[process_index()].init()?;
         let error = comm.allreduce("x", &mut gpu.store(&[1]), ReduceOp::Sum).unwrap_err();
         assert_mentions(error, &["/no/libnccl.so.2", "RINGFUSE_NCCL_LIBRARY"]);
         assert_eq!(comm.allreduce_async("x", [1], ReduceOp::Sum).wait()?, [2]);
         Ok(())
     })
-    .pass(2);
+    .run_ok(2);
 }
 
 #[test]
@@ -62,15 +63,16 @@ fn the_threads_of_launch_take_no_gpu_tensors() {
         assert_mentions(ringfuse::launch(2, body).unwrap_err(), &["Use `cuda::init`"]);
         Ok(())
     });
-    job.variable("RINGFUSE_RANK", "").variable("RINGFUSE_SIZE", "").pass(1);
+    job.variable("RINGFUSE_RANK", "").variable("RINGFUSE_SIZE", "").run_ok(1);
 }
 
 #[test]
-fn what_keeps_devices_from_starting_is_a_plain_error() {
+fn unusable_drivers_libraries_and_settings_give_plain_errors() {
     let job = Job::new(|| {
         let mut devices = vec![0, 1];
         match &variant()[..] {
             "old driver" => double::set("driver version", 11_040),
+            "stub" => double::set("stub", 1),
             "old nccl" => double::set("nccl version", 2_17_01),
             "direct nccl" => double::set("nccl version", 2_22_03),
             "no such device" => devices.push(8),
@@ -80,9 +82,11 @@ fn what_keeps_devices_from_starting_is_a_plain_error() {
         cuda::init(devices).map(drop)
     });
     let Some(job) = job.on_double() else { return };
+    let job = job.as_release(2_30_07);
     let plain = job.variant("");
     let mut cases = vec![
         (job.variant("old driver"), "CUDA 11.4, and 11.8 or later is needed"),
+        (job.variant("stub"), "Remove the toolkit's `stubs` folder from LD_LIBRARY_PATH"),
         (job.variant("old nccl"), "NCCL 2.17.1, and 2.18.0 or later is needed"),
         (job.variant("direct nccl"), "set NCCL_P2P_DIRECT_DISABLE=1"),
         (job.variant("no such device"), "there is no device 8: this process sees 8"),
@@ -93,10 +97,41 @@ fn what_keeps_devices_from_starting_is_a_plain_error() {
     ];
     if cuda::device_count().is_err() {
         cases.push((plain.variable("LD_LIBRARY_PATH", ""), "error: the NVIDIA driver"));
+    } else {
+        skip_for_hardware("the case of a missing driver needs a machine without one");
     }
     for (job, expected) in cases {
         let outcome = job.run(1).remove(0);
         assert_eq!(outcome.code, Some(1), "{}", outcome.stderr);
         assert_mentions(outcome.stderr, &[expected]);
     }
+}
+
+#[test]
+fn one_ranks_call_that_mixes_kinds_of_memory_is_refused_on_all_ranks() {
+    let job = Job::new(|| {
+        let (gpus, comm) = (Gpu::all(2), ringfuse::init()?);
+        let (input, mut output) = (gpus[0].store(&[1]), gpus[0].store(&[0]));
+        let sum = ReduceOp::Sum;
+        let errors = match comm.rank() {
+            0 => [(); 3].map(|()| comm.allreduce_into("x", &input, &mut output, sum)),
+            _ => [
+                comm.allreduce_into("x", &input, &mut [0], sum),
+                comm.allreduce_into("x", &[1], &mut output, sum),
+                comm.allreduce_into("x", &input, &mut gpus[1].store(&[0]), sum),
+            ],
+        };
+        let mixed = "mixes host memory with GPU memory";
+        for (error, phrase) in errors.into_iter().zip([mixed, mixed, "device 0 and on device 1"]) {
+            let error = error.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+            assert_mentions(error, &["\"x\"", phrase]);
+        }
+        assert_eq!(double::get("communicators") + double::get("kernels"), 0);
+
+        comm.allreduce_into("x", &input, &mut output, sum)?;
+        assert_eq!(Gpu::load(&output), [2]);
+        Ok(())
+    });
+    job.on_double().inspect(|job| drop(job.run_ok(2)));
 }

@@ -1,31 +1,27 @@
-//! The pack and unpack kernels by themselves, on ResNet-50's tensors. `scripts/gpu-check` shows the
-//! times that this prints, and judges them on a real card.
-
-#[path = "../../src/device/work.rs"]
-#[allow(dead_code)]
-mod work;
+//! Runs the pack and unpack kernels by themselves, on ResNet-50's tensors. The test only prints their
+//! times. `scripts/gpu-check` shows those times, and on a real GPU checks that they are good enough.
 
 use std::ffi::CString;
 
 use ringfuse::cuda::cudarc::driver::{CudaSlice, DevicePtr, result, sys};
+use ringfuse::cuda::kernel_args::{Conversion, Format, KernelLaunch, PTX, Pass, THREADS};
+use support::model::Memory;
 
-use self::work::{Conversion, Format, Launch, PTX, Pass, THREADS};
-use crate::model::Memory;
-use crate::rig::{Gpu, Job, amount};
+use crate::harness::{Gpu, Job, repetitions};
 
-/// The median of the milliseconds that the stream needs for what `enqueue` gives it.
+/// The median time in milliseconds that the stream needs for the work that `enqueue` queues.
 fn time(gpu: &Gpu, mut enqueue: impl FnMut()) -> f32 {
     let mark = || gpu.0.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).unwrap();
     let sample = |_| {
-        // So that the time it takes to launch does not count.
-        let held = gpu.block();
+        // The stream is blocked meanwhile, so that the time for launching does not count.
+        let held = gpu.block_stream();
         let start = mark();
         enqueue();
         let end = mark();
         drop(held);
         start.elapsed_ms(&end).unwrap()
     };
-    let mut samples: Vec<f32> = (0..amount(1, 21)).map(sample).collect();
+    let mut samples: Vec<f32> = (0..repetitions(1, 21)).map(sample).collect();
     samples.sort_by(f32::total_cmp);
     samples[samples.len() / 2]
 }
@@ -35,8 +31,8 @@ fn time_pass(gpu: &Gpu, pass: &Pass) -> f32 {
     let name = CString::new(pass.launches().next().unwrap().kernel).unwrap();
     let function = unsafe { result::module::get_function(module, name) }.unwrap();
     time(gpu, || {
-        for Launch { blocks, mut work, .. } in pass.launches() {
-            let (stream, parameters) = (gpu.0.cu_stream(), &mut [(&raw mut work).cast()]);
+        for KernelLaunch { blocks, mut args, .. } in pass.launches() {
+            let (stream, parameters) = (gpu.0.cu_stream(), &mut [(&raw mut args).cast()]);
             unsafe {
                 result::launch_kernel(
                     function,
@@ -84,6 +80,6 @@ fn pack_and_unpack_are_exact_and_are_timed_against_a_copy() {
         }
         Ok(())
     })
-    .pass(1);
+    .run_ok(1);
     print!("{}", outcomes[0].stdout);
 }

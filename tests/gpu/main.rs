@@ -1,17 +1,24 @@
-//! The GPU path, with processes as ranks. It runs on the double of `tests/double`, or with
-//! `TEST_GPU=real` on this machine's GPUs.
+//! Tests of the GPU code, in which ranks are real processes. By default they run on the test double of
+//! CUDA and NCCL in `tests/double`. With `TEST_GPU=real` they run on this machine's GPUs.
+//!
+//! `TEST_NCCL_VERSION=22501` makes the double behave as NCCL 2.25.1, and likewise for other releases.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
 mod bad_input;
-mod controls;
+mod caught_mistakes;
+#[cfg(feature = "cli")]
+mod doctor;
+#[cfg(feature = "mpi")]
+mod exit;
 mod failures;
+mod harness;
 mod kernels;
-#[path = "../model/mod.rs"]
-mod model;
+mod mixed_types;
+mod nccl_releases;
 mod random_programs;
 mod resources;
+mod result_memory;
 mod results;
-mod rig;
 mod scenarios;
-#[path = "../support/mod.rs"]
-mod support;
+mod supplied_outputs;
+mod transfers;

@@ -1,22 +1,23 @@
-//! The model's programs on device memory. All processes draw the same ones from one seed.
+//! Runs the random programs of `tests/support/model` on device memory, and compares their results with
+//! the model. All processes generate the same programs from one seed.
 
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config as Cases, RngSeed, TestRunner};
 use ringfuse::{Communicator, Config, Result};
+use support::model::{Host, Program, programs};
 
-use crate::model::{Host, Program, programs};
-use crate::rig::{Gpu, Job, amount, device, process, variant};
+use crate::harness::{Gpu, Job, device, process_index, repetitions, variant};
 
 fn for_each_program(size: usize, run: impl Fn(&Program, Config) -> Result<()>) -> Result<()> {
     let seed = std::env::var("TEST_SEED").unwrap().parse().unwrap();
     let mut runner = TestRunner::new(Cases { rng_seed: RngSeed::Fixed(seed), ..Cases::default() });
-    (0..amount(Cases::default().cases as usize / 8, 3)).try_for_each(|_| {
+    (0..repetitions(Cases::default().cases as usize / 8, 3)).try_for_each(|_| {
         let program = programs(size..=size).new_tree(&mut runner).unwrap().current();
         run(&program, Config::new().fusion_threshold(program.threshold))
     })
 }
 
-/// `TEST_SEED` repeats a run.
+/// Gives the job a random seed. Set `TEST_SEED` to repeat an earlier run.
 fn seeded(job: &Job) -> Job {
     let seed = std::env::var("TEST_SEED").unwrap_or_else(|_| fastrand::u64(..).to_string());
     println!("TEST_SEED={seed}");
@@ -25,9 +26,9 @@ fn seeded(job: &Job) -> Job {
 
 /// A fifth of the operations stay on the host. For the rest, each rank picks one of `gpus`.
 fn run(program: &Program, comm: &Communicator, gpus: &[Gpu]) -> Result<()> {
-    program.run(comm, |operation, turn| match turn.random([4, 0, 0]) % 5 {
-        0 => operation.submit(turn, &Host),
-        _ => operation.submit(turn, &gpus[turn.random([5, comm.rank(), 0]) as usize % gpus.len()]),
+    program.run(comm, |operation, call| match call.random([4, 0, 0]) % 5 {
+        0 => operation.submit(call, &Host),
+        _ => operation.submit(call, &gpus[call.random([5, comm.rank(), 0]) as usize % gpus.len()]),
     })
 }
 
@@ -46,7 +47,7 @@ fn a_rank_for_each_process_matches_the_model() {
         })
     });
     for (size, gpus) in [(1, 2), (2, 1), (3, 2), (5, 1)] {
-        seeded(&job).variant(&format!("{size}x{gpus}")).pass(size);
+        seeded(&job).variant(&format!("{size}x{gpus}")).run_ok(size);
     }
 }
 
@@ -54,7 +55,7 @@ fn a_rank_for_each_process_matches_the_model() {
 fn a_rank_for_each_gpu_matches_the_model() {
     let job = Job::new(|| {
         let layout: Vec<usize> = variant().split('+').map(|ranks| ranks.parse().unwrap()).collect();
-        let gpus = Gpu::all(layout[process()]);
+        let gpus = Gpu::all(layout[process_index()]);
         for_each_program(layout.iter().sum(), |program, config| {
             let comms = config.init_devices((0..gpus.len()).map(device))?;
             std::thread::scope(|scope| {
@@ -70,6 +71,6 @@ fn a_rank_for_each_gpu_matches_the_model() {
     let Some(job) = job.with_local_ranks(4) else { return };
     for (layout, transport) in [("4", "auto"), ("2+1+3", "auto"), ("2+2", "tcp")] {
         let job = seeded(&job).variant(layout).variable("RINGFUSE_TRANSPORT", transport);
-        job.pass(layout.split('+').count());
+        job.run_ok(layout.split('+').count());
     }
 }

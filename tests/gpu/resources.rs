@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use ringfuse::cuda::Foreign;
 use ringfuse::cuda::cudarc::driver::{CudaSlice, DevicePtr};
 use ringfuse::{Communicator, Config, ReduceOp, cuda};
+use support::model::Memory;
 
-use crate::model::Memory;
-use crate::rig::{Gpu, Job, double, process};
+use crate::harness::{Gpu, Job, double, process_index};
 
 /// How much `work` adds to each of these counters of the double.
-fn counted<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
+fn counter_increases<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
     let before = names.map(double::get);
     work();
     std::array::from_fn(|index| double::get(names[index]) - before[index])
@@ -20,23 +20,26 @@ fn counted<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
 #[test]
 fn a_batch_is_one_pack_one_call_and_one_unpack_and_allocates_nothing() {
     let job = Job::new(|| {
-        let (gpu, comm) = (Gpu::new(process()), ringfuse::init()?);
+        let (gpu, comm) = (Gpu::new(process_index()), ringfuse::init()?);
         let mut small: Vec<_> = (1..=161).map(|len| gpu.store(&vec![1.0_f32; len])).collect();
         let mut large = [1 << 20, 2 << 20].map(|len| gpu.store(&vec![1.0_f32; len]));
         comm.allreduce("warm-up", &mut small[0], ReduceOp::Sum)?;
         let names = ["kernels", "nccl calls", "nccl kernels", "library resources"];
-        let fused =
-            counted(names, || comm.grouped_allreduce("x", &mut small, ReduceOp::Average).unwrap());
-        let direct =
-            counted(names, || comm.grouped_allreduce("x", &mut large, ReduceOp::Sum).unwrap());
-        let gathered = counted(names, || drop(comm.grouped_allgather("x", &small).unwrap()));
+        let fused = counter_increases(names, || {
+            comm.grouped_allreduce("x", &mut small, ReduceOp::Average).unwrap()
+        });
+        let direct = counter_increases(names, || {
+            comm.grouped_allreduce("x", &mut large, ReduceOp::Sum).unwrap()
+        });
+        let gathered =
+            counter_increases(names, || drop(comm.grouped_allgather("x", &small).unwrap()));
         assert_eq!((fused, direct), ([2, 1, 1, 0], [0, 2, 1, 0]));
         assert_eq!(gathered[1..3], [1, 1]);
         comm.close()?;
         assert_eq!(["communicators", "destroyed", "aborts"].map(double::get), [1, 1, 0]);
         Ok(())
     });
-    job.on_double().inspect(|job| drop(job.pass(2)));
+    job.on_double().inspect(|job| drop(job.run_ok(2)));
 }
 
 #[test]
@@ -53,11 +56,11 @@ fn later_batches_fill_up_while_earlier_ones_are_in_flight() {
             assert_eq!(Gpu::load(&pending.wait()?), [name]);
         }
         assert_eq!(in_flight.each_ref().map(Gpu::load), [[0], [1]]);
-        // The engine may have taken only a part of the submissions when the first batches landed.
+        // The engine may have taken only a part of the submissions when the first batches ended.
         assert!((3..=4).contains(&double::get("nccl kernels")));
         Ok(())
     });
-    job.on_double().inspect(|job| drop(job.pass(1)));
+    job.on_double().inspect(|job| drop(job.run_ok(1)));
 }
 
 #[test]
@@ -81,10 +84,11 @@ fn buffers_of_dropped_handles_are_freed_where_that_cannot_deadlock() {
         assert_eq!((double::get("nccl calls"), Arc::strong_count(&alive)), (100, 1));
         Ok(())
     });
-    job.on_double().inspect(|job| drop(job.pass(2)));
+    job.on_double().inspect(|job| drop(job.run_ok(2)));
 }
 
-/// Has another thread free device memory, without a memory pool, when a batch is half launched.
+/// Frees device memory, without a memory pool, while a batch has been launched on only the first of two
+/// devices. If `is_guarded`, it does so inside `between_launches`.
 pub fn free_in_mid_launch(is_guarded: bool) -> ringfuse::Result<()> {
     static HALF_LAUNCHED: Mutex<Option<Sender<()>>> = Mutex::new(None);
     extern "C" fn hook() {
@@ -109,7 +113,7 @@ pub fn free_in_mid_launch(is_guarded: bool) -> ringfuse::Result<()> {
             drop(unrelated);
         });
     } else {
-        double::set("patience", 500);
+        double::set("deadlock timeout", 500);
         drop(unrelated);
     }
     pending
@@ -119,7 +123,7 @@ pub fn free_in_mid_launch(is_guarded: bool) -> ringfuse::Result<()> {
 
 #[test]
 fn a_call_that_waits_for_the_device_is_safe_between_launches() {
-    Job::new(|| free_in_mid_launch(true)).on_double().inspect(|job| drop(job.pass(1)));
+    Job::new(|| free_in_mid_launch(true)).on_double().inspect(|job| drop(job.run_ok(1)));
 }
 
 #[test]
@@ -134,5 +138,5 @@ fn ever_new_combinations_of_devices_keep_a_bounded_number_of_communicators() {
         assert_eq!(["communicators", "destroyed"].map(double::get), [65, 33]);
         Ok(())
     });
-    job.on_double().inspect(|job| drop(job.pass(3)));
+    job.on_double().inspect(|job| drop(job.run_ok(3)));
 }

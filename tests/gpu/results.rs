@@ -3,9 +3,9 @@
 use ringfuse::cuda::Foreign;
 use ringfuse::cuda::cudarc::driver::DevicePtr;
 use ringfuse::{Communicator, Compression, Config, ReduceOp, ReduceOptions, Result, bf16, f16};
+use support::model::{Memory, Value};
 
-use crate::model::{Memory, Value};
-use crate::rig::{Gpu, Job, process};
+use crate::harness::{Gpu, Job, process_index};
 
 /// The reduction of one value from each rank.
 fn reduce<T: Value>(comm: &Communicator, gpu: &Gpu, values: [T; 3], op: ReduceOp) -> Result<T> {
@@ -18,7 +18,7 @@ fn reduce<T: Value>(comm: &Communicator, gpu: &Gpu, values: [T; 3], op: ReduceOp
 fn extreme_values_mean_what_they_do_on_the_host() {
     Job::new(|| {
         use ReduceOp::*;
-        let (gpu, comm) = (&Gpu::new(process()), &ringfuse::init()?);
+        let (gpu, comm) = (&Gpu::new(process_index()), &ringfuse::init()?);
         let large = f16::from_f32(32768.0);
         assert_eq!(reduce(comm, gpu, [large; 3], Average)?, large);
         let large = bf16::from_f32(2_f32.powi(127));
@@ -39,14 +39,15 @@ fn extreme_values_mean_what_they_do_on_the_host() {
         }
         Ok(())
     })
-    .pass(3);
+    .run_ok(3);
 }
 
 #[test]
 fn tensors_beyond_the_fusion_buffer_are_exact_with_and_without_a_joined_rank() {
     Job::new(|| {
         const LEN: usize = 3_000_001;
-        let (gpu, comm) = (Gpu::new(process()), Config::new().fusion_threshold(1 << 20).init()?);
+        let (gpu, comm) =
+            (Gpu::new(process_index()), Config::new().fusion_threshold(1 << 20).init()?);
         let values =
             |scale: usize, len| (0..len).map(|at| (at % 61 * scale) as f32).collect::<Vec<_>>();
         let rank = comm.rank();
@@ -83,13 +84,13 @@ fn tensors_beyond_the_fusion_buffer_are_exact_with_and_without_a_joined_rank() {
         }
         comm.join().map(drop)
     })
-    .pass(3);
+    .run_ok(3);
 }
 
 #[test]
 fn unaligned_views_and_raw_pointers_leave_their_neighbours_alone() {
     Job::new(|| {
-        let (gpu, comm) = (Gpu::new(process()), ringfuse::init()?);
+        let (gpu, comm) = (Gpu::new(process_index()), ringfuse::init()?);
         let mut floats = gpu.store(&[1.0_f32; 100]);
         let mut bytes = gpu.store(&[1_u8; 100]);
         let (_, mut rest) = floats.split_at_mut(1);
@@ -114,7 +115,7 @@ fn unaligned_views_and_raw_pointers_leave_their_neighbours_alone() {
         assert_eq!(Gpu::load(comm.allgather("raw", &foreign)?.get_ref()), [10; 4]);
         Ok(())
     })
-    .pass(2);
+    .run_ok(2);
 }
 
 #[test]
@@ -132,5 +133,5 @@ fn a_submitters_per_thread_stream_and_current_device_are_respected() {
         }
         comm.barrier()
     })
-    .pass(2);
+    .run_ok(2);
 }

@@ -1,8 +1,8 @@
 //! Adasum against its definition.
 
 use ringfuse::{Config, ErrorKind, ReduceOp, ReduceOptions, bf16};
+use support::assert_mentions;
 
-use crate::support::assert_mentions;
 use crate::{job, on_each_transport};
 
 /// `None` is a rank that has joined.
@@ -89,6 +89,26 @@ fn integers_and_reducescatter_are_refused() {
             comm.reducescatter("x", &[1.0], ReduceOp::Adasum).unwrap_err(),
             &["only for an allreduce"],
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn values_whose_squares_are_out_of_range_give_the_same_result_as_any_others() {
+    job(Config::new(), 2, |comm| {
+        for scale in [1.0, 1e200, 1e307, 1e-200, 1e-305] {
+            let mut own: Vec<_> =
+                values(comm.rank(), 33).into_iter().map(|it| it * scale).collect();
+            comm.allreduce("x", &mut own, ReduceOp::Adasum)?;
+            let expected = adasum(&[0, 1].map(|rank| Some(values(rank, 33)))).unwrap();
+            assert!(
+                own.iter().zip(expected).all(|(got, it)| (got / scale - it).abs() < 1e-12),
+                "{own:?}"
+            );
+        }
+        let mut parallel = [[1e-200], [1e200]][comm.rank()];
+        comm.allreduce("x", &mut parallel, ReduceOp::Adasum)?;
+        assert!((parallel[0] / 5e199 - 1.0_f64).abs() < 1e-12, "{parallel:?}");
         Ok(())
     });
 }

@@ -1,9 +1,9 @@
 //! Each error names its cause, reaches every rank, and leaves the communicator usable.
 
 use ringfuse::{Communicator, Config, ErrorKind, ReduceOp, ReduceOptions, Result, Shaped, bf16};
+use support::assert_mentions;
 
 use crate::job;
-use crate::support::assert_mentions;
 
 type Call = fn(&Communicator) -> Result<()>;
 
@@ -85,7 +85,7 @@ fn a_mismatch_gives_both_sides_on_all_ranks() {
 }
 
 #[test]
-fn a_refused_call_takes_its_turn() {
+fn a_refused_call_takes_its_round() {
     let cases: [(Call, &str); 10] = [
         (|c| c.broadcast("x", &mut [0], 3), "root 3 is out of range for a communicator of size 3"),
         (
@@ -133,7 +133,7 @@ fn a_failed_operation_returns_its_buffer_unchanged_and_spares_its_neighbours() {
 }
 
 #[test]
-fn a_name_in_use_is_a_local_error_that_takes_no_turn() {
+fn a_name_in_use_is_a_local_error_that_takes_no_round() {
     job(Config::new(), 2, |comm| {
         let first = comm.allreduce_async("x", [1], ReduceOp::Sum);
         if comm.rank() == 1 {

@@ -1,13 +1,13 @@
 //! What ends a job reaches every rank, with its first cause.
 
-use std::panic::{catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ringfuse::{Config, ErrorKind, ReduceOp};
+use support::{assert_mentions, within_deadline};
 
 use crate::TRANSPORTS;
-use crate::support::{assert_mentions, within_deadline};
 
 #[test]
 fn a_panic_fails_the_others_and_is_passed_on() {
@@ -46,6 +46,30 @@ fn a_panic_fails_the_others_and_is_passed_on() {
 }
 
 #[test]
+fn a_panic_that_drops_a_process_set_is_named_and_the_job_goes_on_if_it_is_caught() {
+    for culprit in [0, 2] {
+        let body = move |comm: ringfuse::Communicator| {
+            let set = comm.process_set(0..3)?;
+            if comm.rank() == culprit {
+                let unwind = AssertUnwindSafe(move || {
+                    let _set = set;
+                    resume_unwind(Box::new("the cause"))
+                });
+                catch_unwind(unwind).unwrap_err();
+            } else {
+                let error = set.barrier().unwrap_err();
+                drop(set);
+                assert_eq!(error.kind(), ErrorKind::PeerExited);
+                assert_mentions(&error, &[&format!("cannot finish: rank {culprit} (")]);
+                assert!(error.to_string().ends_with(") panicked"), "{error}");
+            }
+            comm.barrier()
+        };
+        within_deadline(move || ringfuse::launch(3, body)).unwrap();
+    }
+}
+
+#[test]
 fn launch_returns_the_error_that_caused_the_others() {
     for culprit in [0, 1, 2].repeat(10) {
         let result = within_deadline(move || {
@@ -72,4 +96,22 @@ fn a_stall_timeout_fails_all_ranks_and_says_who_is_missing() {
         })
     });
     assert_mentions(error.unwrap_err(), &["the job has stalled", "rank 2", "to submit allreduce"]);
+}
+
+#[test]
+fn a_mismatch_reaches_every_rank_although_the_first_to_hear_of_it_ends_the_job() {
+    for _ in 0..30 {
+        let kinds = Arc::new(Mutex::new(Vec::new()));
+        let seen = kinds.clone();
+        let _ = within_deadline(move || {
+            Config::new().launch(6, |comm| {
+                let error =
+                    comm.allreduce("x", &mut vec![0; comm.rank()], ReduceOp::Sum).unwrap_err();
+                comm.abort("it has an error");
+                seen.lock().unwrap().push(error.kind());
+                Err::<(), _>(error)
+            })
+        });
+        assert_eq!(*kinds.lock().unwrap(), [ErrorKind::Mismatch; 6]);
+    }
 }

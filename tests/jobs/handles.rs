@@ -7,14 +7,14 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use ringfuse::{Config, Foreign, ReduceOp};
+use support::{DEADLINE, within_deadline};
 
-use crate::support::{DEADLINE, within_deadline};
 use crate::{TRANSPORTS, job, on_each_transport};
 
 const LEN: usize = 100_000;
 
 #[test]
-fn abandoned_handles_still_serve_the_peers_and_keep_their_turn() {
+fn abandoned_handles_still_serve_the_peers_and_keep_their_round() {
     on_each_transport(2, |comm| {
         let submit = |name, value: i32| comm.allreduce_async(name, vec![value; LEN], ReduceOp::Sum);
         if comm.rank() == 0 {
@@ -214,5 +214,31 @@ fn a_waker_that_panics_harms_no_other_operation() {
         }
         assert_eq!(pending.wait()?, [2]);
         comm.barrier()
+    });
+}
+
+#[test]
+fn a_blocking_call_from_a_waker_is_refused() {
+    struct Blocking(Arc<ringfuse::Communicator>, mpsc::Sender<ringfuse::Result<()>>);
+    impl Wake for Blocking {
+        fn wake(self: Arc<Self>) {
+            self.1.send(self.0.allreduce("inner", &mut [1], ReduceOp::Sum)).unwrap();
+        }
+    }
+    let is_registered = Barrier::new(2);
+    job(Config::new(), 2, move |comm| {
+        let error = if comm.rank() == 0 {
+            let (comm, (sender, result)) = (Arc::new(comm), mpsc::channel());
+            let (waker, pending) =
+                (Waker::from(Arc::new(Blocking(comm.clone(), sender))), pin!(comm.barrier_async()));
+            assert!(pending.poll(&mut Context::from_waker(&waker)).is_pending());
+            is_registered.wait();
+            result.recv().unwrap()
+        } else {
+            is_registered.wait();
+            comm.barrier().and_then(|()| comm.allreduce("inner", &mut [1], ReduceOp::Sum))
+        };
+        support::assert_mentions(error.unwrap_err(), &["cannot make a blocking call"]);
+        Ok(())
     });
 }

@@ -1,8 +1,8 @@
 //! Ranks with uneven amounts of work.
 
 use ringfuse::{Config, Divisor, ErrorKind, ReduceOp, ReduceOptions, Shaped};
+use support::assert_mentions;
 
-use crate::support::assert_mentions;
 use crate::{job, on_each_transport};
 
 #[test]

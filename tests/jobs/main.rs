@@ -2,23 +2,26 @@
 
 mod adasum;
 mod bad_input;
+mod buffers;
+mod eager;
+mod erased;
 mod failures;
 mod handles;
-mod insight;
 mod join;
-#[path = "../model/mod.rs"]
-mod model;
 mod network;
+mod outputs;
 mod process_sets;
 #[cfg(feature = "cli")]
 mod processes;
 mod random_programs;
 mod results;
+mod rooted;
 mod several_hosts;
 mod shared_buffers;
 mod starting;
-#[path = "../support/mod.rs"]
-mod support;
+mod telemetry;
+mod transfers;
+mod unnamed;
 
 use ringfuse::{Communicator, Config, Result, Transport};
 

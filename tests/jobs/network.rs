@@ -1,4 +1,5 @@
-//! Addresses, strangers and partitions, between network namespaces.
+//! Jobs on a network: which addresses they use, connections that do not belong to them, and network
+//! partitions. Each host is a network namespace.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -6,9 +7,9 @@ use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use ringfuse::{Communicator, Config, ErrorKind, ReduceOp, Result, Transport};
+use support::hosts::Hosts;
+use support::{DEADLINE, assert_mentions, within_deadline};
 
-use crate::support::hosts::Hosts;
-use crate::support::{DEADLINE, assert_mentions, within_deadline};
 use crate::{job, job_on_hosts};
 
 fn sum(comm: &Communicator) -> Result<()> {
@@ -17,7 +18,7 @@ fn sum(comm: &Communicator) -> Result<()> {
     Ok(())
 }
 
-/// Starts each rank on its host.
+/// Starts `rank` on the host `placement[rank]`.
 fn start(hosts: &Hosts, config: &Config, placement: &[usize], rank: usize) -> Result<Communicator> {
     hosts.on(placement[rank], || config.clone().size(placement.len()).rank(rank).init())
 }
@@ -30,7 +31,8 @@ fn ipv6_alone_is_enough_and_ranks_start_in_any_order() {
         for (address, placement) in [("[fd00::1]:29500", [0, 1, 1]), ("[::1]:29500", [0, 0, 0])] {
             let config = Config::new().coordinator(address).secret("s").transport(Transport::Tcp);
             let rank = &|rank: usize| {
-                // Links are dialled by the thread that waits, so it must stay on its host.
+                // The thread that waits for an operation dials the data links, so it must stay on
+                // the rank's host.
                 hosts.enter(placement[rank]);
                 sum(&start(&hosts, &config, &placement, rank).unwrap()).unwrap();
             };
@@ -62,11 +64,12 @@ fn a_job_on_one_host_listens_on_no_external_interface() {
     }
 }
 
-/// Returns the silent ones, which are still connected.
-fn strangers(address: (&str, u16)) -> Vec<TcpStream> {
+/// Opens connections that close at once, that send garbage, and that send nothing. Returns those
+/// that send nothing, which are still open.
+fn bad_connections(address: (&str, u16)) -> Vec<TcpStream> {
     let connect = || TcpStream::connect(address).unwrap();
     drop(connect());
-    // The second has the length of an answer, and so is one with the wrong secret.
+    // The second message is as long as a handshake's answer, so it counts as a wrong secret.
     for bytes in [&[0xff; 4][..], &[1; 57], b"GET / HTTP/1.1\r\n\r\n", &[0xff; 10_000]] {
         connect().write_all(bytes).unwrap();
     }
@@ -74,7 +77,7 @@ fn strangers(address: (&str, u16)) -> Vec<TcpStream> {
 }
 
 #[test]
-fn strangers_are_dropped_at_every_port_and_the_job_goes_on() {
+fn connections_without_the_secret_are_dropped_at_every_port_and_the_job_goes_on() {
     let Some(hosts) = Hosts::new(3) else { return };
     within_deadline(move || {
         let (config, placement) =
@@ -82,11 +85,11 @@ fn strangers_are_dropped_at_every_port_and_the_job_goes_on() {
         let (mut silent, comms) = std::thread::scope(|scope| {
             let first = scope.spawn(|| start(&hosts, &config, &placement, 0).unwrap());
             while hosts.listeners(0).is_empty() {}
-            let silent = hosts.on(2, || strangers(("10.77.0.1", 29500)));
-            // The oldest is pushed out by the later ones, having been told nothing but a challenge.
-            let mut heard = Vec::new();
+            let silent = hosts.on(2, || bad_connections(("10.77.0.1", 29500)));
+            // Rank 0 drops the oldest connection to make room, and has sent it only the challenge.
+            let mut received = Vec::new();
             silent[0].set_read_timeout(Some(DEADLINE)).unwrap();
-            assert_eq!((&silent[0]).read_to_end(&mut heard).unwrap(), 24);
+            assert_eq!((&silent[0]).read_to_end(&mut received).unwrap(), 24);
             let error = start(&hosts, &config.clone().secret("guess"), &[0, 2], 1).unwrap_err();
             assert_mentions(error, &["refused rank 1", "RINGFUSE_SECRET"]);
             let second = start(&hosts, &config, &placement, 1).unwrap();
@@ -94,9 +97,9 @@ fn strangers_are_dropped_at_every_port_and_the_job_goes_on() {
         });
         for (host, ip) in ["10.77.0.1", "10.77.0.2"].into_iter().enumerate() {
             let [(_, port)] = hosts.listeners(host)[..] else { panic!("a rank has one port") };
-            silent.extend(hosts.on(2, || strangers((ip, port))));
+            silent.extend(hosts.on(2, || bad_connections((ip, port))));
         }
-        // Rank 1 dials from the thread that waits, which must be on its host.
+        // Rank 1 dials from the thread that waits for the sum, so that thread must be on its host.
         std::thread::scope(|scope| {
             for (host, comm) in comms.into_iter().enumerate() {
                 let hosts = &hosts;
@@ -106,9 +109,10 @@ fn strangers_are_dropped_at_every_port_and_the_job_goes_on() {
     });
 }
 
-/// Hosts 1 and 2 both still reach the coordinator, so only their own link can show the cut.
+/// Hosts 1 and 2 both still reach the coordinator, so only the data link between them can detect
+/// the partition.
 #[test]
-fn a_cut_between_two_hosts_fails_all_ranks_with_both_names() {
+fn a_partition_between_two_hosts_fails_all_ranks_with_both_names() {
     let Some(hosts) = Hosts::new(3).filter(Hosts::can_be_cut).map(Arc::new) else { return };
     for is_connected in [true, false] {
         let (network, ready) = (hosts.clone(), Barrier::new(3));
@@ -128,5 +132,51 @@ fn a_cut_between_two_hosts_fails_all_ranks_with_both_names() {
             assert_mentions(error, &["rank 1 (", "rank 2 (", "RINGFUSE_PEER_TIMEOUT"]);
         }
         hosts.heal();
+    }
+}
+
+/// The heartbeats still pass, and a rank whose data is stuck in its kernel makes no further call on that link.
+#[test]
+fn lost_large_packets_fail_all_ranks_with_both_ends_and_a_hint_at_the_mtu() {
+    let Some(hosts) = Hosts::new(3).filter(Hosts::can_be_cut).map(Arc::new) else { return };
+    for (lossy, len) in [(0, 400_000), (1, 400_000), (2, 3000), (2, 300)] {
+        let network = hosts.clone();
+        let config =
+            Config::new().peer_timeout(Duration::from_secs(2)).stall_timeout(Duration::MAX);
+        let results = job_on_hosts(&hosts, config, vec![0, 1, 2], move |comm| {
+            (0..).try_for_each(|step| {
+                if step == 3 && comm.rank() == lossy {
+                    network.lose_large_packets(lossy);
+                }
+                comm.allreduce("x", &mut vec![1.0_f32; len], ReduceOp::Sum)
+            })
+        });
+        for error in results.into_iter().map(Result::unwrap_err) {
+            assert_eq!(
+                (error.kind(), error.to_string().matches(", pid ").count()),
+                (ErrorKind::PeerLost, 2),
+                "{error}"
+            );
+            assert_mentions(error, &[&format!("rank {lossy} ("), "MTU"]);
+        }
+        hosts.heal();
+    }
+}
+
+#[test]
+fn without_a_peer_timeout_a_transfer_that_stands_still_ends_at_the_stall_timeout() {
+    let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut).map(Arc::new) else { return };
+    let (network, ready) = (hosts.clone(), Barrier::new(2));
+    let config = Config::new().peer_timeout(Duration::MAX).stall_timeout(Duration::from_secs(2));
+    let results = job_on_hosts(&hosts, config, vec![0, 1], move |comm| {
+        if ready.wait().is_leader() {
+            network.lose_large_packets(1);
+        }
+        ready.wait();
+        sum(&comm)
+    });
+    for error in results.into_iter().map(Result::unwrap_err) {
+        assert_eq!(error.kind(), ErrorKind::Stalled);
+        assert_mentions(error, &["allreduce \"x\" has moved no data", "MTU"]);
     }
 }

@@ -1,8 +1,8 @@
 //! Communicators of some of the ranks.
 
 use ringfuse::{Config, ErrorKind, ReduceOp};
+use support::assert_mentions;
 
-use crate::support::assert_mentions;
 use crate::{job, on_each_transport};
 
 #[test]
@@ -93,6 +93,21 @@ fn bad_members_are_refused() {
         for (members, expected) in cases {
             assert_mentions(comm.process_set(members).unwrap_err(), &[expected]);
         }
+        comm.barrier()
+    });
+}
+
+/// If each drop took time in proportion to the other sets, the coordinator would miss its heartbeats.
+#[test]
+fn tens_of_thousands_of_sets_can_be_dropped_at_once() {
+    job(Config::new().peer_timeout(std::time::Duration::from_secs(5)), 3, |comm| {
+        let pending: Vec<_> = (0..40_000).map(|_| comm.process_set_async(0..3)).collect();
+        drop(
+            pending
+                .into_iter()
+                .map(|pending| pending.wait())
+                .collect::<ringfuse::Result<Vec<_>>>()?,
+        );
         comm.barrier()
     });
 }

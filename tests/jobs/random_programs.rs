@@ -4,21 +4,15 @@ use std::sync::Arc;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use ringfuse::{Communicator, Config, Result, Transport};
+use ringfuse::{Config, Result, Transport};
+use support::hosts::Hosts;
+use support::model::{Program, programs};
 
-use crate::model::{Host, Program, programs};
-use crate::support::hosts::Hosts;
 use crate::{job, job_on_hosts};
 
-impl Program {
-    pub fn run_on_host(&self, comm: &Communicator) -> Result<()> {
-        self.run(comm, |operation, turn| operation.submit(turn, &Host))
-    }
-
-    fn check(self, transport: Transport) {
-        let config = Config::new().transport(transport).fusion_threshold(self.threshold);
-        job(config, self.size, move |comm| self.run_on_host(&comm));
-    }
+fn check(program: Program, transport: Transport) {
+    let config = Config::new().transport(transport).fusion_threshold(program.threshold);
+    job(config, program.size, move |comm| program.run_on_host(&comm));
 }
 
 /// `PROPTEST_CASES` asks for more.
@@ -31,12 +25,12 @@ proptest! {
 
     #[test]
     fn shared_memory_matches_the_model(program in programs(1..=7)) {
-        program.check(Transport::Shm);
+        check(program, Transport::Shm);
     }
 
     #[test]
     fn tcp_matches_the_model(program in programs(1..=7)) {
-        program.check(Transport::Tcp);
+        check(program, Transport::Tcp);
     }
 }
 

@@ -121,6 +121,21 @@ pub fn order_dependent_sums(comm: &Communicator, run: u64) -> Result<Vec<Vec<f32
 }
 
 #[test]
+fn a_batch_of_many_small_tensors_is_right() {
+    on_each_transport(3, |comm| {
+        for (count, longest) in [(50, 700), (900, 300), (40, 9000)] {
+            let tensor = |index: i64, factor: i64| {
+                (0..index * 37 % longest).map(move |it| (it + index) * factor)
+            };
+            let all = |factor| (0..count).map(|index| tensor(index, factor).collect()).collect();
+            let own: Vec<Vec<i64>> = all(comm.rank() as i64 + 1);
+            assert!(comm.grouped_allreduce_async("x", own, ReduceOp::Sum).wait()? == all(6));
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn empty_and_tiny_tensors_keep_their_shapes() {
     on_each_transport(4, |comm| {
         let rank = comm.rank();

@@ -1,15 +1,16 @@
-//! The algorithms between hosts: two levels, few hops, and what they send.
+//! Collectives on several hosts: their results, and how many bytes they send between the hosts.
 
 use std::sync::Arc;
 
 use ringfuse::{Config, ReduceOp, Result};
+use support::hosts::Hosts;
 
 use crate::job_on_hosts;
 use crate::results::{
     assert_reproducible, extreme_half_averages, large_mixed_tensors, order_dependent_sums,
 };
-use crate::support::hosts::Hosts;
 
+/// Each list gives the host of each rank.
 const PLACEMENTS: [&[usize]; 3] = [&[0, 1, 0], &[0, 0, 1, 1, 1, 2, 2], &[2, 1, 0, 3, 1]];
 
 #[test]
@@ -37,8 +38,10 @@ fn bits_do_not_depend_on_timing_or_fusion() {
 }
 
 #[test]
-fn each_host_sends_what_a_ring_of_hosts_must_and_little_more() {
+fn each_host_sends_at_most_5_percent_more_than_a_ring_of_hosts_needs() {
     const BYTES: usize = 16 << 20;
+    // In a ring of 4 hosts, each host sends 3/4 of the bytes once to gather, and twice to
+    // allreduce.
     for (is_gather, least) in [(false, 1.5), (true, 0.75)] {
         let Some(hosts) = Hosts::new(4).map(Arc::new) else { return };
         let placement = vec![0, 0, 1, 1, 2, 2, 3, 3];
@@ -54,7 +57,8 @@ fn each_host_sends_what_a_ring_of_hosts_must_and_little_more() {
     }
 }
 
-/// With TCP forced each rank leads a host of its own, and 40 leaders need two levels.
+/// With TCP forced, each rank is the leader of a host of its own. The control tree needs two levels
+/// for 40 leaders.
 #[test]
 fn leaders_relay_for_other_leaders() {
     crate::job(Config::new().transport(ringfuse::Transport::Tcp), 40, |comm| {
@@ -74,11 +78,13 @@ fn an_invitation_leads_the_other_hosts_to_rank_0() {
     let invitation = hosts.on(0, || Config::new().invite()).unwrap();
     let config =
         Config::new().size(3).coordinator(invitation.coordinator()).secret(invitation.secret());
-    let rank = |rank: usize| {
+    let rank = move |rank: usize| {
         hosts.enter(rank % 2);
-        let comm =
-            config.clone().rank(rank).start_timeout(crate::support::DEADLINE).init().unwrap();
+        let comm = config.clone().rank(rank).start_timeout(support::DEADLINE).init().unwrap();
         assert_eq!([0, 1, 2, 3].map(|rank| comm.host_of(rank)), [Some(0), Some(1), Some(0), None]);
     };
-    std::thread::scope(|scope| (0..3).for_each(|index| drop(scope.spawn(move || rank(index)))));
+    support::within_deadline(move || {
+        let rank = &rank;
+        std::thread::scope(|scope| (0..3).for_each(|index| drop(scope.spawn(move || rank(index)))));
+    });
 }

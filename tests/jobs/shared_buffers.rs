@@ -1,8 +1,8 @@
 //! Buffers that the ranks of a host map. `processes::shared` has those tests that need processes.
 
 use ringfuse::{Compression, Config, ErrorKind, ReduceOp, ReduceOptions, Shaped, f16};
+use support::assert_mentions;
 
-use crate::support::assert_mentions;
 use crate::{job, on_each_transport};
 
 #[test]
@@ -39,6 +39,62 @@ fn results_have_the_bits_of_ordinary_buffers_whoever_gives_which() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn the_other_collectives_read_them_directly_and_a_fallback_is_counted() {
+    job(Config::new(), 4, |comm| {
+        let rank = comm.rank();
+        // Rank 1 has joined, and in the last step rank 3 gives an ordinary buffer.
+        for (step, rows) in [0, 1, 7, 90_001, 7].into_iter().enumerate().filter(|_| rank != 1) {
+            let values =
+                |rank: usize, rows: usize| (0..rows * 2).map(move |it| (it % 97 * rank) as f32);
+            let mut buffers = [rows + rank, rows].map(|rows| {
+                let mut buffer = comm.shared_buffer(rows * 2).unwrap();
+                buffer.iter_mut().zip(values(rank, rows)).for_each(|(to, value)| *to = value);
+                Shaped::new(buffer, [rows, 2])
+            });
+            let (before, is_ordinary) = (comm.stats(), step == 4 && rank == 3);
+            let expected = [0, 2, 3].into_iter().flat_map(|rank| values(rank, rows + rank));
+            let gathered = match is_ordinary {
+                true => comm.grouped_allgather(
+                    "x",
+                    &buffers.each_ref().map(|it| Shaped::new(it.to_vec(), it.shape())),
+                )?,
+                false => comm.grouped_allgather("x", &buffers)?,
+            };
+            assert!(gathered[0].iter().copied().eq(expected));
+
+            let ordinary = Shaped::new(buffers[1].to_vec(), [rows, 2]);
+            let expected = comm.reducescatter("x", &ordinary, ReduceOp::Average)?;
+            assert_eq!(comm.reducescatter("x", &buffers[1], ReduceOp::Average)?, expected);
+            comm.broadcast("x", &mut buffers[1], 2)?;
+            assert!(buffers[1].iter().copied().eq(values(2, rows)));
+            assert_eq!(comm.stats().since(&before).fallbacks(), u64::from(step == 4 && rank != 3));
+        }
+        comm.join().map(drop)
+    });
+}
+
+#[test]
+fn a_buffer_that_peers_only_read_keeps_its_values_when_the_job_fails() {
+    let rank = |comm: ringfuse::Communicator| {
+        if comm.rank() == 1 {
+            comm.barrier()?;
+            comm.abort("on purpose");
+            return Ok(());
+        }
+        let mut buffer = comm.shared_buffer(5000)?;
+        buffer.fill(7_i32);
+        let pending = comm.allgather_async("x", buffer);
+        let _ = comm.barrier();
+        let (error, mut buffer) = pending.wait_or_recover().unwrap_err();
+        assert_eq!((error.kind(), &buffer[..]), (ErrorKind::PeerLost, &[7; 5000][..]));
+        buffer.fill(8);
+        Ok::<_, ringfuse::Error>(())
+    };
+    let error = support::within_deadline(move || ringfuse::launch(2, rank)).unwrap_err();
+    assert_mentions(error, &["on purpose"]);
 }
 
 #[test]

@@ -1,15 +1,15 @@
-//! Forming a job: on one host, over loopback, and across network namespaces.
+//! Starting a job: on one host, over loopback, and across network namespaces.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ringfuse::{Config, Error, ErrorKind, Result, Transport};
+use support::hosts::Hosts;
+use support::{assert_mentions, within_deadline};
 
-use crate::support::hosts::Hosts;
-use crate::support::{assert_mentions, within_deadline};
 use crate::{job, job_on_hosts};
 
-/// Starts a rank for each config, and returns what each one gathers.
+/// Starts a rank for each config. Each rank allgathers the ranks' numbers and returns them.
 fn start(configs: Vec<Config>) -> Vec<Result<Vec<u8>>> {
     within_deadline(move || {
         let rank = |config: Config| {
@@ -26,6 +26,7 @@ fn errors(configs: Vec<Config>) -> Vec<Error> {
     start(configs).into_iter().map(Result::unwrap_err).collect()
 }
 
+/// The config of a job on this host, with a name that no other process uses.
 fn named(job: &str, size: usize) -> Config {
     Config::new().job(format!("{job} {}", std::process::id())).size(size)
 }
@@ -87,7 +88,7 @@ fn a_job_of_no_ranks_is_refused() {
 }
 
 #[test]
-fn ranks_meet_at_a_coordinator_only_with_its_secret() {
+fn a_coordinator_admits_only_ranks_with_its_secret() {
     let Some(hosts) = Hosts::new(1) else { return };
     hosts.enter(0);
     for address in ["127.0.0.1:29500", "localhost:29500", "[::1]:29500"] {

@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -12,6 +14,11 @@ DEADLINE = 240
 HERE = Path(__file__).parent
 RINGFUSE = [sys.executable, "-m", "ringfuse"]
 PRELUDE = "import os, sys, time, signal\nimport pytest, torch\nimport ringfuse.torch as hvd\n"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def program(body):
@@ -47,3 +54,13 @@ def run(ranks, command, options="", status=0, **variables):
     command = program(command) if callable(command) else command
     launcher = [*RINGFUSE, "run", "-np", ranks, *options.split()]
     return finish(start([*launcher, *command], **variables), status)
+
+
+def run_tests(ranks, *files, python=sys.executable, **variables):
+    """Runs files of one folder's tests as all ranks of a job. Returns why any test was skipped."""
+    options = ["-xq", "-rfEs", "-p", "no:cacheprovider", "--confcutdir", files[0].parent]
+    output = run(ranks, [python, "-m", "pytest", *options, *files], **variables)
+    assert len(re.findall(r"\d+ passed", output)) == ranks, output
+    skips = set(re.findall(r"SKIPPED \[\d+\] \S+ (.*)", output))
+    assert bool(skips) == bool(re.search(r"\d+ skipped", output)), output
+    return skips

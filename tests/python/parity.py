@@ -28,7 +28,7 @@ def note(name, call, /, *arguments, **options):
     try:
         results[name] = plain(call(*arguments, **options))
     except Exception as error:
-        results[name] = f"raises {type(error).__name__}"
+        results[name] = {"raises": [each.__name__ for each in type(error).__mro__]}
 
 
 def own(*shape, dtype=torch.float32):

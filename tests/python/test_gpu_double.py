@@ -1,49 +1,131 @@
 """The native module's GPU path, on the test double of CUDA and NCCL. PyTorch cannot run on that."""
 
 import os
+import sys
+import time
 
 import pytest
-from launching import run
+import torch
+from launching import HERE, finish, run, start
 
 import ringfuse.torch as hvd
 
 
-def test_device_memory_goes_through_nccl_and_comes_back_as_dlpack():
-    def ranks():
-        import ctypes as c
-
-        from ringfuse import _native
-
-        cuda, rank = c.CDLL("libcuda.so.1"), int(os.environ["RINGFUSE_RANK"])
-        context, address, floats = c.c_void_p(), c.c_uint64(), c.c_float * 4
-        comm = _native.Job.start({"is_elastic": False})
-
-        def load(address):
-            values = floats()
-            assert cuda.cuMemcpyDtoHAsync_v2(values, address, c.c_size_t(16), None) == 0
-            assert cuda.cuStreamSynchronize(None) == 0
-            return list(values)
-
-        assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(c.byref(context), rank) == 0
-        assert cuda.cuCtxSetCurrent(context) == 0
-        assert cuda.cuMemAllocAsync(c.byref(address), c.c_size_t(16), None) == 0
-        assert (
-            cuda.cuMemcpyHtoDAsync_v2(address, floats(*[rank + 1] * 4), c.c_size_t(16), None) == 0
-        )
-        group = [(None, address.value, [2])], "f32", (rank, 0)
-
-        [(capsule, shape, counts)] = comm.allgather("rows", group).wait()
-        pointer = c.pythonapi.PyCapsule_GetPointer
-        pointer.restype, pointer.argtypes = c.c_void_p, [c.py_object, c.c_char_p]
-        managed = pointer(capsule, b"dltensor")
-        assert list((c.c_int32 * 2).from_address(managed + 8)) == [2, rank]
-        assert (load(c.c_uint64.from_address(managed)), shape, counts) == (
-            [1, 1, 2, 2],
-            [4],
-            [2, 2],
-        )
-        comm.allreduce("sum", group, (hvd.Sum, 1.0, 1.0), True).wait()
-        assert load(address) == [3, 3, rank + 1, rank + 1]
-
+def run_on_double(ranks):
     double = os.environ.get("TEST_GPU_DOUBLE") or pytest.skip("it needs TEST_GPU_DOUBLE")
-    run(2, ranks, LD_LIBRARY_PATH=double)
+    path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
+    return run(2, ranks, LD_LIBRARY_PATH=double, PYTHONPATH=path)
+
+
+def test_results_lie_in_the_callers_memory_and_the_job_closes_before_cuda_does():
+    def ranks():
+        from on_double import Gpu
+
+        hvd.init()
+        gpu, own = Gpu(), hvd.rank() + 1
+        input, output = gpu.store([own] * own), gpu.store([0, 0])
+        [(memory, counts)] = gpu.submit("allgather", input).wait()
+        assert (memory.load(), counts) == ([1, 2, 2], [1, 2])
+        input = gpu.store([own, own])
+        assert gpu.submit("allreduce", input).wait() == []
+        gpu.submit("allreduce", input, [output]).wait()
+        assert (input.load(), output.load()) == ([3, 3], [6, 6])
+
+    run_on_double(ranks)
+
+
+def test_an_exception_of_one_ranks_allocator_is_raised_on_all():
+    def ranks():
+        from on_double import Gpu
+
+        def allocate(length):
+            raise MemoryError("CUDA out of memory")
+
+        hvd.init()
+        gpu = Gpu()
+        if hvd.rank() == 1:
+            gpu.allocate = allocate
+        with pytest.raises(hvd.HorovodInternalError, match=r"rank 1.*8 bytes.*CUDA out of memory"):
+            gpu.submit("allgather", gpu.store([1])).wait()
+
+    run_on_double(ranks)
+
+
+def test_a_rank_that_exits_during_and_before_its_allocations_still_gives_its_rows():
+    def ranks():
+        import threading
+
+        from on_double import Gpu
+
+        def allocate_slowly(length):
+            has_begun.set()
+            while threading.main_thread().is_alive():
+                time.sleep(0.01)
+            time.sleep(0.1)
+            return Gpu.allocate(gpu, length)
+
+        hvd.init()
+        gpu, has_begun = Gpu(), threading.Event()
+        if hvd.rank() == 1:
+            gpu.allocate = allocate_slowly
+            for _ in range(2):
+                gpu.submit("allgather", gpu.store([2]), is_blocking=False)
+            has_begun.wait()
+        else:
+            for _ in range(2):
+                assert gpu.submit("allgather", gpu.store([1])).wait()[0][0].load() == [1, 2]
+
+    run_on_double(ranks)
+
+
+def test_a_wait_leaves_the_kernel_running_and_saving_waits_for_it_or_raises_its_failure():
+    def ranks():
+        import io
+        import threading
+
+        from on_double import Gpu
+
+        hvd.init()
+        gpu = Gpu()
+
+        def launch_spinning_sum():
+            memory, ended = gpu.store([1]), gpu.get("nccl kernels ended")
+            gpu.set("spin", 1)
+            gpu.submit("allreduce", memory, is_blocking=False).wait()
+            assert gpu.get("nccl kernels ended") == ended
+            hvd.allreduce(torch.ones(1), name="both have launched")
+            return memory
+
+        memory = launch_spinning_sum()
+        threading.Timer(0.1, gpu.set, ("spin", 0)).start()
+        torch.save(torch.ones(1), io.BytesIO())
+        assert (gpu.get("nccl kernels ended"), memory.load()) == (1, [2])
+
+        launch_spinning_sum()
+        gpu.set("fault", hvd.rank())
+        gpu.set("spin", 0)
+        state = hvd.elastic.ObjectState(step=1)
+        state.step = 2
+        with pytest.raises(hvd.HorovodInternalError, match="on the GPU of rank 1"):
+            state.commit()
+        state.restore()
+        assert state.step == 1
+        for _ in range(2):
+            with pytest.raises(hvd.HorovodInternalError, match="on the GPU of rank 1"):
+                torch.save(torch.ones(1), io.BytesIO())
+            hvd.shutdown()
+
+    run_on_double(ranks)
+
+
+def test_the_bundles_comparison_with_torch_distributed_runs_on_the_host(tmp_path):
+    (tmp_path / "lengths").write_text("3\n1000\n")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    script = [HERE.parent / "gpu/compare_with_torch.py", tmp_path / "lengths", "cpu"]
+    assert finish(start([*torchrun, "--nproc-per-node=2", *script])).count(" ms\n") == 3

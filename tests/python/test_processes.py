@@ -1,15 +1,15 @@
 """Starting, ending and failing. The nested functions are the ranks' programs."""
 
 import os
+import re
 import shutil
 import signal
-import socket
 import sys
 import time
 
 import pytest
 import torch
-from launching import HERE, RINGFUSE, finish, program, run, start
+from launching import HERE, RINGFUSE, finish, free_port, program, run, start
 
 import ringfuse.torch as hvd
 
@@ -20,11 +20,6 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127
 def mpirun(ranks):
     launcher = shutil.which("mpirun.mpich") or pytest.skip("it needs MPICH")
     return [launcher, "-hosts", "127.0.0.1", "-np", ranks]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_nothing_works_before_init():
@@ -83,15 +78,21 @@ def test_waits_release_the_gil_and_answer_ctrl_c():
 
         def interrupted(call):
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-            with pytest.raises(KeyboardInterrupt):
+            with pytest.raises(KeyboardInterrupt) as caught:
                 call()
+            return caught
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         hvd.init()
         if hvd.rank() == 0:
             handle = hvd.allreduce_async(torch.ones(1), name="late")
             interrupted(lambda: hvd.synchronize(handle))
+            # An interrupted blocking call goes on, and does not keep its name in use.
+            kept = interrupted(lambda: hvd.allreduce(torch.ones(1), name="blocking"))
         hvd.barrier()
+        if hvd.rank() == 1:
+            kept = hvd.allreduce(torch.ones(1), name="blocking")
+        assert kept and hvd.allreduce(torch.full((1,), 5), name="blocking") == 5
         assert (
             hvd.synchronize(handle)
             if hvd.rank() == 0
@@ -147,9 +148,7 @@ def test_horovods_variables_count_and_warnings_go_to_logging(tmp_path):
         HOROVOD_CYCLE_TIME="1",
     )
     assert "logged by ringfuse: ringfuse has no use for HOROVOD_CYCLE_TIME" in output
-    assert any(
-        "logged by ringfuse" in line and "allreduce.alone" in line for line in output.split("\n")
-    )
+    assert re.search(r"logged by ringfuse: rank \d has waited .* to submit allreduce", output)
     assert (tmp_path / "trace.json").exists()
 
 
@@ -175,10 +174,14 @@ def test_the_example_learns(launcher):
 
 def test_torchruns_store_starts_a_job_of_several_agents_more_than_once():
     def ranks():
-        for _ in range(2):
+        from ringfuse.torch._runtime import rendezvous
+
+        for _ in range(3):
             hvd.init()
             assert hvd.allgather_object(hvd.rank()) == [0, 1]
             hvd.shutdown()
+            # From now on the ranks seem to be on different hosts, and need rank 0's address.
+            rendezvous._host = lambda: os.environ["RANK"]
 
     agent = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--no-python"]
     for process in [start([*agent, "--node-rank", node, *program(ranks)]) for node in (0, 1)]:
@@ -203,8 +206,10 @@ def test_mpi4py_communicators_make_jobs_and_process_sets():
         )
 
     pytest.importorskip("mpi4py")
-    beside = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
-    finish(start([beside or mpirun(3)[0], "-hosts", "127.0.0.1", "-np", 3, *program(ranks)]))
+    # The wheel of mpi4py finds Debian's Open MPI. Debian's MPICH has a name that it does not know.
+    launcher = shutil.which("mpirun.openmpi") or pytest.skip("it needs Open MPI")
+    options = "--allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo"
+    finish(start([launcher, *options.split(), "-np", 3, *program(ranks)], MPI4PY_MPIABI="openmpi"))
 
 
 def test_the_command_is_all_there_and_passes_signals_on():

@@ -1,5 +1,7 @@
-//! Several hosts on one machine: network namespaces on a bridge that has a namespace of its own.
-//! They have no names, and vanish with the test.
+//! Several hosts on one machine, for tests of what crosses a network.
+//!
+//! Each host is a network namespace. A bridge in one more namespace connects the hosts, as a switch
+//! would. The namespaces have no names, so the kernel removes them when the test ends.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
@@ -8,16 +10,26 @@ use std::process::Command;
 use ringfuse::{Communicator, Config};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
+use super::skip::skip;
+
+/// Hosts that are numbered from 0. The open files keep their namespaces alive.
 pub struct Hosts {
     hosts: Vec<File>,
     _switch: File,
 }
 
 impl Hosts {
-    /// Host `n` has the address `10.77.0.(n + 1)`. `None`, with a message, without the privilege.
+    /// Makes `count` hosts. Host `n` has the address `10.77.0.(n + 1)`.
+    ///
+    /// If this process may not make network namespaces, it reports a [`skip`] and returns `None`.
+    #[track_caller]
     pub fn new(count: usize) -> Option<Self> {
+        // Making a namespace moves the calling thread into it, so another thread does that.
         let hosts = std::thread::spawn(move || Self::build(count)).join().unwrap();
-        hosts.inspect_err(|why| eprintln!("skipped: cannot make network namespaces: {why}")).ok()
+        if let Err(why) = &hosts {
+            skip(format!("several hosts need network namespaces, and so root and iproute2: {why}"));
+        }
+        hosts.ok()
     }
 
     fn build(count: usize) -> std::io::Result<Self> {
@@ -27,7 +39,7 @@ impl Hosts {
         for host in 0..count {
             hosts.push(enter_new_namespace()?);
             ip("link set lo up")?;
-            // As on real machines, one address is the same everywhere and leads nowhere.
+            // Machines with Docker all have this same address, at which no other host reaches them.
             ip("link add docker0 up type bridge")?;
             ip("address add 172.17.0.1/16 dev docker0")?;
             ip(&format!(
@@ -41,7 +53,7 @@ impl Hosts {
         Ok(Self { hosts, _switch: switch })
     }
 
-    /// Runs `work` on a thread of the host.
+    /// Runs `work` on a new thread that is on `host`.
     pub fn on<T: Send>(&self, host: usize, work: impl FnOnce() -> T + Send) -> T {
         let work = || {
             self.enter(host);
@@ -50,7 +62,7 @@ impl Hosts {
         std::thread::scope(|scope| scope.spawn(work).join().unwrap())
     }
 
-    /// Silently drops all packets between `host` and `others`.
+    /// Partitions the network: all packets between `host` and `others` are silently dropped.
     pub fn cut(&self, host: usize, others: &[usize]) {
         let drop_from = |receiver: usize, senders: &[usize]| {
             let senders: Vec<_> =
@@ -68,16 +80,23 @@ impl Hosts {
         others.iter().for_each(|&other| drop_from(other, &[host]));
     }
 
+    /// Makes `host` drop every packet of over 1,000 bytes from another host, as a wrong MTU would.
+    pub fn lose_large_packets(&self, host: usize) {
+        let rule = "type filter hook input priority 0; iifname eth0 meta length > 1000 drop;";
+        self.nft(host, &format!("table ip large {{ chain large {{ {rule} }}; }}"));
+    }
+
+    /// Lets all packets through again.
     pub fn heal(&self) {
         (0..self.hosts.len()).for_each(|host| self.nft(host, "flush ruleset"));
     }
 
-    /// False, with a message, without nftables.
+    /// Whether [`cut`](Self::cut) works here. Without nftables it does not, which is a [`skip`].
     pub fn can_be_cut(&self) -> bool {
         let status = self.on(0, || Command::new("nft").arg("flush ruleset").status());
         let works = status.is_ok_and(|status| status.success());
         if !works {
-            eprintln!("skipped: partitions need nftables");
+            skip("a network partition needs nftables");
         }
         works
     }
@@ -86,7 +105,7 @@ impl Hosts {
         assert!(self.on(host, || Command::new("nft").arg(rules).status()).unwrap().success());
     }
 
-    /// Leaves host `n` only the address `fd00::(n + 1)`.
+    /// Removes all IPv4 addresses, and gives host `n` the address `fd00::(n + 1)`.
     pub fn use_ipv6_only(&self) {
         for host in 0..self.hosts.len() {
             let commands = [
@@ -99,32 +118,35 @@ impl Hosts {
         }
     }
 
-    /// A table of `/proc/net`, without its title line.
+    /// The rows of the file `/proc/net/{name}` as `host` sees it, without the first line of titles.
     pub fn table(&self, host: usize, name: &str) -> Vec<String> {
         let text =
             self.on(host, || std::fs::read_to_string(format!("/proc/thread-self/net/{name}")));
         text.unwrap().lines().skip(1).map(|line| line.trim().to_owned()).collect()
     }
 
-    /// The addresses, in the kernel's hexadecimal, and the ports on which the host listens.
+    /// The address and port of each TCP socket on which `host` listens. An address is in
+    /// hexadecimal, as the kernel prints it.
     pub fn listeners(&self, host: usize) -> Vec<(String, u16)> {
         let rows = ["tcp", "tcp6"].map(|name| self.table(host, name)).concat();
         let listener = |row: &String| {
             let fields: Vec<_> = row.split_whitespace().collect();
+            // The kernel prints the state LISTEN as 0A.
             let (address, port) = fields[1].split_once(':').filter(|_| fields[3] == "0A")?;
             Some((address.to_owned(), u16::from_str_radix(port, 16).unwrap()))
         };
         rows.iter().filter_map(listener).collect()
     }
 
-    /// What the host has sent to the others, headers included.
+    /// How many bytes `host` has sent to the other hosts, headers included.
     pub fn bytes_sent(&self, host: usize) -> u64 {
         let table = self.table(host, "dev");
         let row = table.iter().find_map(|line| line.strip_prefix("eth0:")).unwrap();
         row.split_whitespace().nth(8).unwrap().parse().unwrap()
     }
 
-    /// Runs a job of threads whose rank `r` is on the host `placement[r]`.
+    /// Runs a job whose ranks are threads, with rank `r` on the host `placement[r]`. Returns each
+    /// rank's result.
     pub fn launch<T: Send>(
         &self,
         config: Config,
@@ -145,7 +167,7 @@ impl Hosts {
         })
     }
 
-    /// Moves the calling thread, and so the threads and processes that it starts, to a host.
+    /// Moves the calling thread to `host`. Threads and processes that it then starts are there too.
     pub fn enter(&self, host: usize) {
         enter(&self.hosts[host]);
     }
@@ -153,7 +175,8 @@ impl Hosts {
 
 #[allow(unsafe_code)]
 fn enter_new_namespace() -> std::io::Result<File> {
-    // SAFETY: only unsharing the table of file descriptors could break other threads.
+    // SAFETY: `unshare` is unsafe only with `FILES`, which would separate this thread's file
+    // descriptors from those of the other threads.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
     File::open("/proc/thread-self/ns/net")
 }
@@ -162,12 +185,13 @@ fn enter(namespace: &File) {
     move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
 }
 
+/// A path by which `ip`, which is another process, can open the namespace.
 fn path(namespace: &File) -> String {
     format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd())
 }
 
 fn ip(arguments: &str) -> std::io::Result<()> {
     let output = Command::new("ip").args(arguments.split(' ')).output()?;
-    let complaint = format!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
-    if output.status.success() { Ok(()) } else { Err(std::io::Error::other(complaint)) }
+    let message = format!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    if output.status.success() { Ok(()) } else { Err(std::io::Error::other(message)) }
 }

@@ -1,31 +1,40 @@
-//! Starting programs with a deadline, and turning a test's closure into one.
+//! Starting processes with a deadline, for tests whose ranks are processes.
+//!
+//! Such a test needs no separate program for its ranks. [`rank_program`] gives a command line that
+//! starts the test binary again, which then runs one closure of the same test.
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Instant;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use super::DEADLINE;
 
+/// This variable is set in each process that a test starts, and tells it to act as a rank.
 const IS_RANK: &str = "TEST_IS_RANK";
 
-/// The command line that runs `body`. It must be the first thing that a test does: the command
-/// runs the same test again, which then runs `body` here and exits.
+/// Returns a command line that runs `body` in a new process.
+///
+/// A test must call this before it does anything else. The new process runs the same test from its
+/// start, and when it reaches this call, it runs `body` and exits.
 pub fn rank_program<F: FnOnce() -> ringfuse::Result<()>>(body: F) -> Vec<String> {
     if std::env::var_os(IS_RANK).is_some() {
         let result = body().inspect_err(|error| eprintln!("error: {error}"));
         std::process::exit(result.is_err().into());
     }
+    // The name of a closure's type is `crate::module::test::{{closure}}`, which names the test.
     let path = std::any::type_name::<F>().split_once("::").unwrap().1;
     let test = path.strip_suffix("::{{closure}}").expect("the body is a closure within a test");
     let this = std::env::current_exe().unwrap().to_str().unwrap().to_owned();
     [&this, test, "--exact", "--nocapture", "--quiet"].map(str::to_owned).into()
 }
 
+/// How a process ended, and what it printed.
 #[derive(Debug)]
 pub struct Outcome {
+    /// The exit code, or `None` if a signal ended the process.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -39,7 +48,9 @@ impl Outcome {
     }
 }
 
-/// Returns once the command, and all processes that share its outputs, have ended.
+/// Runs the command to its end, and fails the test if that takes longer than the [`DEADLINE`].
+///
+/// It also waits for every process that has inherited the command's stdout or stderr.
 pub fn finish(command: &mut Command) -> Outcome {
     command.env(IS_RANK, "1").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
@@ -59,11 +70,12 @@ pub fn finish(command: &mut Command) -> Outcome {
     Outcome { code: child.wait().unwrap().code(), stdout, stderr }
 }
 
-/// A process that the test watches and signals. Dropping it kills it.
+/// A process whose output the test reads while it runs. Dropping this value kills the process.
 pub struct Running {
     child: Child,
-    /// From both its outputs, each with the moment at which it came.
+    /// The unread lines of stdout and stderr, each with the time at which it arrived.
     lines: Receiver<(Instant, String)>,
+    /// The lines that the test has read so far.
     pub seen: Vec<(Instant, String)>,
 }
 
@@ -72,7 +84,7 @@ impl Running {
         let (output, end) = std::io::pipe().unwrap();
         command.env(IS_RANK, "1").stdin(Stdio::null()).stdout(end.try_clone().unwrap()).stderr(end);
         let child = command.spawn().unwrap();
-        // The command would keep the pipe open.
+        // `command` holds the writing end of the pipe, and would keep the reader from seeing its end.
         command.stdout(Stdio::null()).stderr(Stdio::null());
         let (sender, lines) = channel();
         std::thread::spawn(move || {
@@ -83,7 +95,7 @@ impl Running {
         Self { child, lines, seen: Vec::new() }
     }
 
-    /// `program` as one rank of a job that `settings` describe.
+    /// Starts `program` as one rank of a job, with `settings` as further environment variables.
     pub fn rank(program: &[String], rank: usize, size: usize, settings: &[(&str, &str)]) -> Self {
         let mut command = Command::new(&program[0]);
         command.args(&program[1..]).envs(settings.iter().copied());
@@ -96,16 +108,25 @@ impl Running {
         self.child.id()
     }
 
-    /// It is reaped only when it is finished, so its id is still its own.
+    /// Sends a signal to the process. Until [`finish`](Self::finish) reaps the process, its id
+    /// cannot pass to another one.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// The next line that has `phrase`, or `None` once all who share the output have ended.
+    /// Freezes the process, and returns when all its threads have stopped.
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        waitpid(Some(Pid::from_child(&self.child)), WaitOptions::UNTRACED).unwrap();
+    }
+
+    /// Reads up to the next line that contains `phrase`. Returns `None` if the output ends first,
+    /// which happens when the process and all that inherited its output have ended.
     #[track_caller]
     pub fn wait_for(&mut self, phrase: &str) -> Option<(Instant, String)> {
+        let deadline = Instant::now() + DEADLINE;
         loop {
-            match self.lines.recv_timeout(DEADLINE) {
+            match self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(line) if self.seen.push_mut(line.clone()).1.contains(phrase) => {
                     return Some(line);
                 }
@@ -116,17 +137,19 @@ impl Running {
         }
     }
 
+    /// Like [`wait_for`](Self::wait_for), but fails the test if the output ends first.
     #[track_caller]
     pub fn expect(&mut self, phrase: &str) -> String {
         let line = self.wait_for(phrase);
         line.unwrap_or_else(|| panic!("{phrase:?} is missing from:\n{}", self.output())).1
     }
 
+    /// The lines that the test has read so far, as one text.
     pub fn output(&self) -> String {
         self.seen.iter().map(|(_, line)| &line[..]).collect::<Vec<_>>().join("\n")
     }
 
-    /// Its exit code, once it and all who share its output have ended.
+    /// Reads the output to its end, and returns the exit code of the process.
     #[track_caller]
     pub fn finish(&mut self) -> Option<i32> {
         while self.wait_for("").is_some() {}

@@ -1,4 +1,4 @@
-//! The optimizer for candle.
+//! `DistributedOptimizer` and `Resumable`, which train candle's variables.
 
 use std::sync::Arc;
 
@@ -8,9 +8,9 @@ use ringfuse::Communicator;
 use ringfuse::training::candle::{DistributedOptimizer, Resumable};
 use ringfuse::training::{Checkpoint, Optimizer, StoredCheckpoint, Strategy, finish_epoch};
 
-use crate::{assert_close, job, noise, share, unanimous};
+use crate::{assert_close, job, noise, same_on_all_ranks, share};
 
-/// Ranks make their variables in different orders, and with different values.
+/// The ranks make their variables in different orders, and with different values.
 fn variables(comm: &Communicator) -> Result<VarMap> {
     let (mut variables, mut names) = (VarMap::new(), ["a", "b", "unused"]);
     names.rotate_left(comm.rank() % 3);
@@ -51,7 +51,7 @@ fn twenty_steps<O: candle_nn::Optimizer>(
 where
     O::Config: Clone + Send + Sync + 'static,
 {
-    unanimous(job(ranks, move |comm| {
+    same_on_all_ranks(job(ranks, move |comm| {
         let variables = variables(comm)?;
         let mut optimizer =
             DistributedOptimizer::<O>::new(comm, "model", &variables, config.clone(), strategy)?;
@@ -103,7 +103,7 @@ fn the_rules_are_the_same_on_slices_and_on_tensors() -> Result<()> {
 #[test]
 fn a_gradient_of_one_rank_is_averaged_in_any_float_type() {
     for dtype in [DType::F32, DType::BF16, DType::F64] {
-        let ours = unanimous(job(2, move |comm| {
+        let ours = same_on_all_ranks(job(2, move |comm| {
             let variables = VarMap::new();
             let [used, other] = ["used", "other"]
                 .map(|name| variables.get((), name, Init::Const(1.0), dtype, &Device::Cpu));
@@ -125,7 +125,7 @@ fn a_run_goes_on_from_its_checkpoint_as_if_it_had_not_stopped() {
         [(Optimizer::adamw(0.02), Strategy::new()), (Optimizer::sgd(0.1), local)]
     {
         let run = |epochs: &'static [usize], folder: Arc<tempfile::TempDir>| {
-            unanimous(job(3, move |comm| {
+            same_on_all_ranks(job(3, move |comm| {
                 let variables = variables(comm)?;
                 let mut optimizer = DistributedOptimizer::<Resumable>::new(
                     comm, "model", &variables, rule, strategy,
@@ -148,8 +148,118 @@ fn a_run_goes_on_from_its_checkpoint_as_if_it_had_not_stopped() {
                 Result::Ok((flat(&variables)?, optimizer.steps()))
             }))
         };
-        let [broken, unbroken] = [(); 2].map(|()| Arc::new(tempfile::tempdir().unwrap()));
-        run(&[0], broken.clone());
-        assert_eq!(run(&[1], broken), run(&[0, 1], unbroken));
+        let [interrupted, uninterrupted] = [(); 2].map(|()| Arc::new(tempfile::tempdir().unwrap()));
+        run(&[0], interrupted.clone());
+        assert_eq!(run(&[1], interrupted), run(&[0, 1], uninterrupted));
     }
+}
+
+#[test]
+fn a_sharded_optimizer_matches_the_unsharded_one() {
+    let (config, sharded) =
+        (ParamsAdamW { lr: 0.02, ..ParamsAdamW::default() }, Strategy::new().sharded());
+    let alone = twenty_steps::<AdamW>(1, config.clone(), Strategy::new().accumulate(3));
+    assert_close(&twenty_steps::<AdamW>(2, config, sharded.accumulate(3)), &alone);
+    assert_close(
+        &twenty_steps::<Resumable>(4, Optimizer::adamw(0.02), sharded.accumulate(3)),
+        &alone,
+    );
+}
+
+#[test]
+fn checkpoints_pass_between_sharded_and_unsharded_jobs_even_if_shares_are_empty() {
+    let run = |jobs: &[(usize, Strategy)]| {
+        let (folder, mut last) = (Arc::new(tempfile::tempdir().unwrap()), Vec::new());
+        for (epoch, &(ranks, strategy)) in jobs.iter().enumerate() {
+            let folder = folder.clone();
+            last = same_on_all_ranks(job(ranks, move |comm| {
+                let (variables, cpu) = (variables(comm)?, &Device::Cpu);
+                let scale = variables.get((), "scale", Init::Const(1.0), DType::F32, cpu)?;
+                variables.get(2, "ids", Init::Const(7.0), DType::U32, cpu)?;
+                let rule = Optimizer::adamw(0.02);
+                let mut optimizer = DistributedOptimizer::<Resumable>::new(
+                    comm, "model", &variables, rule, strategy,
+                )?;
+                if let Some(stored) = StoredCheckpoint::open(comm, &*folder)? {
+                    optimizer.load(&stored)?;
+                }
+                for step in epoch * 3..epoch * 3 + 3 {
+                    let loss = loss(&variables, &share(step, comm.rank(), comm.size()))?;
+                    optimizer.backward_step(comm, &(loss * &scale)?)?;
+                }
+                let mut checkpoint = Checkpoint::new();
+                optimizer.save(&mut checkpoint)?;
+                checkpoint.save(comm, &*folder)?;
+                Result::Ok([flat(&variables)?, vec![scale.to_scalar()?]].concat())
+            }));
+        }
+        last
+    };
+    let (plain, sharded) = (Strategy::new(), Strategy::new().sharded());
+    assert_close(
+        &run(&[(3, sharded), (2, sharded), (2, plain), (4, sharded)]),
+        &run(&[(1, plain); 4]),
+    );
+}
+
+#[test]
+fn local_sgd_keeps_the_precision_of_each_float_type() {
+    let local = Strategy::new().local_sgd(2);
+    for strategy in [local, local.outer_overlap()] {
+        let ours = same_on_all_ranks(job(2, move |comm| {
+            let variables = VarMap::new();
+            let types = [
+                (DType::F16, 1.0),
+                (DType::BF16, 1.0),
+                (DType::F32, 1.0),
+                (DType::F64, 1.0 + 1e-12),
+            ];
+            let make = |(dtype, value): (DType, f64)| {
+                variables.get((), dtype.as_str(), Init::Const(value), dtype, &Device::Cpu)
+            };
+            let all = types.into_iter().map(make).collect::<Result<Vec<_>>>()?;
+            let mut optimizer =
+                DistributedOptimizer::<SGD>::new(comm, "model", &variables, 0.125, strategy)?;
+            let wide = || {
+                Tensor::stack(
+                    &all.iter().map(|it| it.to_dtype(DType::F64)).collect::<Result<Vec<_>>>()?,
+                    0,
+                )
+            };
+            for _ in 0..2 {
+                optimizer
+                    .backward_step(comm, &(wide()?.sum_all()? * (1 + 2 * comm.rank()) as f64)?)?;
+            }
+            finish_epoch(comm, &mut [&mut optimizer])?;
+            wide()?.to_vec1::<f64>()
+        }));
+        assert_eq!(ours, [0.5, 0.5, 0.5, 1.0 + 1e-12 - 0.5]);
+    }
+}
+
+#[test]
+fn a_large_variable_and_a_small_one_are_sharded_together() {
+    // The large one has over 1 MiB, so its collectives block.
+    const LENGTHS: [usize; 2] = [140_002, 2];
+    job(3, |comm| {
+        let variables = VarMap::new();
+        let make = |len: usize| {
+            variables.get(len, &len.to_string(), Init::Const(0.0), DType::F64, &Device::Cpu)
+        };
+        let both = [make(LENGTHS[0])?, make(LENGTHS[1])?];
+        let sharded = Strategy::new().sharded();
+        let mut optimizer =
+            DistributedOptimizer::<SGD>::new(comm, "model", &variables, 1.0, sharded)?;
+        let mut gradients = Tensor::new(0_f32, &Device::Cpu)?.backward()?;
+        for (variable, len) in both.iter().zip(LENGTHS) {
+            let values = (0..len).map(|index| (index * 3 * comm.rank()) as f64);
+            gradients.insert(variable, Tensor::from_iter(values, &Device::Cpu)?);
+        }
+        optimizer.step(comm, &gradients)?;
+        for variable in both {
+            let mut values = variable.to_vec1::<f64>()?.into_iter().enumerate();
+            assert!(values.all(|(index, value)| (value + 3.0 * index as f64).abs() < 1e-6));
+        }
+        Result::Ok(())
+    });
 }

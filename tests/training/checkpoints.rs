@@ -1,4 +1,4 @@
-//! Checkpoints that are killed, damaged, newer, old or large.
+//! Checkpoints: saves that are killed, damaged files, older and newer formats, and memory use.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -6,15 +6,15 @@ use std::time::Duration;
 use ringfuse::training::*;
 use ringfuse::{Communicator, ErrorKind, Result};
 use rustix::process::Signal;
+use support::assert_mentions;
+use support::program::{Running, rank_program};
 
-use crate::support::assert_mentions;
-use crate::support::program::{Running, rank_program};
-use crate::{embeddings, job, share, steps, unanimous};
+use crate::{embeddings, job, same_on_all_ranks, share, steps};
 
 fn save(comm: &Communicator, folder: &Path, number: u32) -> Result<PathBuf> {
-    let (common, own) = ([number], vec![number; 100_000]);
+    let (replicated, own) = ([number], vec![number; 100_000]);
     Checkpoint::new()
-        .replicated("number", &common, &[])
+        .replicated("number", &replicated, &[])
         .part(comm.rank().to_string(), &own, &[own.len()])
         .save(comm, folder)
 }
@@ -47,14 +47,14 @@ fn a_kill_at_any_moment_of_a_save_leaves_the_last_complete_checkpoint() {
     });
     let (folder, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
     let (mut newest, mut interrupted) = (0, 0);
-    for round in 0..100 {
-        let job = format!("checkpoint test {} {round}", std::process::id());
+    for attempt in 0..100 {
+        let job = format!("checkpoint test {} {attempt}", std::process::id());
         let settings = [("RINGFUSE_JOB", &job[..]), ("FOLDER", folder.path().to_str().unwrap())];
         let mut ranks = [0, 1, 2].map(|rank| Running::rank(&program, rank, 3, &settings));
-        let victim = rng.usize(..3);
-        ranks[victim].expect(if round % 10 == 0 { "saved" } else { "started" });
+        let killed = rng.usize(..3);
+        ranks[killed].expect(if attempt % 10 == 0 { "saved" } else { "started" });
         std::thread::sleep(Duration::from_micros(rng.u64(..20_000)));
-        ranks[victim].signal(Signal::KILL);
+        ranks[killed].signal(Signal::KILL);
         for rank in &mut ranks {
             rank.finish();
             let saved =
@@ -92,8 +92,8 @@ fn damage_is_refused_with_the_file_and_the_reason_and_the_previous_one_is_whole(
         ("manifest.json", |bytes| bytes.truncate(90), "it is damaged"),
         (
             "manifest.json",
-            |bytes| *bytes = br#"{"format": "ringfuse checkpoint", "version": 2}"#.into(),
-            "format version 2",
+            |bytes| *bytes = br#"{"format": "ringfuse checkpoint", "version": 3}"#.into(),
+            "format version 3",
         ),
     ];
     for (file, damage, reason) in cases {
@@ -101,7 +101,7 @@ fn damage_is_refused_with_the_file_and_the_reason_and_the_previous_one_is_whole(
         let root = folder.path().to_owned();
         let save = move |numbers: std::ops::Range<u32>| {
             let root = root.clone();
-            unanimous(job(2, move |comm| {
+            same_on_all_ranks(job(2, move |comm| {
                 numbers.clone().map(|number| save(comm, &root, number)).collect::<Result<Vec<_>>>()
             }))
         };
@@ -176,9 +176,9 @@ fn a_save_that_cannot_be_right_fails_on_all_ranks_and_leaves_nothing() {
     });
 }
 
-/// `TEST_WRITE_FIXTURE=1` writes it, which is only for a new version of the format.
+/// `TEST_WRITE_FIXTURE=1` writes the fixture. Do that only for a new version of the format.
 #[test]
-fn version_1_opens_whole() {
+fn training_goes_on_from_a_checkpoint_of_version_1() {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/training/fixtures/version-1");
     let strategy = Strategy::new().local_sgd(2).outer_momentum(0.9);
     let run = move |comm: &Communicator,
@@ -201,7 +201,7 @@ fn version_1_opens_whole() {
         }
         let stored = StoredCheckpoint::open(comm, &fixture)?;
         assert!(stored.is_some());
-        let [resumed, unbroken] =
+        let [resumed, uninterrupted] =
             [run(comm, stored, 8..12)?, run(comm, None, 0..12)?].map(|(mut table, model)| {
                 [
                     embeddings::all_rows(comm, &mut table).unwrap(),
@@ -210,7 +210,7 @@ fn version_1_opens_whole() {
                 ]
                 .concat()
             });
-        crate::assert_close(&resumed, &unbroken);
+        crate::assert_close(&resumed, &uninterrupted);
         Result::<_>::Ok(())
     });
 }
@@ -265,4 +265,16 @@ fn saving_into_a_single_checkpoint_is_refused() {
     {
         assert_mentions(error, &["is a single checkpoint"]);
     }
+}
+
+#[test]
+fn an_empty_path_is_refused_before_anything_is_written() {
+    let (comm, before) = (ringfuse::init().unwrap(), listing(Path::new(".")));
+    assert_mentions(save(&comm, Path::new(""), 1).unwrap_err(), &["is empty"]);
+    assert_mentions(open(Path::new("")).unwrap_err(), &["is empty"]);
+    assert!(
+        listing(Path::new("."))
+            .iter()
+            .all(|name| !name.contains("checkpoint") || before.contains(name))
+    );
 }

@@ -1,4 +1,4 @@
-//! The partitioned table.
+//! `Embedding`: admission, eviction, uneven epochs, and checkpoints that load on fewer ranks.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use ringfuse::training::*;
 use ringfuse::{Communicator, ReduceOp, Result};
 
 use crate::steps::{self, ADAM};
-use crate::{assert_close, job, noise, share, unanimous};
+use crate::{assert_close, job, noise, same_on_all_ranks, share};
 
 pub const TABLE: EmbeddingOptions =
     EmbeddingOptions::new(2, ADAM).parts(10).admit_after(3).evict_after(4);
@@ -36,15 +36,15 @@ fn ranks_match_one_process_with_the_combined_batch() {
             .try_for_each(|step| train(comm, &mut table, &share(step, comm.rank(), comm.size())))?;
         all_rows(comm, &mut table)
     };
-    let alone = unanimous(job(1, twenty_steps));
+    let alone = same_on_all_ranks(job(1, twenty_steps));
     assert!(alone.contains(&0.0) && alone.iter().any(|value| value.abs() > 0.06), "{alone:?}");
     for ranks in [3, 4, 12] {
-        assert_close(&unanimous(job(ranks, twenty_steps)), &alone);
+        assert_close(&same_on_all_ranks(job(ranks, twenty_steps)), &alone);
     }
 }
 
 #[test]
-fn a_key_is_admitted_at_its_tenth_sighting_and_evicted_after_its_idle_steps() {
+fn a_key_is_admitted_at_its_tenth_lookup_and_evicted_after_its_idle_steps() {
     job(2, |comm| {
         let options = EmbeddingOptions::new(1, Optimizer::sgd(1.0)).admit_after(10).evict_after(3);
         let mut table = Embedding::new(comm, "table", options)?;
@@ -74,7 +74,8 @@ fn it_trains_beside_dense_parameters_on_uneven_shards_and_goes_on_from_a_checkpo
             steps::model(comm, "model", ADAM, Strategy::new().accumulate(2))?,
         ))
     };
-    // Only the counters and the optimizers' state can make these steps come out the same.
+    // These steps give the same result after a load only if the counters and the optimizers' state
+    // have been restored too.
     let go_on = |comm: &Communicator, table: &mut Embedding, model: &mut Replica| {
         for samples in (50..56).map(|step| share(step, comm.rank(), comm.size())) {
             train(comm, table, &samples)?;
@@ -83,7 +84,7 @@ fn it_trains_beside_dense_parameters_on_uneven_shards_and_goes_on_from_a_checkpo
         Result::<_>::Ok([all_rows(comm, table)?, steps::flat(model)].concat())
     };
     let path = folder.clone();
-    let expected = unanimous(job(4, move |comm| {
+    let expected = same_on_all_ranks(job(4, move |comm| {
         let (mut table, mut model) = start(comm)?;
         for samples in (0..[9, 0, 4, 7][comm.rank()]).map(|step| share(step, comm.rank(), 4)) {
             train(comm, &mut table, &samples)?;
@@ -120,6 +121,6 @@ fn it_trains_beside_dense_parameters_on_uneven_shards_and_goes_on_from_a_checkpo
             table.load(&stored).and(model.load(&stored))?;
             go_on(comm, &mut table, &mut model)
         });
-        assert_close(&unanimous(resumed), &expected);
+        assert_close(&same_on_all_ranks(resumed), &expected);
     }
 }

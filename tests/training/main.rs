@@ -1,16 +1,17 @@
-//! The training toolkit, against one process and against arithmetic done by hand.
+//! Tests of `ringfuse::training`. They compare several ranks with one process, and with values that
+//! the tests compute step by step.
 
 #[cfg(feature = "candle")]
 mod candle;
 mod checkpoints;
 mod embeddings;
+mod local_sgd;
+mod sharded;
 mod steps;
-#[path = "../support/mod.rs"]
-mod support;
 
 use ringfuse::Communicator;
 
-/// Each rank's result.
+/// Runs `body` on so many ranks, with a deadline, and returns each rank's result.
 fn job<T: Send + 'static, E: From<ringfuse::Error> + Send + std::fmt::Debug + 'static>(
     ranks: usize,
     body: impl Fn(&Communicator) -> Result<T, E> + Send + Sync + 'static,
@@ -18,9 +19,9 @@ fn job<T: Send + 'static, E: From<ringfuse::Error> + Send + std::fmt::Debug + 's
     support::within_deadline(move || ringfuse::launch(ranks, |comm| body(&comm))).unwrap()
 }
 
-/// All ranks must have the same bits, which this returns.
+/// Asserts that all ranks have the same result, and returns that result.
 #[track_caller]
-fn unanimous<T: PartialEq + std::fmt::Debug>(mut results: Vec<T>) -> T {
+fn same_on_all_ranks<T: PartialEq + std::fmt::Debug>(mut results: Vec<T>) -> T {
     assert!(results.iter().all(|result| *result == results[0]), "{results:?}");
     results.swap_remove(0)
 }
@@ -32,7 +33,7 @@ fn assert_close(ours: &[f32], expected: &[f32]) {
     assert!(is_close, "{ours:?}\nis not\n{expected:?}");
 }
 
-/// The samples that `rank` of `size` has of a batch of 12.
+/// Each step has a batch of 12 samples. Returns those that `rank` gets in a job of `size` ranks.
 fn share(step: usize, rank: usize, size: usize) -> Vec<usize> {
     (12 * step..12 * (step + 1)).skip(rank).step_by(size).collect()
 }

@@ -1,16 +1,16 @@
-//! Replicas: averaging, accumulation, sparse rows, local SGD, and the ends of uneven epochs.
+//! `Replica`: averaging, accumulation, sparse rows, local SGD, and the ends of uneven epochs.
 
 use std::collections::BTreeMap;
 
 use ringfuse::training::*;
 use ringfuse::{Communicator, Compression, ErrorKind, Result, Shaped};
+use support::assert_mentions;
 
-use crate::support::assert_mentions;
-use crate::{assert_close, job, noise, share, unanimous};
+use crate::{assert_close, job, noise, same_on_all_ranks, share};
 
 pub const ADAM: Optimizer = Optimizer::adamw(0.02);
 
-/// A dense vector, and a table of 30 rows. Each rank draws other values.
+/// Makes a model with a dense vector and a table of 30 rows. Each rank draws different values.
 pub fn model(
     comm: &Communicator,
     name: &str,
@@ -42,7 +42,7 @@ pub fn flat(model: &Replica) -> Vec<f32> {
 }
 
 fn twenty_steps(ranks: usize, optimizer: Optimizer, strategy: Strategy) -> Vec<f32> {
-    unanimous(job(ranks, move |comm| {
+    same_on_all_ranks(job(ranks, move |comm| {
         let mut model = model(comm, "model", optimizer, strategy)?;
         for step in 0..20 {
             model.step(comm, gradients(&model, &share(step, comm.rank(), comm.size())))?;
@@ -82,7 +82,7 @@ fn local_sgd_with_a_period_of_one_is_synchronous_sgd() {
 #[test]
 fn local_sgd_on_uneven_shards_loses_no_local_step() {
     const BATCHES: [usize; 3] = [2, 4, 7];
-    let ours = unanimous(job(3, |comm| -> Result<_> {
+    let ours = same_on_all_ranks(job(3, |comm| -> Result<_> {
         let strategy = Strategy::new().local_sgd(3).outer_rate(0.7).outer_momentum(0.9);
         let mut model = scalar(comm, Optimizer::sgd(0.1).momentum(0.5), strategy)?;
         let mut seen = Vec::new();
@@ -100,27 +100,27 @@ fn local_sgd_on_uneven_shards_loses_no_local_step() {
     }));
 
     let (mut shared, mut outer, mut inner, mut expected) = (1.0_f32, 0.0, [0.0; 3], Vec::new());
-    for round in 0..6 {
-        let mut drifts = Vec::new();
-        for rank in (0..3).filter(|&rank| BATCHES[rank] > round % 3 * 3) {
+    for period in 0..6 {
+        let mut changes = Vec::new();
+        for rank in (0..3).filter(|&rank| BATCHES[rank] > period % 3 * 3) {
             let mut own = shared;
-            for _ in 0..(BATCHES[rank] - round % 3 * 3).min(3) {
+            for _ in 0..(BATCHES[rank] - period % 3 * 3).min(3) {
                 inner[rank] = 0.5 * inner[rank] + own - rank as f32;
                 own -= 0.1 * inner[rank];
             }
-            drifts.push(shared - own);
+            changes.push(shared - own);
         }
-        let drift = drifts.iter().sum::<f32>() / drifts.len() as f32;
-        outer = 0.9 * outer + drift;
-        shared -= 0.7 * (drift + 0.9 * outer);
-        expected.extend([shared, round as f32 + 1.0].into_iter().filter(|_| round % 3 == 2));
+        let change = changes.iter().sum::<f32>() / changes.len() as f32;
+        outer = 0.9 * outer + change;
+        shared -= 0.7 * (change + 0.9 * outer);
+        expected.extend([shared, period as f32 + 1.0].into_iter().filter(|_| period % 3 == 2));
     }
     assert_close(&ours, &expected);
 }
 
 #[test]
 fn a_gradient_of_one_rank_is_averaged_and_a_parameter_without_one_does_not_decay() {
-    let ours = unanimous(job(2, |comm| -> Result<_> {
+    let ours = same_on_all_ranks(job(2, |comm| -> Result<_> {
         let mut model = scalar(comm, Optimizer::sgd(1.0).weight_decay(0.5), Strategy::new())?;
         let own = (comm.rank() == 0).then(|| ("used".to_owned(), vec![4.0]));
         model.step(
@@ -137,7 +137,8 @@ fn a_gradient_of_one_rank_is_averaged_and_a_parameter_without_one_does_not_decay
 
 #[test]
 fn partial_accumulations_are_flushed_and_two_models_may_share_their_names() {
-    // The ranks have 10, 9 and 3 batches. One process takes them in the steps that they make up.
+    // The ranks have 10, 9 and 3 batches. For comparison, one process takes all the samples of each
+    // of their steps as a single batch.
     const BATCHES: [usize; 3] = [10, 9, 3];
     let train = |comm: &Communicator| -> Result<_> {
         let strategy = Strategy::new().accumulate(if comm.size() == 1 { 1 } else { 4 });
@@ -164,13 +165,13 @@ fn partial_accumulations_are_flushed_and_two_models_may_share_their_names() {
         assert_eq!(models.each_ref().map(Replica::steps), [9, 9]);
         Ok(models.iter().flat_map(flat).collect::<Vec<_>>())
     };
-    assert_close(&unanimous(job(3, train)), &unanimous(job(1, train)));
+    assert_close(&same_on_all_ranks(job(3, train)), &same_on_all_ranks(job(1, train)));
 }
 
 #[test]
 fn joined_ranks_catch_up_by_broadcast_and_get_what_finishing_the_epoch_gives() {
     let train = |joins: bool| {
-        unanimous(job(3, move |comm| -> Result<_> {
+        same_on_all_ranks(job(3, move |comm| -> Result<_> {
             let mut model = model(comm, "model", ADAM, Strategy::new())?;
             for epoch in 0..6 {
                 for batch in 0..[2, 3, 5][comm.rank()] {
@@ -259,8 +260,8 @@ fn mistakes_are_named_and_change_nothing() {
 }
 
 #[test]
-fn a_rank_that_has_run_out_follows_the_others_schedule() {
-    unanimous(job(2, |comm| {
+fn a_rank_that_has_run_out_takes_the_learning_rate_of_the_others() {
+    same_on_all_ranks(job(2, |comm| {
         let mut model = model(comm, "model", ADAM, Strategy::new().accumulate(2))?;
         for batch in 0..[3, 9][comm.rank()] {
             model.set_rate(0.1 / (batch + 1) as f64);

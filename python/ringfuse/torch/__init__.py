@@ -1,24 +1,47 @@
 """The interface of `horovod.torch`, on ringfuse: `import ringfuse.torch as hvd`."""
 
-from .._native import HorovodInternalError
+import sys
+
+import _ringfuse_backend
+
+from .._errors import HorovodInternalError
 from . import elastic
 from ._batch_norm import SyncBatchNorm
-from ._blocking import (
-    allgather,
+from ._compression import Compression
+from ._ops.allgather import allgather, allgather_async, grouped_allgather, grouped_allgather_async
+from ._ops.allreduce import (
     allreduce,
     allreduce_,
-    alltoall,
-    barrier,
-    broadcast,
-    broadcast_,
-    grouped_allgather,
+    allreduce_async,
+    allreduce_async_,
     grouped_allreduce,
     grouped_allreduce_,
-    grouped_reducescatter,
-    join,
-    reducescatter,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
 )
-from ._build import (
+from ._ops.alltoall import alltoall, alltoall_async
+from ._ops.barrier import barrier, join
+from ._ops.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
+from ._ops.objects import (
+    allgather_object,
+    broadcast_object,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+from ._ops.reducescatter import (
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
+from ._ops.reduction import ActiveAverage, Adasum, Average, Max, Min, Product, Sum
+from ._ops.sparse_allreduce import sparse_allreduce_async
+from ._optim import optimizer as _optimizer
+from ._optim.ddp import allreduce_hook
+from ._optim.epoch import join_and_sync
+from ._optim.local_sgd import LocalSGD
+from ._optim.optimizer import DistributedOptimizer
+from ._runtime.capabilities import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -30,10 +53,7 @@ from ._build import (
     nccl_built,
     rocm_built,
 )
-from ._compression import Compression
-from ._ddp import allreduce_hook
-from ._handles import poll, synchronize
-from ._job import (
+from ._runtime.job import (
     cross_rank,
     cross_size,
     init,
@@ -47,44 +67,28 @@ from ._job import (
     start_timeline,
     stop_timeline,
 )
-from ._movement import (
-    allgather_async,
-    alltoall_async,
-    broadcast_async,
-    broadcast_async_,
-    grouped_allgather_async,
-)
-from ._objects import (
-    allgather_object,
-    broadcast_object,
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    join_and_sync,
-)
-from ._optimizer import DistributedOptimizer
-from ._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
-from ._reduction import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    Product,
-    Sum,
-    allreduce_async,
-    allreduce_async_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
-    grouped_reducescatter_async,
-    reducescatter_async,
-    sparse_allreduce_async,
-)
+from ._runtime.operations import poll, synchronize
+from ._runtime.process_sets import ProcessSet, global_process_set
+from ._runtime.set_changes import add_process_set, remove_process_set
+from ._runtime.shared import shared_tensor
+from ._runtime.stats import stats
+
+# PyTorch does this by itself from release 2.5 on.
+_ringfuse_backend.register()
+
+# A pickle names the module that defined each class or function. These are modules of release 0.1.0.
+for _name in "blocking build ddp handles job movement objects process_sets reduction".split():  # noqa: SIM905
+    sys.modules[f"{__name__}._{_name}"] = sys.modules[__name__]
+sys.modules[f"{__name__}._optimizer"] = _optimizer
 
 __all__ = [
+    "ActiveAverage",
     "Adasum",
     "Average",
     "Compression",
     "DistributedOptimizer",
     "HorovodInternalError",
+    "LocalSGD",
     "Max",
     "Min",
     "ProcessSet",
@@ -144,10 +148,12 @@ __all__ = [
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "shared_tensor",
     "shutdown",
     "size",
     "sparse_allreduce_async",
     "start_timeline",
+    "stats",
     "stop_timeline",
     "synchronize",
 ]

@@ -1,11 +1,11 @@
-//! What one row of a benchmark times.
+//! A case: the combination of collective, device and workload that one row of a benchmark times.
 
 use std::time::Duration;
 
 use clap::ValueEnum;
 
-use super::value::Type;
 use super::workload::Workload;
+use crate::Communicator;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Collective {
@@ -17,7 +17,7 @@ pub enum Collective {
 }
 
 impl Collective {
-    /// What turns algorithm bandwidth into bus bandwidth, as nccl-tests defines it.
+    /// Bus bandwidth divided by algorithm bandwidth, as nccl-tests defines the two.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
@@ -27,8 +27,9 @@ impl Collective {
         }
     }
 
-    /// As in nccl-tests, a size is that of the larger of input and result, cut to whole shares.
-    pub fn whole_length(self, length: usize, ranks: usize) -> usize {
+    /// Rounds `length` down so that it divides among the ranks, if the collective divides it. As in
+    /// nccl-tests, `length` counts the elements of the input or of the result, whichever is larger.
+    pub fn divisible_length(self, length: usize, ranks: usize) -> usize {
         match self {
             Self::Allreduce | Self::Broadcast => length,
             _ => length / ranks * ranks,
@@ -40,24 +41,29 @@ impl Collective {
 pub enum Device {
     /// Ordinary heap memory
     Host,
-    /// Shared buffers
+    /// Buffers in memory that the ranks of a host share
     Shared,
     /// One GPU for each rank
     Cuda,
 }
 
-/// The word for it on the command line.
-pub fn word(value: &impl ValueEnum) -> String {
+/// How the value is spelt on the command line.
+pub fn name_of(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
 #[derive(Clone, Copy)]
 pub struct Case<'a> {
+    pub comm: &'a Communicator,
     pub workload: &'a Workload,
     pub collective: Collective,
-    pub element: Type,
     pub device: Device,
+    /// Whether a step submits its tensors as one group.
     pub is_grouped: bool,
-    /// Spent before each tensor is submitted.
+    /// Whether a collective with a new result writes that into a buffer that was made beforehand.
+    pub has_outputs: bool,
+    /// How long a rank computes before it submits each tensor.
     pub compute: Duration,
+    /// Advances after each sample.
+    pub progress: &'a indicatif::ProgressBar,
 }

@@ -1,98 +1,100 @@
-//! Tensors on a GPU, and bare NCCL calls on them for comparison.
+//! Benchmarks with tensors on a GPU. For comparison, each case is also timed with *bare* NCCL calls,
+//! which do not go through ringfuse.
 #![allow(unsafe_code)]
 
 use std::borrow::Cow;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::Arc;
 
+use nccl_sys::*;
+use proto::DType;
+
+use super::case::{Case, Collective};
+use super::measure::{self, Measurement, Value};
+use super::memory::{BareStep, Memory};
+use crate::cli::error::Result;
 use crate::cuda::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, DevicePtrMut, DeviceRepr, ValidAsZeroBits,
 };
 use crate::{Communicator, ReduceOp};
-use nccl_sys::*;
 
-use super::case::Collective;
-use super::measure::{Measurement, Task};
-use super::memory::{Bare, Memory};
-use super::value::{Type, Value};
-use crate::cli::Failure;
-
-pub trait DeviceValue: DeviceRepr + ValidAsZeroBits {}
-
-impl<T: DeviceRepr + ValidAsZeroBits> DeviceValue for T {}
-
-pub fn run<T: Value>(task: Task<'_>) -> Result<Measurement, Failure> {
-    let device = task.comm.local_rank().checked_rem(crate::cuda::device_count()?);
+/// The ranks of a host take its GPUs in order, and share them if there are more ranks than GPUs.
+pub fn measure<T: Value + DeviceRepr + ValidAsZeroBits>(case: Case<'_>) -> Result<Measurement> {
+    let device = case.comm.local_rank().checked_rem(crate::cuda::device_count()?);
     let stream = CudaContext::new(device.ok_or("this process sees no GPU")?)?.new_stream()?;
-    task.run::<T, _>(&Gpu(stream))
+    measure::in_memory::<T, _>(case, &Gpu(stream))
 }
 
 struct Gpu(Arc<CudaStream>);
 
-impl<T: Value> Memory<T> for Gpu {
+impl<T: Value + DeviceRepr + ValidAsZeroBits> Memory<T> for Gpu {
     type Buffer = CudaSlice<T>;
 
-    fn allocate(&self, _: &Communicator, len: usize) -> Result<CudaSlice<T>, Failure> {
+    fn allocate(&self, len: usize) -> Result<CudaSlice<T>> {
         Ok(self.0.alloc_zeros(len)?)
     }
 
-    fn fill(&self, buffer: &mut CudaSlice<T>, pattern: &[T]) -> Result<(), Failure> {
+    fn fill(&self, buffer: &mut CudaSlice<T>, pattern: &[T]) -> Result<()> {
         let values = pattern.repeat(buffer.len().div_ceil(pattern.len()));
         self.0.memcpy_htod(&values[..buffer.len()], buffer)?;
         Ok(self.0.synchronize()?)
     }
 
-    fn read<'a>(&self, buffer: &'a CudaSlice<T>) -> Result<Cow<'a, [T]>, Failure> {
+    fn read<'a>(&self, buffer: &'a CudaSlice<T>) -> Result<Cow<'a, [T]>> {
         Ok(self.0.clone_dtoh(buffer)?.into())
     }
 
-    fn read_result(&self, result: CudaSlice<T>) -> Result<Vec<T>, Failure> {
+    fn read_result(&self, result: CudaSlice<T>) -> Result<Vec<T>> {
         Ok(self.0.clone_dtoh(&result)?)
     }
 
-    /// One group with a call for each tensor, and a wait for the stream.
-    fn bare(
+    /// The step is one NCCL group with a call for each tensor, and then a wait for the stream.
+    fn bare_step(
         &self,
-        comm: &Communicator,
-        collective: Collective,
+        case: Case<'_>,
         tensors: &[CudaSlice<T>],
-    ) -> Result<Option<Bare<'_, CudaSlice<T>>>, Failure> {
-        let Some(dtype) = data_type(T::TYPE) else { return Ok(None) };
+    ) -> Result<BareStep<'_, CudaSlice<T>>> {
+        let Case { comm, collective, .. } = case;
+        let Some(dtype) = data_type(T::DTYPE) else { return Ok(None) };
         let result = |tensor: &CudaSlice<T>| match collective {
             Collective::Allreduce | Collective::Broadcast => self.0.alloc_zeros::<T>(1),
             _ => self.0.alloc_zeros(tensor.len() * comm.size()),
         };
         let mut results = tensors.iter().map(result).collect::<Result<Vec<_>, _>>()?;
-        // Two users of NCCL on one device must take turns.
-        comm.allreduce("turn", &mut [0], ReduceOp::Sum)?;
+        // Two NCCL communicators must not be active on one device at once. When this allreduce has
+        // ended, ringfuse's communicator is idle on all ranks.
+        comm.allreduce("before bare NCCL", &mut [0], ReduceOp::Sum)?;
         let nccl = Nccl::new(comm, self.0.clone())?;
         Ok(Some(Box::new(move |tensors| {
-            nccl.group(|| {
-                let mut pairs = tensors.iter_mut().zip(&mut results);
-                pairs.try_for_each(|(tensor, result)| nccl.call(collective, dtype, tensor, result))
-            })?;
+            // SAFETY: it takes no arguments, and the group is ended below whatever happens.
+            check(&nccl.library, unsafe { (nccl.library.ncclGroupStart)() })?;
+            let mut pairs = tensors.iter_mut().zip(&mut results);
+            let called = pairs.try_for_each(|(from, to)| nccl.call(collective, dtype, from, to));
+            // SAFETY: it takes no arguments, and ends the group that was started above.
+            called.and(check(&nccl.library, unsafe { (nccl.library.ncclGroupEnd)() }))?;
             Ok(self.0.synchronize()?)
         })))
     }
 }
 
-fn data_type(element: Type) -> Option<ncclDataType_t> {
-    Some(match element {
-        Type::F16 => ncclFloat16,
-        Type::Bf16 => ncclBfloat16,
-        Type::F32 => ncclFloat32,
-        Type::F64 => ncclFloat64,
-        Type::I8 => ncclInt8,
-        Type::I32 => ncclInt32,
-        Type::I64 => ncclInt64,
-        Type::U8 => ncclUint8,
-        Type::U32 => ncclUint32,
-        Type::U64 => ncclUint64,
-        Type::I16 | Type::U16 => return None,
+/// NCCL has no 16-bit integers.
+fn data_type(dtype: DType) -> Option<ncclDataType_t> {
+    Some(match dtype {
+        DType::F16 => ncclFloat16,
+        DType::Bf16 => ncclBfloat16,
+        DType::F32 => ncclFloat32,
+        DType::F64 => ncclFloat64,
+        DType::I8 => ncclInt8,
+        DType::I32 => ncclInt32,
+        DType::I64 => ncclInt64,
+        DType::U8 => ncclUint8,
+        DType::U32 => ncclUint32,
+        DType::U64 => ncclUint64,
+        DType::I16 | DType::U16 => return None,
     })
 }
 
-/// A blocking communicator of the benchmark's own.
+/// A blocking NCCL communicator that belongs to the benchmark.
 struct Nccl {
     library: Library,
     comm: ncclComm_t,
@@ -101,7 +103,7 @@ struct Nccl {
 }
 
 impl Nccl {
-    fn new(ranks: &Communicator, stream: Arc<CudaStream>) -> Result<Self, Failure> {
+    fn new(ranks: &Communicator, stream: Arc<CudaStream>) -> Result<Self> {
         let path = std::env::var_os("RINGFUSE_NCCL_LIBRARY").filter(|path| !path.is_empty());
         // SAFETY: ringfuse has just used this library as NCCL.
         let library = unsafe { Library::open(path.unwrap_or("libnccl.so.2".into())) }?;
@@ -113,35 +115,21 @@ impl Nccl {
             check(&library, unsafe { (library.ncclGetUniqueId)(&mut id) })?;
         }
         ranks.broadcast("id", &mut id.internal, 0)?;
-        // SAFETY: the call writes one handle, and copies the rest.
-        check(&library, unsafe {
-            (library.ncclCommInitRankConfig)(
-                &mut comm,
-                size as c_int,
-                id,
-                rank as c_int,
-                &mut config,
-            )
-        })?;
+        let (init, count) = (library.ncclCommInitRankConfig, size as c_int);
+        // SAFETY: the call writes one handle, and copies its other arguments.
+        check(&library, unsafe { init(&mut comm, count, id, rank as c_int, &mut config) })?;
         Ok(Self { library, comm, size, stream })
     }
 
-    fn group(&self, calls: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
-        // SAFETY: it takes no arguments, and is paired below.
-        check(&self.library, unsafe { (self.library.ncclGroupStart)() })?;
-        let called = calls();
-        // SAFETY: as above.
-        called.and(check(&self.library, unsafe { (self.library.ncclGroupEnd)() }))
-    }
-
-    /// `result` has room for `tensor` from each rank, unless the collective works in place.
+    /// `result` must have room for one `tensor` from each rank, unless the collective works in place.
     fn call<T>(
         &self,
         collective: Collective,
         dtype: ncclDataType_t,
         tensor: &mut CudaSlice<T>,
         result: &mut CudaSlice<T>,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
+        use Collective::*;
         let Self { library: nccl, comm, size, .. } = *self;
         let (len, stream) = (tensor.len(), self.stream.cu_stream().cast());
         let [from, to] =
@@ -149,17 +137,13 @@ impl Nccl {
         // SAFETY: the counts are within both buffers, which outlive the wait for the stream.
         let status = unsafe {
             match collective {
-                Collective::Allreduce => {
-                    (nccl.ncclAllReduce)(from, from, len, dtype, ncclSum, comm, stream)
-                }
-                Collective::Broadcast => {
-                    (nccl.ncclBroadcast)(from, from, len, dtype, 0, comm, stream)
-                }
-                Collective::Allgather => (nccl.ncclAllGather)(from, to, len, dtype, comm, stream),
-                Collective::Reducescatter => {
+                Allreduce => (nccl.ncclAllReduce)(from, from, len, dtype, ncclSum, comm, stream),
+                Broadcast => (nccl.ncclBroadcast)(from, from, len, dtype, 0, comm, stream),
+                Allgather => (nccl.ncclAllGather)(from, to, len, dtype, comm, stream),
+                Reducescatter => {
                     (nccl.ncclReduceScatter)(from, to, len / size, dtype, ncclSum, comm, stream)
                 }
-                Collective::Alltoall => {
+                Alltoall => {
                     for peer in 0..size {
                         let (share, rank) = (len / size, peer as c_int);
                         let [from, to] = [from, to]
@@ -185,7 +169,7 @@ impl Drop for Nccl {
     }
 }
 
-fn check(library: &Library, status: ncclResult_t) -> Result<(), Failure> {
+fn check(library: &Library, status: ncclResult_t) -> Result<()> {
     if status == ncclSuccess {
         return Ok(());
     }

@@ -1,40 +1,34 @@
-//! `ringfuse bench fusion`: training steps at each fusion threshold.
+//! `ringfuse bench fusion`: times training steps at each fusion threshold, and recommends one.
 
 use std::time::Duration;
 
-use crate::Transport;
 use bytesize::ByteSize;
 use serde_json::json;
 
 use super::case::{Case, Collective};
-use super::measure::{Measurement, SAMPLES, measure};
+use super::element_type::Type;
+use super::measure::{Measurement, SAMPLES};
 use super::plot::Plot;
 use super::report::Report;
-use super::value::Type;
+use super::setup::{Setup, config};
 use super::workload::Workload;
-use super::{Setup, config};
-use crate::cli::Failure;
+use crate::Transport;
+use crate::cli::error::Result;
 
 const THRESHOLDS: [&str; 8] =
     ["off", "64KiB", "256KiB", "1MiB", "4MiB", "16MiB", "64MiB", "256MiB"];
-/// Thresholds within this factor of the best are as good, and the smallest of them is recommended:
-/// it hands results back soonest, and takes the least memory on a GPU.
-const AS_GOOD: f64 = 1.03;
+/// A threshold whose time is within this factor of the best counts as equally good. The smallest such
+/// threshold is recommended, because it returns results soonest and takes the least memory on a GPU.
+const TOLERANCE: f64 = 1.03;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     pub(super) setup: Setup,
     /// The element type
-    #[arg(
-        long = "type",
-        value_name = "TYPE",
-        value_enum,
-        ignore_case = true,
-        default_value = "f32"
-    )]
+    #[arg(long = "type", value_name = "TYPE", ignore_case = true, default_value = "f32")]
     element: Type,
-    /// auto, shm, tcp or mpi
+    /// The transport: auto, shm, tcp or mpi
     #[arg(long)]
     transport: Option<Transport>,
     /// How long each rank computes before it submits each tensor, such as 200us
@@ -43,7 +37,7 @@ pub struct Arguments {
     /// The thresholds to try, separated by commas
     #[arg(long, value_parser = threshold, value_delimiter = ',', default_values = THRESHOLDS)]
     thresholds: Vec<u64>,
-    /// How often to go through the thresholds; each figure is the median
+    /// How many times to measure each threshold. The median is reported
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..), default_value = "3")]
     rounds: u8,
     /// resnet50, bert-base, small-1000, or a file with the element counts of a step's tensors
@@ -53,7 +47,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub(super) fn check(&self) -> Result<(), String> {
-        self.workloads.iter().try_for_each(|workload| workload.lengths(self.element).map(drop))
+        self.element.check(&self.workloads)
     }
 }
 
@@ -64,16 +58,11 @@ fn compute_time(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn threshold(text: &str) -> Result<u64, &'static str> {
-    match text.trim() {
-        off if off.eq_ignore_ascii_case("off") => Ok(0),
-        size => size
-            .parse()
-            .map(|ByteSize(bytes)| bytes)
-            .map_err(|_| "expected a size such as 4MiB, or off"),
-    }
+    let size = if text.trim().eq_ignore_ascii_case("off") { "0" } else { text.trim() };
+    size.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "expected a size such as 4MiB, or off")
 }
 
-/// As `RINGFUSE_FUSION_THRESHOLD` takes it.
+/// The threshold, spelt as a value for `RINGFUSE_FUSION_THRESHOLD`.
 fn show(threshold: u64) -> String {
     match threshold {
         0 => "off".to_owned(),
@@ -83,27 +72,36 @@ fn show(threshold: u64) -> String {
     }
 }
 
-pub fn run(arguments: &Arguments) -> Result<u8, Failure> {
+pub fn run(arguments: &Arguments) -> Result<u8> {
     let &Arguments { ref setup, element, compute, ref thresholds, ref workloads, .. } = arguments;
-    let (config, rounds) = (config(arguments.transport), usize::from(arguments.rounds));
-    let comm = config.init()?;
-    let mut report = Report::new(&comm, setup, rounds * thresholds.len() * workloads.len(), true)?;
+    let count = usize::from(arguments.rounds) * thresholds.len();
+    let comm = config(arguments.transport).init()?;
+    let mut report = Report::new(&comm, setup, count * workloads.len() * setup.samples(), true)?;
     comm.close()?;
 
-    let mut lines = Vec::new();
+    let (collective, device, mut lines) = (Collective::Allreduce, setup.device, Vec::new());
     for workload in workloads {
-        let (collective, device) = (Collective::Allreduce, setup.device);
-        let case = Case { workload, collective, element, device, is_grouped: false, compute };
-        // Rounds go through all thresholds in turn, so that a slow spell does not fall on one.
-        let mut measured: Vec<Vec<Measurement>> = thresholds.iter().map(|_| Vec::new()).collect();
-        for index in (0..thresholds.len()).cycle().take(rounds * thresholds.len()) {
-            report.progress.set_message(format!("{}: {}", workload.name, show(thresholds[index])));
-            let comm = config.clone().fusion_threshold(thresholds[index] as usize).init()?;
-            measured[index].push(measure(&comm, case, &|| ())?);
-            report.progress.inc(1);
+        // The thresholds alternate, so that a slow spell of the machine does not hit only one.
+        let mut measured = vec![Vec::new(); thresholds.len()];
+        for (index, &threshold) in thresholds.iter().enumerate().cycle().take(count) {
+            report.progress.set_message(format!("{}: {}", workload.name, show(threshold)));
+            let comm = &config(arguments.transport).fusion_threshold(threshold as usize).init()?;
+            let (progress, is_grouped, has_outputs) = (&report.progress, false, false);
+            let case = Case {
+                comm,
+                workload,
+                collective,
+                device,
+                is_grouped,
+                has_outputs,
+                compute,
+                progress,
+            };
+            measured[index].push(element.measure(case)?);
             comm.close()?;
         }
-        lines.push((workload.name.clone(), tabulate(&mut report, workload, thresholds, measured)?));
+        let medians: Vec<_> = measured.into_iter().map(median).collect();
+        lines.push((workload.name.clone(), tabulate(&mut report, workload, thresholds, &medians)?));
     }
 
     let recommended = recommend(thresholds, &lines);
@@ -111,59 +109,49 @@ pub fn run(arguments: &Arguments) -> Result<u8, Failure> {
     let plot = Plot {
         title: format!("Fusion on {} ranks", comm.size()),
         axes: ["fusion threshold", "step time against the best"],
-        steps: thresholds.iter().copied().map(show).collect(),
+        categories: thresholds.iter().copied().map(show).collect(),
         lines,
     };
     let compute = compute.as_secs_f64() * 1e6;
-    report.finish(
-        json!({"recommended_threshold": recommended, "compute_microseconds": compute}),
-        &plot,
-    )
+    let summary = json!({"recommended_threshold": recommended, "compute_microseconds": compute});
+    report.finish(summary, &plot)
 }
 
-/// Prints one workload's table, and returns each threshold's time against the best.
+/// The measurement with the median time, but with the wrong elements of all the measurements.
+fn median(mut all: Vec<Measurement>) -> Measurement {
+    all.sort_by(|a, b| a.micros.total_cmp(&b.micros));
+    Measurement { wrong: all.iter().map(|one| one.wrong).sum(), ..all[all.len() / 2] }
+}
+
+/// Prints one workload's table, and returns each threshold's time divided by the best time.
 fn tabulate(
     report: &mut Report<'_>,
     workload: &Workload,
     thresholds: &[u64],
-    measured: Vec<Vec<Measurement>>,
-) -> Result<Vec<f64>, Failure> {
-    let median = |mut rounds: Vec<Measurement>| {
-        rounds.sort_by(|a, b| a.micros.total_cmp(&b.micros));
-        let wrong = rounds.iter().map(|round| round.wrong).sum();
-        Measurement { wrong, ..rounds.swap_remove(rounds.len() / 2) }
-    };
-    let medians: Vec<_> = measured.into_iter().map(median).collect();
+    medians: &[Measurement],
+) -> Result<Vec<f64>> {
     let best = medians.iter().map(|median| median.micros).fold(f64::INFINITY, f64::min);
-    let (name, Measurement { tensors, bytes, .. }) = (&workload.name, &medians[0]);
-    report.line(format!(
-        "{name}: {tensors} tensors, {}, {SAMPLES} steps a round",
-        ByteSize(*bytes as u64)
-    ))?;
+    let (tensors, size) = (medians[0].tensors, ByteSize(medians[0].bytes as u64));
+    report
+        .line(format!("{}: {tensors} tensors, {size}, {SAMPLES} steps a round", workload.name))?;
     report.line("threshold     step us  against best  batches a step  wrong")?;
-    for (&threshold, &Measurement { micros, batches, wrong, .. }) in thresholds.iter().zip(&medians)
-    {
-        report.line(format!(
-            "{:>9}  {micros:10.1}  {:12.2}  {batches:14.1}  {wrong:5}",
-            show(threshold),
-            micros / best
-        ))?;
-        report.rows.push(json!({
-            "workload": name, "tensors": tensors, "bytes": bytes, "threshold": threshold,
-            "microseconds": micros, "batches": batches, "wrong": wrong,
-        }));
-        report.wrong += wrong;
+    for (&threshold, median) in thresholds.iter().zip(medians) {
+        let Measurement { micros, batches, wrong, .. } = median;
+        let (name, ratio) = (show(threshold), micros / best);
+        report
+            .line(format!("{name:>9}  {micros:10.1}  {ratio:12.2}  {batches:14.1}  {wrong:5}"))?;
+        report.add_row(workload, median, json!({"threshold": threshold}));
     }
     report.line("")?;
     Ok(medians.iter().map(|median| median.micros / best).collect())
 }
 
-/// Weighs each threshold by the geometric mean of the workloads' times.
+/// A threshold's cost is the geometric mean, over the workloads, of its time divided by the best.
 fn recommend(thresholds: &[u64], lines: &[(String, Vec<f64>)]) -> u64 {
     let cost = |index: usize| {
         (lines.iter().map(|(_, times)| times[index].ln()).sum::<f64>() / lines.len() as f64).exp()
     };
     let best = (0..thresholds.len()).map(cost).fold(f64::INFINITY, f64::min);
-    let good = (0..thresholds.len()).filter(|&index| cost(index) <= best * AS_GOOD);
+    let good = (0..thresholds.len()).filter(|&index| cost(index) <= best * TOLERANCE);
     good.map(|index| thresholds[index]).min().unwrap_or_default()
 }

@@ -1,4 +1,5 @@
-//! Training with [candle](candle_core). Needs the `candle` feature, and `cuda` for GPU tensors.
+//! Distributed training with [candle](candle_core). It needs the `candle` feature, and for tensors
+//! on a GPU the `cuda` feature too.
 //!
 //! ```
 //! use ringfuse::training::candle::candle_core::{DType, Device, Result};
@@ -20,8 +21,9 @@
 //! # Result::Ok(())
 //! ```
 
-#[cfg_attr(not(feature = "cuda"), path = "no_device.rs")]
-mod device;
+mod bridge;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod resumable;
 mod tensors;
 mod variables;
@@ -32,42 +34,40 @@ use candle_nn::VarMap;
 /// The versions of candle whose types this module takes.
 pub use {candle_core, candle_nn};
 
+use self::bridge::Collective;
 pub use self::resumable::Resumable;
 use self::variables::Variables;
-use super::epoch::{Exchange, Follower, Participant};
-use super::stepper::Stepper;
-use super::{Checkpoint, StoredCheckpoint, Strategy, named};
+use super::agreement::check_same_shapes;
+use super::data_parallel::DataParallel;
+use super::epoch::{Exchange, Participant, Sealed};
+use super::{Checkpoint, StoredCheckpoint, Strategy};
 use crate::Communicator;
 
-impl From<crate::Error> for candle_core::Error {
-    fn from(error: crate::Error) -> Self {
-        Self::wrap(error)
-    }
-}
-
-/// Gives every rank the root's values of all variables, which are matched by name.
+/// Gives every rank the values that rank `root` has for all variables. Variables are matched by
+/// name.
+#[doc(alias = "broadcast_parameters")]
 pub fn broadcast_variables(comm: &Communicator, variables: &VarMap, root: usize) -> Result<()> {
     let variables = variables::sorted(variables);
-    let outline = variables.iter().map(|(name, variable)| (name.clone(), variable.dims().into()));
-    named::check_same(comm, "the variables", outline.collect())?;
+    let shapes = variables.iter().map(|(name, variable)| (name.clone(), variable.dims().into()));
+    check_same_shapes(comm, "the variables", shapes.collect())?;
     for (name, variable) in &variables {
-        let call = tensors::Call::Broadcast { root };
-        variable.set(&tensors::start(
-            comm,
-            &format!("ringfuse.variable {name}"),
-            variable,
-            call,
-        )?()?)?;
+        let name = format!("ringfuse.variable {name}");
+        let wait = tensors::start(comm, &name, variable, Collective::Broadcast { root })?;
+        variable.set(&wait()?)?;
     }
     Ok(())
 }
 
-/// Any of candle's optimizers, on the mean gradients of all ranks.
-pub struct DistributedOptimizer<O: candle_nn::Optimizer>(Stepper<Variables<O>>);
+/// Wraps any of candle's optimizers, so that it steps on the gradients averaged over all ranks.
+#[doc(alias("DistributedDataParallel", "DDP"))]
+pub struct DistributedOptimizer<O: candle_nn::Optimizer>(DataParallel<Variables<O>>);
 
 impl<O: candle_nn::Optimizer> DistributedOptimizer<O> {
-    /// Makes an `O` from `config`. All ranks call this once the model has all its variables, and start
-    /// from those of rank 0. `name` tells it from other models and tables, also in checkpoints.
+    /// Makes an `O` from `config`. All ranks must call this, after the model has made all its
+    /// variables. All ranks start with the values of rank 0.
+    ///
+    /// `name` tells this model apart from other models and tables, in collectives and in
+    /// checkpoints.
     pub fn new(
         comm: &Communicator,
         name: &str,
@@ -75,84 +75,85 @@ impl<O: candle_nn::Optimizer> DistributedOptimizer<O> {
         config: O::Config,
         strategy: Strategy,
     ) -> Result<Self> {
-        let outer = strategy.check()?;
+        strategy.check()?;
         broadcast_variables(comm, variables, 0)?;
-        Ok(Self(Stepper::new(name, Variables::new(variables, config, outer)?, strategy)))
+        let (front, parameters) = Variables::new(comm, variables, config, &strategy)?;
+        Ok(Self(DataParallel::new(comm, name, parameters, front, strategy)?))
     }
 
-    /// Takes one batch's gradients, and makes a step when the [`Strategy`] says so.
+    /// Takes the gradients of one batch, and makes a step if the [`Strategy`] says that one is due.
     ///
-    /// A gradient that only some ranks have counts as zeros on the others. A variable for which no
-    /// rank has one still has none.
+    /// If only some ranks have a gradient for a variable, it counts as zeros on the other ranks. If
+    /// no rank has one, the wrapped optimizer gets none either.
     pub fn step(&mut self, comm: &Communicator, gradients: &GradStore) -> Result<()> {
-        let gradients = self
-            .0
-            .model
-            .trained
-            .iter()
-            .map(|(_, variable)| gradients.get(variable).map(Tensor::detach));
-        Ok(self.0.step(comm, gradients.collect())?)
+        Ok(self.0.step(comm, self.pick(gradients))?)
     }
 
-    /// A [`step`](Self::step) on the gradients of `loss`.
+    /// Computes the gradients of `loss`, and passes them to [`step`](Self::step).
     pub fn backward_step(&mut self, comm: &Communicator, loss: &Tensor) -> Result<()> {
-        self.step(comm, &loss.backward()?)
+        // The store is dropped here, so each gradient's memory can be reused once it has been sent.
+        let gradients = self.pick(&loss.backward()?);
+        Ok(self.0.step(comm, gradients)?)
     }
 
-    /// How many steps the ranks have made together. Under local SGD those are the outer ones.
+    /// The gradient of each trained variable.
+    fn pick(&self, gradients: &GradStore) -> Vec<Option<Tensor>> {
+        let variables = self.0.front.all.iter().take_while(|variable| variable.dtype().is_float());
+        variables.map(|variable| gradients.get(variable).map(Tensor::detach)).collect()
+    }
+
+    /// Returns how many steps the ranks have made together. Under local SGD, it counts the outer
+    /// steps.
     pub fn steps(&self) -> u64 {
-        self.0.steps[0]
+        self.0.steps()
     }
 
-    /// The optimizer inside.
+    /// Returns the wrapped optimizer. If the model is sharded, that optimizer's variables are flattened
+    /// copies of this rank's shares.
     pub fn get_ref(&self) -> &O {
-        &self.0.model.inner
+        &self.0.front.inner
     }
 
-    /// The optimizer inside. All ranks must change it at the same step, but for its rate, which a rank
-    /// in [`finish_epoch`](super::finish_epoch) takes over from those that still step.
+    /// Returns the wrapped optimizer, to change it. All ranks must make the same change at the same
+    /// step. The learning rate is an exception: a rank in [`finish_epoch`](super::finish_epoch)
+    /// takes it over from the ranks that still have batches.
     pub fn get_mut(&mut self) -> &mut O {
-        &mut self.0.model.inner
+        &mut self.0.front.inner
     }
 }
 
-/// candle keeps the state of its own optimizers private, so only a [`Resumable`] can be saved.
+/// Only a [`Resumable`] can be saved, because candle's own optimizers keep their state private.
 impl DistributedOptimizer<Resumable> {
-    /// Adds the variables, the optimizer's state and the counters. Under local SGD that is the outer
-    /// optimizer: the inner ones differ between ranks, and are not saved.
+    /// Adds the variables, the optimizer state and the counters to `checkpoint`. It fails in the
+    /// middle of an accumulation, or of a period of local SGD.
+    ///
+    /// Under local SGD, the state of the outer optimizer is saved. The state of the inner optimizer
+    /// differs between the ranks, and is not saved.
+    #[doc(alias = "state_dict")]
     pub fn save<'a>(&'a self, checkpoint: &mut Checkpoint<'a>) -> Result<()> {
-        self.0.check_settled()?;
-        checkpoint.replicated(format!("{}/steps", self.0.name), &self.0.steps, &[]);
-        self.0
-            .model
-            .state(&self.0.name)
-            .into_iter()
-            .try_for_each(|(name, tensor)| tensors::save(checkpoint, name, tensor))
+        Ok(self.0.save(checkpoint)?)
     }
 
-    /// The reverse of [`save`](Self::save). A checkpoint that does not fit changes nothing.
+    /// Restores what [`save`](Self::save) has saved. If the checkpoint does not fit this model, the
+    /// call fails and changes nothing.
+    #[doc(alias = "load_state_dict")]
     pub fn load(&mut self, stored: &StoredCheckpoint) -> Result<()> {
-        let state = self.0.model.state(&self.0.name);
-        state.iter().try_for_each(|(name, tensor)| tensors::expect(stored, name, tensor))?;
-        stored.read_into(&format!("{}/steps", self.0.name), &mut self.0.steps)?;
-        state.iter().try_for_each(|(name, tensor)| tensors::load(stored, name, tensor))?;
-        self.0.forget_leftovers();
-        self.0.model.adopt_shared()
+        Ok(self.0.load(stored)?)
     }
 }
 
 impl<O: candle_nn::Optimizer> Participant for DistributedOptimizer<O> {}
 
-impl<O: candle_nn::Optimizer> Follower for DistributedOptimizer<O> {
+impl<O: candle_nn::Optimizer> Sealed for DistributedOptimizer<O> {
     fn name(&self) -> &str {
-        &self.0.name
+        self.0.name()
     }
 
-    fn has_leftovers(&self) -> bool {
-        self.0.has_leftovers()
+    fn has_unsent_work(&self) -> bool {
+        self.0.has_unsent_work()
     }
 
-    fn follow(&mut self, comm: &Communicator, _: Exchange) -> crate::Result<()> {
-        self.0.follow(comm)
+    fn take_part(&mut self, comm: &Communicator, _: Exchange) -> crate::Result<()> {
+        self.0.take_part(comm)
     }
 }

@@ -1,35 +1,42 @@
-//! SGD with momentum and AdamW, with a state that can be read and written.
+//! SGD and AdamW on candle's tensors, with a state that can be saved and restored.
+//!
+//! [`Optimizer::update`] has the same formulas for slices of f32. They are written again here as
+//! operations on whole tensors, because a variable may be on a GPU, or hold f64.
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var};
 
 use crate::training::Optimizer;
 
-/// A candle optimizer that follows an [`Optimizer`], and whose state goes into checkpoints.
+/// A candle optimizer that applies an [`Optimizer`], which is SGD or AdamW. Unlike candle's own
+/// optimizers, it can save its state in a checkpoint.
 ///
 /// The state of a 16-bit variable is kept in f32.
+#[doc(alias("AdamW", "SGD"))]
 pub struct Resumable {
     rule: Optimizer,
-    slots: Vec<Slot>,
+    states: Vec<VariableState>,
 }
 
-struct Slot {
+struct VariableState {
     variable: Var,
-    /// The momentum, and then AdamW's mean square.
+    /// Nothing for plain SGD, the momentum for SGD with momentum, and for AdamW the running means
+    /// of the gradient and of its square.
     state: Vec<Var>,
+    /// How often the variable has been updated.
     updates: Var,
 }
 
 impl Resumable {
-    /// For each variable, that and its state, each with its role. They share their storage.
-    pub(super) fn tensors(
-        &self,
-    ) -> impl Iterator<Item = impl Iterator<Item = (&'static str, Tensor)>> {
-        self.slots.iter().map(|Slot { variable, state, updates }| {
-            let variables =
-                [variable, updates].into_iter().chain(state).map(|variable| variable.detach());
-            ["weights", "updates", "momentum", "square"].into_iter().zip(variables)
-        })
+    pub(super) fn rule(&self) -> &Optimizer {
+        &self.rule
+    }
+
+    /// Returns the count of updates of the variable at `index`, and then its state. Writing into these
+    /// tensors restores the optimizer.
+    pub(super) fn tensors(&self, index: usize) -> impl Iterator<Item = &Var> {
+        let VariableState { state, updates, .. } = &self.states[index];
+        [updates].into_iter().chain(state)
     }
 }
 
@@ -38,47 +45,47 @@ impl candle_nn::Optimizer for Resumable {
 
     fn new(variables: Vec<Var>, rule: Optimizer) -> Result<Self> {
         rule.check()?;
-        let slot = |variable: Var| {
-            let zeros = |_| Var::zeros(variable.shape(), wide(variable.dtype()), variable.device());
+        let state_of = |variable: Var| {
+            let zeros =
+                |_| Var::zeros(variable.shape(), state_type(variable.dtype()), variable.device());
             let state = (0..rule.state_per_weight()).map(zeros).collect::<Result<_>>()?;
-            Ok(Slot { variable, state, updates: Var::zeros((), DType::I64, &Device::Cpu)? })
+            Ok(VariableState {
+                variable,
+                state,
+                updates: Var::zeros((), DType::I64, &Device::Cpu)?,
+            })
         };
-        let slots = variables.into_iter().filter(|variable| variable.dtype().is_float()).map(slot);
-        Ok(Self { rule, slots: slots.collect::<Result<_>>()? })
+        let states =
+            variables.into_iter().filter(|variable| variable.dtype().is_float()).map(state_of);
+        Ok(Self { rule, states: states.collect::<Result<_>>()? })
     }
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        let Optimizer { rate, weight_decay, momentum, second_beta, epsilon, is_nesterov, .. } =
-            self.rule;
-        for Slot { variable, state, updates } in &self.slots {
+        let Optimizer { rate, weight_decay, momentum, second_beta, epsilon, .. } = self.rule;
+        for VariableState { variable, state, updates } in &self.states {
             let Some(gradient) = gradients.get(variable) else { continue };
             let step = updates.to_scalar::<i64>()? + 1;
             updates.set(&Tensor::new(step, &Device::Cpu)?)?;
-            let dtype = wide(variable.dtype());
-            let (weights, gradient) =
-                (variable.detach().to_dtype(dtype)?, gradient.detach().to_dtype(dtype)?);
-            let decayed = |gradient: Tensor| {
-                if weight_decay == 0.0 {
-                    Ok(gradient)
-                } else {
-                    gradient + (&weights * weight_decay)?
-                }
-            };
+            let dtype = state_type(variable.dtype());
+            let weights = variable.detach().to_dtype(dtype)?;
+            let gradient = gradient.detach().to_dtype(dtype)?;
+            let decay = (weight_decay != 0.0).then(|| &weights * weight_decay).transpose()?;
+            let decayed = |it: Tensor| if let Some(decay) = &decay { it + decay } else { Ok(it) };
             let change = match &state[..] {
                 [mean, square] => {
-                    let [first, second] = self.rule.corrections(step as u64);
-                    mean.set(&((mean.detach() * momentum)? + (&gradient * (1.0 - momentum))?)?)?;
-                    square.set(
-                        &((square.detach() * second_beta)?
-                            + (gradient.sqr()? * (1.0 - second_beta))?)?,
-                    )?;
+                    let [first, second] = self.rule.bias_corrections(step as u64);
+                    let blend = |old: &Var, new: Tensor, beta: f64| {
+                        old.set(&((old.detach() * beta)? + (new * (1.0 - beta))?)?)
+                    };
+                    blend(mean, gradient.clone(), momentum)?;
+                    blend(square, gradient.sqr()?, second_beta)?;
                     let root = ((square.detach() * second)?.sqrt()? + epsilon)?;
                     decayed(((mean.detach() * first)? / root)?)?
                 }
                 [velocity] => {
                     let gradient = decayed(gradient)?;
                     velocity.set(&((velocity.detach() * momentum)? + &gradient)?)?;
-                    if is_nesterov {
+                    if self.rule.is_nesterov {
                         (gradient + (velocity.detach() * momentum)?)?
                     } else {
                         velocity.detach()
@@ -100,6 +107,7 @@ impl candle_nn::Optimizer for Resumable {
     }
 }
 
-fn wide(dtype: DType) -> DType {
+/// The type in which a variable of type `dtype` is updated, and its state is kept.
+fn state_type(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }

@@ -1,93 +1,178 @@
-//! candle's tensors in collectives and in checkpoints.
+//! Runs collectives on candle's tensors, and streams their bytes.
 
-use std::io;
+use std::cell::Cell;
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{CpuStorage, Device, InplaceOp2, Layout, Result, Storage, Tensor, Var};
 
-use super::variables::ours;
-use crate::training::checkpoint::PIECE_BYTES;
-use crate::training::stepper::Reducing;
-use crate::training::{Checkpoint, StoredCheckpoint};
-use crate::{BufferMut, Communicator, Pending, ReduceOptions, Shaped, bf16, f16};
+use super::bridge::{Collective, Resizing, from_candle, with_type};
+use crate::training::front::Wait;
+use crate::training::source::{PIECE_BYTES, Source, elements};
+use crate::{Communicator, ReduceOptions, Shaped};
 
-/// Runs `$body` with `$T` as the tensor's element type.
-macro_rules! with_type {
-    ($tensor:expr, $T:ident => $body:expr) => {
-        with_type!($tensor, $T => $body; U8 u8, U32 u32, I16 i16, I32 i32, I64 i64, BF16 bf16, F16 f16, F32 f32, F64 f64)
-    };
-    ($tensor:expr, $T:ident => $body:expr; $($dtype:ident $type:ty),+) => {
-        match $tensor.dtype() {
-            $(DType::$dtype => {
-                type $T = $type;
-                $body
-            })+
-            other => bail!("ringfuse takes no tensors of {other:?}"),
-        }
-    };
-}
-#[cfg(feature = "cuda")]
-pub(super) use with_type;
-
-#[derive(Clone, Copy)]
-pub(super) enum Call {
-    Allreduce(ReduceOptions),
-    Broadcast { root: usize },
-}
-
-impl Call {
-    pub fn start<B: BufferMut + Send + 'static>(
-        self,
-        comm: &Communicator,
-        name: &str,
-        buffer: B,
-    ) -> Pending<B> {
-        match self {
-            Self::Allreduce(options) => comm.allreduce_async(name, buffer, options),
-            Self::Broadcast { root } => comm.broadcast_async(name, buffer, root),
-        }
-    }
-}
-
-/// It works on a copy, since other tensors may share the storage.
+/// Starts a collective on a copy of `tensor`. The result is a new tensor, because other tensors may
+/// share the storage of this one.
 pub(super) fn start(
     comm: &Communicator,
     name: &str,
     tensor: &Tensor,
-    call: Call,
-) -> Result<Reducing<Tensor>> {
-    let (tensor, shape, device) =
-        (tensor.detach(), tensor.shape().clone(), tensor.device().clone());
-    if device.is_cuda() {
-        return super::device::start(comm, name, tensor.force_contiguous()?, call);
+    op: Collective,
+) -> Result<Wait<Tensor>> {
+    let tensor = tensor.detach();
+    match tensor.device().clone() {
+        Device::Cuda(_) => cfg_select! {
+            feature = "cuda" => super::gpu::start(comm, name, tensor.force_contiguous()?, op),
+            _ => Err(no_cuda(name)),
+        },
+        device => with_type!(tensor, T => {
+            let (values, shape) = (tensor.flatten_all()?.to_vec1::<T>()?, tensor.shape().clone());
+            let pending = op.start(comm, name, Shaped::new(values, shape.dims()));
+            Ok(Box::new(move || from_candle(Tensor::from_vec(pending.wait()?.into_inner(), shape, &device))))
+        }),
     }
-    with_type!(tensor, T => {
-        let pending = call.start(comm, name, Shaped::new(tensor.flatten_all()?.to_vec1::<T>()?, shape.dims()));
-        Ok(Box::new(move || ours(Tensor::from_vec(pending.wait()?.into_inner(), shape, &device))))
+}
+
+/// Whether a collective on a tensor of this size should be a blocking call. Copies of all large tensors
+/// at once would need fresh pages in each step, and those cost more than the collectives do. Small
+/// tensors gain more from being started together and fused.
+pub(super) fn should_block(whole: &Tensor) -> bool {
+    whole.device().is_cpu() && whole.elem_count() * whole.dtype().size_in_bytes() >= 1 << 20
+}
+
+/// Runs a reducescatter on the flattened storage of `tensor`, which must be on the CPU, and blocks until it
+/// has ended. The result has `len` elements.
+pub(super) fn reducescatter(
+    comm: &Communicator,
+    name: &str,
+    tensor: &Tensor,
+    len: usize,
+    options: ReduceOptions,
+) -> Result<Wait<Tensor>> {
+    let flat = tensor.detach().flatten_all()?.contiguous()?;
+    let (storage, layout) = flat.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { candle_core::bail!("{name:?} is not on the CPU") };
+    with_type!(flat, T => {
+        let input = &storage.as_slice::<T>()?[layout.start_offset()..][..flat.elem_count()];
+        let mut output = vec![T::default(); len];
+        let outcome = comm.reducescatter_into(name, input, &mut output, options);
+        // The outcome stays an error of ringfuse, so that it keeps its kind.
+        Ok(Box::new(move || outcome.and_then(|()| from_candle(Tensor::from_vec(output, len, &Device::Cpu)))))
     })
 }
 
-pub(super) fn save(checkpoint: &mut Checkpoint<'_>, name: String, tensor: Tensor) -> Result<()> {
-    let (flat, len) = (tensor.flatten_all()?, tensor.elem_count());
+/// Gathers the ranks' shares straight into the storage of `whole`, which must be on the CPU.
+pub(super) fn allgather_into(
+    comm: &Communicator,
+    name: &str,
+    share: &Tensor,
+    whole: &Var,
+) -> crate::Result<()> {
+    let operation = Allgather { comm, name, outcome: Cell::new(Ok(())) };
+    from_candle(whole.inplace_op2(share, &operation))?;
+    operation.outcome.into_inner()
+}
+
+/// candle lends a variable's storage for writing only to such an operation.
+struct Allgather<'a> {
+    comm: &'a Communicator,
+    name: &'a str,
+    /// The outcome stays an error of ringfuse, so that it keeps its kind.
+    outcome: Cell<crate::Result<()>>,
+}
+
+impl InplaceOp2 for Allgather<'_> {
+    fn name(&self) -> &'static str {
+        "allgather"
+    }
+
+    fn cpu_fwd(
+        &self,
+        whole: &mut CpuStorage,
+        to: &Layout,
+        share: &CpuStorage,
+        from: &Layout,
+    ) -> Result<()> {
+        let Some(((start, end), (first, last))) =
+            to.contiguous_offsets().zip(from.contiguous_offsets())
+        else {
+            candle_core::bail!("{:?} is not contiguous", self.name)
+        };
+        macro_rules! gather {
+            ($($dtype:ident)+) => {
+                match (whole, share) {
+                    $((CpuStorage::$dtype(whole), CpuStorage::$dtype(share)) => {
+                        self.comm.allgather_into(self.name, &share[first..last], &mut whole[start..end])
+                    })+
+                    _ => candle_core::bail!("{:?} has a type that ringfuse does not take", self.name),
+                }
+            };
+        }
+        self.outcome.set(gather!(F16 BF16 F32 F64).map(drop));
+        Ok(())
+    }
+}
+
+/// Starts a collective on a flattened copy of `tensor`. The result has `len` elements.
+pub(super) fn start_resizing(
+    comm: &Communicator,
+    name: &str,
+    tensor: &Tensor,
+    len: usize,
+    op: Resizing,
+) -> Result<Wait<Tensor>> {
+    let flat = tensor.detach().flatten_all()?;
+    match flat.device().clone() {
+        Device::Cuda(_) => cfg_select! {
+            feature = "cuda" => super::gpu::start_resizing(comm, name, flat.force_contiguous()?, len, op),
+            _ => Err(no_cuda(name)),
+        },
+        device => with_type!(flat, T => {
+            let values = flat.to_vec1::<T>()?;
+            let wait: Wait<Vec<T>> = match op {
+                Resizing::Reducescatter(options) => {
+                    let pending = comm.reducescatter_async(name, values, options);
+                    Box::new(|| Ok(pending.wait()?.into_inner()))
+                }
+                Resizing::Allgather => {
+                    let pending = comm.allgather_async(name, values);
+                    Box::new(|| Ok(pending.wait()?.into_inner()))
+                }
+            };
+            Ok(Box::new(move || from_candle(Tensor::from_vec(wait()?, len, &device))))
+        }),
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+fn no_cuda(name: &str) -> candle_core::Error {
+    let why = format!("{name:?} is on a GPU, but ringfuse was built without its `cuda` feature");
+    candle_core::Error::msg(why)
+}
+
+/// Makes a source of the bytes of `tensor`, which copies one piece at a time.
+pub(super) fn source(tensor: &Tensor) -> Result<Source<'static>> {
+    let (flat, len) = (tensor.detach().flatten_all()?, tensor.elem_count());
     with_type!(tensor, T => {
         const PIECE: usize = PIECE_BYTES / size_of::<T>();
-        let piece = move |start: usize| flat.narrow(0, start, PIECE.min(len - start))?.force_contiguous()?.to_vec1::<T>();
-        checkpoint.add::<T>(name, tensor.dims(), len, true, Box::new(move |sink| {
-            (0..len).step_by(PIECE).try_for_each(|start| sink(bytemuck::cast_slice(&piece(start).map_err(io::Error::other)?)))
-        }));
-        Ok(())
+        let piece = move |start: usize| {
+            flat.narrow(0, start, PIECE.min(len - start))?.force_contiguous()?.to_vec1::<T>()
+        };
+        Ok(Box::new(move |sink| {
+            let mut pieces = (0..len).step_by(PIECE).map(|start| from_candle(piece(start)));
+            pieces.try_for_each(|piece| sink(bytemuck::cast_slice(&piece?)))
+        }))
     })
 }
 
-pub(super) fn expect(stored: &StoredCheckpoint, name: &str, tensor: &Tensor) -> Result<()> {
-    with_type!(tensor, T => Ok(stored.expect::<T>(name, tensor.dims())?))
-}
-
-/// Overwrites the storage of a contiguous tensor.
-pub(super) fn load(stored: &StoredCheckpoint, name: &str, tensor: &Tensor) -> Result<()> {
-    let (flat, mut start) = (tensor.flatten_all()?, 0);
-    with_type!(tensor, T => Ok(stored.read_pieces::<T>(name, |piece| {
-        start += piece.len();
-        let values = Tensor::from_slice(piece, piece.len(), tensor.device());
-        values.and_then(|values| flat.slice_set(&values, 0, start - piece.len())).map_err(io::Error::other)
-    })?))
+/// Overwrites the storage of `tensor`, which must be contiguous, with the bytes of `source`.
+pub(super) fn fill(tensor: &Tensor, source: &Source<'_>) -> crate::Result<()> {
+    let (flat, mut start) = (from_candle(tensor.detach().flatten_all())?, 0);
+    let mut copy = |piece: &[u8]| {
+        with_type!(flat, T => {
+            let values = elements::<T>(piece);
+            flat.slice_set(&Tensor::from_slice(values, values.len(), flat.device())?, 0, start)?;
+            start += values.len();
+            Ok(())
+        })
+    };
+    source(&mut |piece| from_candle(copy(piece)))
 }

@@ -1,143 +1,197 @@
-//! A `VarMap` as a model. Variables are known by name: their ids and order differ between processes.
+//! The variables of a `VarMap`, as the parameters of a data-parallel model.
+//!
+//! Variables are matched between ranks by name, because their ids and their order differ from
+//! process to process.
 
-use candle_core::backprop::GradStore;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
 
-use super::Resumable;
-use super::tensors::{self, Call};
-use crate::error::error;
-use crate::training::stepper::{Model, Reducing, Reduction};
+use super::bridge::{Collective, Resizing, dtype, from_candle};
+use super::{Resumable, tensors};
+use crate::Communicator;
+use crate::training::Strategy;
+use crate::training::front::{Front, Parameter, Reduction, Resume, State, Wait, share};
+use crate::training::source::{Sink, Source, source};
 
-pub(super) fn sorted(variables: &VarMap) -> Vec<(String, Var)> {
+/// Returns the variables with their names, sorted by name.
+pub(super) fn sorted(variables: &VarMap) -> BTreeMap<String, Var> {
     let variables = variables.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-    let mut sorted: Vec<_> =
-        variables.iter().map(|(name, variable)| (name.clone(), variable.clone())).collect();
-    sorted.sort_by(|a, b| a.0.cmp(&b.0));
-    sorted
+    BTreeMap::from_iter(variables.clone())
 }
 
 pub(super) struct Variables<O> {
-    pub trained: Vec<(String, Var)>,
-    /// Those that are not floats.
-    fixed: Vec<(String, Var)>,
+    /// First the variables that hold floats, and then the others, which are saved but never updated.
+    /// Each kind is sorted by name. So a trained variable has the same index in `inner` as here.
+    pub all: Vec<Var>,
+    /// If the model is sharded, this rank's share of each trained variable. Otherwise it is empty.
+    shares: Vec<Share>,
     pub inner: O,
-    /// Under local SGD, what all ranks last agreed on, and its optimizer.
-    shared: Option<(Vec<Var>, Resumable)>,
+}
+
+/// The weights of a variable that this rank steps.
+struct Share {
+    range: Range<usize>,
+    /// A copy of those weights, which the optimizer gets in place of the variable. candle's optimizers
+    /// fail on an empty tensor, so for an empty share this is a single zero.
+    variable: Var,
 }
 
 impl<O: Optimizer> Variables<O> {
+    /// Returns the variables together with their descriptions.
     pub fn new(
-        variables: &VarMap,
+        comm: &Communicator,
+        map: &VarMap,
         config: O::Config,
-        outer: Option<crate::training::Optimizer>,
-    ) -> Result<Self> {
-        let (trained, fixed): (Vec<_>, _) =
-            sorted(variables).into_iter().partition(|(_, variable)| variable.dtype().is_float());
-        let own = trained.iter().map(|(_, variable)| variable);
-        let shared = outer.map(|outer| {
-            let copies = own
-                .clone()
-                .map(|variable| Var::from_tensor(&variable.detach().copy()?))
-                .collect::<Result<Vec<_>>>()?;
-            Resumable::new(copies.clone(), outer).map(|outer| (copies, outer))
-        });
-        Ok(Self {
-            inner: O::new(own.cloned().collect(), config)?,
-            shared: shared.transpose()?,
-            trained,
-            fixed,
+        strategy: &Strategy,
+    ) -> Result<(Self, Vec<Parameter>)> {
+        let mut named = Vec::from_iter(sorted(map));
+        named.sort_by_key(|(_, variable)| !variable.dtype().is_float());
+        let (mut all, mut shares, mut stepped, mut parameters) = (vec![], vec![], vec![], vec![]);
+        for (name, whole) in named {
+            let is_trained = whole.dtype().is_float();
+            parameters.push(Parameter {
+                name,
+                shape: whole.dims().into(),
+                dtype: dtype(&whole)?,
+                is_trained,
+            });
+            match share(comm, strategy, whole.elem_count()) {
+                _ if !is_trained => {}
+                None => stepped.push(whole.clone()),
+                Some(range) => {
+                    let variable = Var::from_tensor(&padded(slice(&whole, &range)?)?)?;
+                    stepped.push(variable.clone());
+                    shares.push(Share { range, variable });
+                }
+            }
+            all.push(whole);
+        }
+        Ok((Self { all, shares, inner: O::new(stepped, config)? }, parameters))
+    }
+
+    fn step(&mut self, gradients: Vec<(usize, Tensor)>, factor: f64) -> Result<()> {
+        // candle has no constructor for an empty `GradStore`, so this differentiates a constant.
+        let mut store = Tensor::new(0_f32, &Device::Cpu)?.backward()?;
+        for (index, gradient) in gradients {
+            let (stepped, gradient) = match self.shares.get(index) {
+                // The program may have set the variable since the last step.
+                Some(Share { range, variable }) => {
+                    variable.set(&padded(slice(&self.all[index], range)?)?)?;
+                    (variable, padded(gradient)?)
+                }
+                None => (&self.all[index], gradient),
+            };
+            store.insert(stepped, if factor == 1.0 { gradient } else { (gradient * factor)? });
+        }
+        self.inner.step(&store)
+    }
+}
+
+/// Returns some elements of a flattened variable.
+fn slice(whole: &Var, range: &Range<usize>) -> Result<Tensor> {
+    whole.detach().flatten_all()?.narrow(0, range.start, range.len())
+}
+
+/// Replaces an empty share with a single zero.
+fn padded(share: Tensor) -> Result<Tensor> {
+    if share.elem_count() == 0 {
+        Tensor::zeros(1, share.dtype(), share.device())
+    } else {
+        Ok(share)
+    }
+}
+
+impl<O: Optimizer> Front for Variables<O> {
+    type Gradient = Tensor;
+
+    fn rates(&self) -> Vec<f64> {
+        vec![self.inner.learning_rate()]
+    }
+
+    fn set_rates(&mut self, rates: &[f64]) {
+        self.inner.set_learning_rate(rates[0]);
+    }
+
+    fn add(sum: Tensor, more: Tensor) -> crate::Result<Tensor> {
+        from_candle(sum + more)
+    }
+
+    fn reduce(&mut self, own: Option<Tensor>, args: &Reduction<'_>) -> crate::Result<Wait<Tensor>> {
+        let &Reduction { comm, index, name, options, .. } = args;
+        let own = from_candle(own.map_or_else(|| self.all[index].zeros_like(), Ok))?;
+        from_candle(match self.shares.get(index) {
+            None => tensors::start(comm, name, &own, Collective::Allreduce(options)),
+            Some(Share { range, .. }) if tensors::should_block(&own) => {
+                tensors::reducescatter(comm, name, &own, range.len(), options)
+            }
+            Some(Share { range, .. }) => tensors::start_resizing(
+                comm,
+                name,
+                &own,
+                range.len(),
+                Resizing::Reducescatter(options),
+            ),
         })
     }
 
-    pub fn adopt_shared(&self) -> Result<()> {
-        let shared = self.shared.iter().flat_map(|(shared, _)| shared);
-        self.trained.iter().zip(shared).try_for_each(|((_, own), shared)| own.set(shared))
+    fn apply(&mut self, gradients: Vec<(usize, Tensor)>, factor: f64) -> crate::Result<()> {
+        from_candle(self.step(gradients, factor))
     }
-}
 
-impl Variables<Resumable> {
-    /// Everything that is the same on all ranks, by its name in a checkpoint.
-    pub fn state(&self, owner: &str) -> Vec<(String, Tensor)> {
-        let optimizer = self.shared.as_ref().map_or(&self.inner, |(_, outer)| outer);
-        let mut all: Vec<_> = self
-            .fixed
-            .iter()
-            .map(|(name, variable)| (format!("{owner}/weights/{name}"), variable.detach()))
-            .collect();
-        for ((name, _), tensors) in self.trained.iter().zip(optimizer.tensors()) {
-            all.extend(tensors.map(|(role, tensor)| (format!("{owner}/{role}/{name}"), tensor)));
+    fn gather(&mut self, comm: &Communicator, name: &str, indices: &[usize]) -> crate::Result<()> {
+        let mut waits = Vec::new();
+        for &index in indices {
+            let (name, whole) = (&format!("{name}/{index}"), &self.all[index]);
+            let Share { range, variable } = &self.shares[index];
+            let own = &from_candle(slice(variable, &(0..range.len())))?;
+            if tensors::should_block(whole) {
+                tensors::allgather_into(comm, name, own, whole)?;
+            } else {
+                let wait = tensors::start_resizing(
+                    comm,
+                    name,
+                    own,
+                    whole.elem_count(),
+                    Resizing::Allgather,
+                );
+                waits.push((whole, from_candle(wait)?));
+            }
         }
-        all
-    }
-}
-
-fn store<'a>(
-    variables: impl Iterator<Item = &'a Var>,
-    gradients: Vec<Option<Tensor>>,
-    factor: f64,
-) -> Result<GradStore> {
-    // candle has no other way to make an empty one.
-    let mut store = Tensor::new(0_f32, &Device::Cpu)?.backward()?;
-    for (variable, gradient) in variables.zip(gradients) {
-        if let Some(gradient) = gradient {
-            store.insert(variable, if factor == 1.0 { gradient } else { (gradient * factor)? });
+        for (whole, wait) in waits {
+            from_candle(wait()?.reshape(whole.shape()).and_then(|new| whole.set(&new)))?;
         }
+        Ok(())
     }
-    Ok(store)
+
+    fn read_weights(&self, index: usize, sink: Sink<'_>) -> crate::Result<()> {
+        from_candle(tensors::source(&self.all[index]))?(sink)
+    }
+
+    fn write_weights(&mut self, index: usize, weights: Source<'_>) -> crate::Result<()> {
+        tensors::fill(&self.all[index], &weights)
+    }
 }
 
-pub(super) fn ours<T>(result: Result<T>) -> crate::Result<T> {
-    result.map_err(|why| error!(InvalidArgument, "candle has failed: {why}"))
-}
-
-impl<O: Optimizer> Model for Variables<O> {
-    type Gradient = Tensor;
-
-    fn names(&self) -> Vec<&str> {
-        self.trained.iter().map(|(name, _)| &name[..]).collect()
-    }
-
-    fn rate(&self) -> f64 {
-        self.inner.learning_rate()
-    }
-
-    fn set_rate(&mut self, rate: f64) {
-        self.inner.set_learning_rate(rate);
-    }
-
-    fn is_sparse(_: &Tensor) -> bool {
-        false
-    }
-
-    fn add(&self, _: usize, sum: Tensor, more: Tensor) -> crate::Result<Tensor> {
-        ours(sum + more)
-    }
-
-    fn reduce(
+impl Resume for Variables<Resumable> {
+    fn state(
         &self,
         index: usize,
-        gradient: Option<Tensor>,
-        how: &Reduction<'_>,
-    ) -> crate::Result<Reducing<Tensor>> {
-        let gradient = ours(gradient.map_or_else(|| self.trained[index].1.zeros_like(), Ok))?;
-        ours(tensors::start(how.comm, &how.name, &gradient, Call::Allreduce(how.options)))
+        parameter: &Parameter,
+    ) -> crate::Result<Vec<(State, Source<'_>)>> {
+        let roles = Self::state_of_rule(parameter, self.inner.rule());
+        let is_padded = self.shares.get(index).is_some_and(|share| share.range.is_empty());
+        let with_source = |(role, tensor): (State, &Var)| match is_padded && role.is_per_weight {
+            true => Ok((role, source::<u8>([]))),
+            false => Ok((role, tensors::source(tensor)?)),
+        };
+        from_candle(roles.into_iter().zip(self.inner.tensors(index)).map(with_source).collect())
     }
 
-    fn apply(&mut self, gradients: Vec<Option<Tensor>>, factor: f64) -> crate::Result<()> {
-        let variables = self.trained.iter().map(|(_, variable)| variable);
-        ours(store(variables, gradients, factor).and_then(|store| self.inner.step(&store)))
-    }
-
-    fn drift(&self) -> crate::Result<Vec<Option<Tensor>>> {
-        let pairs = self.shared.iter().flat_map(|(shared, _)| shared).zip(&self.trained);
-        ours(pairs.map(|(shared, (_, own))| (shared.detach() - own.detach()).map(Some)).collect())
-    }
-
-    fn apply_outer(&mut self, drift: Vec<Option<Tensor>>) -> crate::Result<()> {
-        if let Some((shared, outer)) = &mut self.shared {
-            ours(store(shared.iter(), drift, 1.0).and_then(|store| outer.step(&store)))?;
-        }
-        ours(self.adopt_shared())
+    fn set_state(&mut self, index: usize, state: Vec<(State, Source<'_>)>) -> crate::Result<()> {
+        let mut pairs = self.inner.tensors(index).zip(state);
+        pairs.try_for_each(|(tensor, (_, source))| tensors::fill(tensor, &source))
     }
 }

@@ -1,16 +1,19 @@
-//! The folder of a job's checkpoints. Each is a numbered folder, which is written under another name
-//! and never changed once it has its own. Only rank 0 calls these.
+//! The folder that holds a job's checkpoints. Only rank 0 calls these functions.
+//!
+//! Each checkpoint is a numbered folder in it. A checkpoint is written into a hidden *partial*
+//! folder, which is renamed when it is complete and is never changed after that.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{about, manifest};
+use super::{manifest, with_path};
 
 const COMPLETE: &str = "checkpoint-";
 const PARTIAL: &str = ".partial-checkpoint-";
 
-/// The complete checkpoints with their numbers, the newest last.
+/// Returns the complete checkpoints in `root` with their numbers, the newest last.
 pub(super) fn list(root: &Path) -> Result<Vec<(u64, PathBuf)>, String> {
     let number = |(suffix, path): (String, PathBuf)| Some((suffix.parse().ok()?, path));
     let mut all: Vec<_> = entries(root, COMPLETE)?.into_iter().filter_map(number).collect();
@@ -18,54 +21,59 @@ pub(super) fn list(root: &Path) -> Result<Vec<(u64, PathBuf)>, String> {
     Ok(all)
 }
 
-/// Returns the name of a new, empty folder, after removing those of saves that never ended.
+/// Makes an empty partial folder in `root`, and returns its name. It first removes the partial
+/// folders of earlier saves that never finished.
 pub(super) fn begin(root: &Path) -> Result<String, String> {
-    // Opening it would go on finding that one, whatever is saved inside.
-    if root.join(super::manifest::FILE).exists() {
-        return Err(format!(
-            "{} is a single checkpoint. Save to the folder that holds it",
-            root.display()
-        ));
+    // If `root` is itself a checkpoint, `open` would always find that one and never the new one.
+    if root.join(manifest::FILE).exists() {
+        let root = root.display();
+        return Err(format!("{root} is a single checkpoint. Save to the folder that holds it"));
     }
-    fs::create_dir_all(root).map_err(about(root))?;
+    fs::create_dir_all(root).map_err(with_path(root))?;
     for (_, abandoned) in entries(root, PARTIAL)? {
-        // What is left takes room, and does no other harm.
+        // A folder that cannot be removed wastes space, but does no other harm.
         let _ = fs::remove_dir_all(abandoned);
     }
-    // A rank of a killed job may still be writing, and must not find this one.
-    let name =
-        format!("{PARTIAL}{:x}", u64::from_le_bytes(crate::linux::random().map_err(about(root))?));
-    fs::create_dir(root.join(&name)).map_err(about(root))?;
+    // The name is random, because a rank of a killed job may still be writing to an older folder.
+    let name = format!("{PARTIAL}{:x}", RandomState::new().hash_one(root));
+    fs::create_dir(root.join(&name)).map_err(with_path(root))?;
     Ok(name)
 }
 
-/// Makes `partial` the newest checkpoint and returns its name. Then it removes all but `keep`.
+/// Makes `partial` the newest checkpoint, removes all checkpoints but the newest `keep`, and
+/// returns the new checkpoint's name.
 pub(super) fn commit(root: &Path, partial: &Path, keep: usize) -> Result<String, String> {
     let mut older = list(root)?;
-    let name =
-        format!("{COMPLETE}{:06}", older.last().map_or(1, |(number, _)| number.saturating_add(1)));
-    let sync = |folder: &Path| {
-        File::open(folder).and_then(|folder| folder.sync_all()).map_err(about(folder))
-    };
+    let number = older.last().map_or(1, |(number, _)| number.saturating_add(1));
+    let name = format!("{COMPLETE}{number:06}");
+    let sync = |path: &Path| File::open(path).and_then(|it| it.sync_all()).map_err(with_path(path));
     sync(partial)?;
-    fs::rename(partial, root.join(&name)).map_err(about(partial))?;
+    fs::rename(partial, root.join(&name)).map_err(with_path(partial))?;
     sync(root)?;
-    // It may be new itself.
+    // `root` itself may be new, and then its entry in its parent must reach the disk too.
     let _ = sync(&root.join(".."));
-    // One that cannot be read, such as one of a newer format, is not ours to remove.
+    // A checkpoint whose manifest cannot be read, such as one of a newer format, is never removed.
     older.retain(|(_, folder)| manifest::read(folder).is_ok());
     for (number, folder) in older.iter().rev().skip(keep - 1) {
-        let doomed = root.join(format!("{PARTIAL}{number}"));
-        let _ = fs::rename(folder, &doomed).and_then(|()| fs::remove_dir_all(doomed));
+        // It is renamed first, so that a half-removed checkpoint never looks complete.
+        let renamed = root.join(format!("{PARTIAL}{number}"));
+        let _ = fs::rename(folder, &renamed).and_then(|()| fs::remove_dir_all(renamed));
     }
     Ok(name)
 }
 
-/// What follows `prefix` in each name that has it.
+/// Returns the entries of `root` whose names start with `prefix`: the rest of the name, and the
+/// path.
 fn entries(root: &Path, prefix: &str) -> Result<Vec<(String, PathBuf)>, String> {
+    if root.as_os_str().is_empty() {
+        return Err(
+            "the path of the checkpoints' folder is empty. For the current folder, give \".\""
+                .to_owned(),
+        );
+    }
     let entries = match fs::read_dir(root).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
         Err(why) if why.kind() == io::ErrorKind::NotFound => Vec::new(),
-        entries => entries.map_err(about(root))?,
+        entries => entries.map_err(with_path(root))?,
     };
     let matching = |entry: fs::DirEntry| {
         Some((entry.file_name().to_str()?.strip_prefix(prefix)?.to_owned(), entry.path()))

@@ -1,23 +1,25 @@
-//! The file that says what a checkpoint consists of.
+//! The manifest: the file that lists a checkpoint's shards, with their sizes and checksums.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::fs::File;
 use std::io::{BufReader, Read, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::about;
+use super::with_path;
 
 pub(super) const FILE: &str = "manifest.json";
 const FORMAT: &str = "ringfuse checkpoint";
-const VERSION: u64 = 1;
-/// For a manifest, and for the header of a shard, where it is safetensors' own limit.
-pub(super) const MOST_BYTES: u64 = 100_000_000;
+/// Version 2 has added slices. A checkpoint without slices is still written as version 1.
+const VERSION: u64 = 2;
+/// The largest size of a manifest, and of a shard's header. safetensors has this limit for headers.
+pub(super) const MAX_BYTES: u64 = 100_000_000;
 
-/// What every version has, and all that is read of a newer one.
+/// The fields that every version of the format has. Nothing else is read from a newer version.
 #[derive(Serialize, Deserialize)]
-struct Label {
+struct FormatVersion {
     format: String,
     version: u64,
 }
@@ -25,55 +27,67 @@ struct Label {
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     #[serde(flatten)]
-    label: Label,
-    /// So that a lost entry shows.
+    format: FormatVersion,
+    /// The number of shards. It is stored so that a missing entry in `shards` is noticed.
     ranks: usize,
     shards: Vec<Shard>,
 }
 
-/// One rank's file. Digests are BLAKE3 in hexadecimal.
-#[derive(Serialize, Deserialize)]
+/// The description of one rank's file. Digests are BLAKE3 hashes in hexadecimal.
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Shard {
     pub file: String,
     pub bytes: u64,
     /// The digest of the header's JSON.
     pub header: String,
+    /// The digest of each tensor's bytes, by the tensor's name.
     pub tensors: BTreeMap<String, String>,
+    /// Those of the `tensors` that are only a slice of the tensor with their name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub slices: BTreeMap<String, SliceInfo>,
 }
 
-pub(super) fn write(folder: &Path, shards: Vec<Shard>) -> Result<(), String> {
-    let label = Label { format: FORMAT.to_owned(), version: VERSION };
-    let (manifest, path) = (Manifest { label, ranks: shards.len(), shards }, folder.join(FILE));
-    let text = serde_json::to_vec_pretty(&manifest).map_err(about(&path))?;
-    if text.len() as u64 > MOST_BYTES {
-        return Err(about(&path)("there are too many tensors; the limit is about 500,000"));
+/// Where a slice belongs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct SliceInfo {
+    /// The shape of the whole tensor.
+    pub shape: Vec<usize>,
+    /// The index of the slice's first element in the flattened tensor.
+    pub start: usize,
+}
+
+pub(super) fn write(folder: &Path, shards: &[Shard]) -> Result<(), String> {
+    let version = if shards.iter().all(|shard| shard.slices.is_empty()) { 1 } else { VERSION };
+    let format = FormatVersion { format: FORMAT.to_owned(), version };
+    let manifest = Manifest { format, ranks: shards.len(), shards: shards.to_vec() };
+    let path = folder.join(FILE);
+    let text = serde_json::to_vec_pretty(&manifest).map_err(with_path(&path))?;
+    if text.len() as u64 > MAX_BYTES {
+        return Err(with_path(&path)("there are too many tensors; the limit is about 500,000"));
     }
     let write = |mut file: File| file.write_all(&text).and_then(|()| file.sync_all());
-    File::create_new(&path).and_then(write).map_err(about(&path))
+    File::create_new(&path).and_then(write).map_err(with_path(&path))
 }
 
 pub(super) fn read(folder: &Path) -> Result<Vec<Shard>, String> {
     let path = folder.join(FILE);
-    let open = || {
-        File::open(&path).map(|file| BufReader::new(file.take(MOST_BYTES))).map_err(about(&path))
-    };
-    let damaged = |why: serde_json::Error| about(&path)(format!("it is damaged: {why}"));
-    let Label { format, version } = serde_json::from_reader(open()?).map_err(damaged)?;
+    read_file(&path).map_err(with_path(&path))
+}
+
+fn read_file(path: &Path) -> Result<Vec<Shard>, Box<dyn Error>> {
+    let open = || File::open(path).map(|file| BufReader::new(file.take(MAX_BYTES)));
+    let damaged = |why| format!("it is damaged: {why}");
+    let FormatVersion { format, version } = serde_json::from_reader(open()?).map_err(damaged)?;
     if format != FORMAT {
-        return Err(about(&path)("it is no ringfuse checkpoint"));
+        return Err("it is not a ringfuse checkpoint".into());
     } else if version > VERSION {
-        let why = format!(
-            "it has format version {version}, and this ringfuse reads up to {VERSION}. Use a newer one"
-        );
-        return Err(about(&path)(why));
+        let advice = format!("this ringfuse reads up to version {VERSION}. Use a newer ringfuse");
+        return Err(format!("it has format version {version}, but {advice}").into());
     }
     let Manifest { ranks, shards, .. } = serde_json::from_reader(open()?).map_err(damaged)?;
-    let is_here =
-        |shard: &Shard| Path::new(&shard.file).file_name().is_some_and(|name| *name == *shard.file);
-    if ranks != shards.len() || !shards.iter().all(is_here) {
-        return Err(about(&path)(
-            "it is damaged: it does not list one file of its folder for each rank",
-        ));
+    let is_in_folder = |it: &Shard| Path::new(&it.file).file_name() == Some(it.file.as_ref());
+    if ranks != shards.len() || !shards.iter().all(is_in_folder) {
+        return Err("it is damaged: it does not list one file of its folder for each rank".into());
     }
     Ok(shards)
 }

@@ -1,11 +1,20 @@
-//! Sharded checkpoints. `docs/training.md` has the format.
+//! Checkpoints to which each rank writes a file of its own, its *shard*, and commits of an
+//! elastic job, which keep the same tensors in memory.
+//!
+//! `docs/training.md` describes the format. The children of this module report an error as a plain
+//! string, because the error of one rank has to be sent to all the others.
 
+mod bundle;
+mod commits;
 mod folder;
+mod index;
 mod manifest;
+mod placement;
 mod save;
+mod snapshot;
 mod stored;
+mod tensor;
 
-use std::any::TypeId;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -13,46 +22,56 @@ use safetensors::Dtype;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::commits::{Commits, Origin, Restored};
+pub(super) use self::placement::{Key, Placement};
 pub use self::save::Checkpoint;
 pub use self::stored::StoredCheckpoint;
+use super::agreement::allgather_json;
+use crate::erased::DType;
 use crate::error::error;
-use crate::{Communicator, Element, Result, bf16, f16};
+use crate::{Communicator, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors are stored as they lie in memory");
 
-/// The most of a tensor that is in a buffer of ours at a time.
-pub(super) const PIECE_BYTES: usize = 4 << 20;
+/// Each type of element, with safetensors' name for it.
+const TYPES: [(DType, Dtype); 12] = [
+    (DType::F16, Dtype::F16),
+    (DType::Bf16, Dtype::BF16),
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::I32, Dtype::I32),
+    (DType::I64, Dtype::I64),
+    (DType::U8, Dtype::U8),
+    (DType::U16, Dtype::U16),
+    (DType::U32, Dtype::U32),
+    (DType::U64, Dtype::U64),
+];
 
-fn dtype<T: Element>() -> Dtype {
-    macro_rules! table {
-        ($($type:ty => $dtype:ident),+) => { [$((TypeId::of::<$type>(), Dtype::$dtype)),+] };
-    }
-    let table = table!(
-        f16 => F16, bf16 => BF16, f32 => F32, f64 => F64, i8 => I8, i16 => I16, i32 => I32, i64 => I64,
-        u8 => U8, u16 => U16, u32 => U32, u64 => U64
-    );
-    table.iter().find(|(id, _)| *id == TypeId::of::<T>()).expect("these are all the elements").1
+fn stored_type(dtype: DType) -> Dtype {
+    TYPES.iter().find(|(ours, _)| *ours == dtype).expect("these are all the elements").1
 }
 
-/// Every rank's value. If any has failed, all get the error of the lowest.
-fn pool<T: Serialize + DeserializeOwned>(
+/// The size of a tensor, or `None` if it overflows.
+fn tensor_bytes(dtype: Dtype, shape: &[usize]) -> Option<usize> {
+    shape.iter().copied().try_fold(dtype.bitsize() / 8, usize::checked_mul)
+}
+
+/// Returns the value of each rank, in rank order. If any rank has an error instead, all ranks get
+/// the error of the lowest such rank. So the ranks fail together, and none is left waiting.
+fn allgather_results<T: Serialize + DeserializeOwned>(
     comm: &Communicator,
     own: Result<T, String>,
 ) -> Result<Vec<T>> {
-    let text = serde_json::to_vec(&own).expect("names and numbers are JSON");
-    let texts = comm.allgather("ringfuse.checkpoint", &text)?;
-    if let Some(rank) = texts.counts().iter().position(|&count| count == 0) {
+    let all = allgather_json(comm, "ringfuse.checkpoint", &own)?;
+    if let Some(rank) = all.iter().position(Option::is_none) {
         return Err(error!(Joined, "a checkpoint needs all ranks, but rank {rank} has joined"));
     }
-    let all =
-        serde_json::Deserializer::from_slice(texts.as_slice()).into_iter::<Result<T, String>>();
-    all.map(|value| {
-        value.expect("every rank runs this version").map_err(|why| error!(Checkpoint, "{why}"))
-    })
-    .collect()
+    all.into_iter().flatten().map(|it| it.map_err(|why| error!(Checkpoint, "{why}"))).collect()
 }
 
-/// Puts the file in front of a reason.
-fn about<E: Display>(path: &Path) -> impl Fn(E) -> String {
+/// Returns a function that puts `path` in front of an error message.
+fn with_path<E: Display>(path: &Path) -> impl Fn(E) -> String {
     move |why| format!("{}: {why}", path.display())
 }

@@ -1,32 +1,33 @@
-//! Writing a checkpoint.
+//! Writes a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::manifest::{self, Shard};
-use super::{about, dtype, folder, pool};
+use super::manifest::{self, Shard, SliceInfo};
+use super::{Placement, allgather_results, folder, index, stored_type, tensor_bytes, with_path};
+use crate::erased::DType;
 use crate::error::error;
-use crate::training::named;
-use crate::{Communicator, Element, ReduceOp, Result};
+use crate::training::agreement::{check_same_shapes, digest, first_difference};
+use crate::training::source::{Sink, Source, source};
+use crate::{Communicator, Element, Result};
 
-/// Hands a tensor's bytes to its argument, in as many pieces as it likes.
-type Source<'a> = Box<dyn Fn(&mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> + 'a>;
-
-struct Entry<'a> {
-    name: String,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: usize,
-    is_replicated: bool,
-    source: Source<'a>,
+pub(super) struct Entry<'a> {
+    pub name: String,
+    pub dtype: DType,
+    /// The shape of the whole tensor, even if this rank has only a share of it.
+    pub shape: Vec<usize>,
+    /// The size of the whole tensor.
+    pub bytes: usize,
+    pub placement: Placement,
+    /// Gives the bytes that this rank has.
+    pub source: Source<'a>,
 }
 
-/// One rank's tensors, borrowed until they are saved.
+/// The tensors that this rank saves in a checkpoint. They are borrowed, not copied.
 ///
 /// ```
 /// use ringfuse::training::{Checkpoint, StoredCheckpoint};
@@ -43,37 +44,27 @@ struct Entry<'a> {
 /// assert_eq!(stored.read::<f32>("part 1")?.as_slice(), [1.0; 3]);
 /// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
+#[derive(Default)]
 pub struct Checkpoint<'a> {
-    entries: Vec<Entry<'a>>,
-    keep: usize,
-}
-
-impl Default for Checkpoint<'_> {
-    fn default() -> Self {
-        Self { entries: Vec::new(), keep: 2 }
-    }
+    pub(super) entries: Vec<Entry<'a>>,
+    keep: Option<usize>,
 }
 
 impl<'a> Checkpoint<'a> {
-    /// With no tensors yet.
+    /// Makes a checkpoint with no tensors.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a tensor that all ranks add, with the same values. That is checked, and one writes it.
+    /// Adds a tensor that is the same on all ranks. Every rank must add it. [`save`](Self::save)
+    /// checks that the values are the same, and only rank 0 writes them.
     pub fn replicated<T: Element>(
         &mut self,
         name: impl Into<String>,
         values: &'a [T],
         shape: &[usize],
     ) -> &mut Self {
-        self.add::<T>(
-            name.into(),
-            shape,
-            values.len(),
-            true,
-            Box::new(|sink| sink(bytemuck::cast_slice(values))),
-        )
+        self.add_values(name.into(), values, shape, Placement::Replicated)
     }
 
     /// Adds a tensor that only this rank has, under a name that no other rank uses.
@@ -83,69 +74,92 @@ impl<'a> Checkpoint<'a> {
         values: &'a [T],
         shape: &[usize],
     ) -> &mut Self {
-        self.add::<T>(
-            name.into(),
-            shape,
-            values.len(),
-            false,
-            Box::new(|sink| sink(bytemuck::cast_slice(values))),
-        )
+        self.add_values(name.into(), values, shape, Placement::Unique)
     }
 
-    /// How many checkpoints stay in the folder, this one included. The default is 2, and 0 is all.
+    /// Sets how many checkpoints stay in the folder after a save, counting the new one. The default
+    /// is 2, and 0 keeps all of them.
+    #[doc(alias = "max_to_keep")]
     pub fn keep(&mut self, count: usize) -> &mut Self {
-        self.keep = if count == 0 { usize::MAX } else { count };
+        self.keep = Some(if count == 0 { usize::MAX } else { count });
         self
     }
 
-    pub(in crate::training) fn add<T: Element>(
+    /// Adds a whole tensor that lies in host memory.
+    pub(in crate::training) fn add_values<T: Element>(
         &mut self,
         name: String,
+        values: &'a [T],
         shape: &[usize],
-        len: usize,
-        is_replicated: bool,
-        source: Source<'a>,
+        placement: Placement,
     ) -> &mut Self {
-        let (dtype, shape, bytes) = (dtype::<T>(), shape.into(), len * size_of::<T>());
-        self.entries.push(Entry { name, dtype, shape, bytes, is_replicated, source });
+        let (bytes, source) = (size_of_val(values), source(values));
+        self.entries.push(Entry {
+            name,
+            dtype: T::DTYPE,
+            shape: shape.into(),
+            bytes,
+            placement,
+            source,
+        });
         self
     }
 
-    /// Writes a new checkpoint in `folder`, which all ranks must see, and returns its path.
+    /// Adds a tensor, or this rank's share of one, whose bytes come from `source`.
+    pub(in crate::training) fn add(
+        &mut self,
+        name: String,
+        dtype: DType,
+        shape: &[usize],
+        placement: Placement,
+        source: Source<'a>,
+    ) {
+        let bytes = shape.iter().product::<usize>() * dtype.size();
+        self.entries.push(Entry { name, dtype, shape: shape.into(), bytes, placement, source });
+    }
+
+    /// Writes a new checkpoint into `folder`, which all ranks must see, and returns its path.
     ///
-    /// All ranks call this, and all get the same result. The checkpoint appears whole, once every
-    /// rank's file is on the disk. Only then are older ones removed.
+    /// All ranks must call this, and all get the same result. The checkpoint becomes visible only
+    /// when the files of all ranks are on the disk. Older checkpoints are removed only after that.
     pub fn save(&self, comm: &Communicator, folder: impl AsRef<Path>) -> Result<PathBuf> {
         let (root, rank) = (folder.as_ref(), comm.rank());
-        let on_first_rank = |work: &mut dyn FnMut() -> Result<String, String>| {
-            Ok::<_, crate::Error>(root.join(
-                pool(comm, if rank == 0 { work() } else { Ok(String::new()) })?.swap_remove(0),
-            ))
+        // Runs `work` on rank 0, and gives all ranks the path of the folder that it names.
+        let on_rank_zero = |work: &dyn Fn() -> Result<String, String>| -> Result<PathBuf> {
+            let own = if rank == 0 { work() } else { Ok(String::new()) };
+            Ok(root.join(&allgather_results(comm, own)?[0]))
         };
-        pool(comm, self.check())?;
-        self.check_replicas(comm)?;
-        let partial = on_first_rank(&mut || folder::begin(root))?;
-        let saved = pool(comm, self.write(&partial, rank)).and_then(|mut shards| {
-            on_first_rank(&mut || {
+        self.check(comm)?;
+        let partial = on_rank_zero(&|| folder::begin(root))?;
+        let saved = allgather_results(comm, self.write_shard(&partial, rank)).and_then(|shards| {
+            on_rank_zero(&|| {
                 check_shards(&partial, &shards)?;
-                manifest::write(&partial, std::mem::take(&mut shards))?;
-                folder::commit(root, &partial, self.keep)
+                manifest::write(&partial, &shards)?;
+                folder::commit(root, &partial, self.keep.unwrap_or(2))
             })
         });
         if saved.is_err() && rank == 0 {
-            // The next save would remove it, but the disk may be full now.
+            // The next save would remove the partial folder too, but it may be filling the disk
+            // now.
             let _ = std::fs::remove_dir_all(&partial);
         }
         saved
     }
 
-    fn check(&self) -> Result<(), String> {
+    /// Fails on all ranks unless the tensors of all ranks are fit to be stored.
+    pub(super) fn check(&self, comm: &Communicator) -> Result<()> {
+        // The barrier succeeds only if all earlier operations have. Those on GPUs may have been waited
+        // for only on their streams, and one that has failed would have left undefined values.
+        comm.barrier()?;
+        allgather_results(comm, self.check_entries())?;
+        self.check_replicated(comm)
+    }
+
+    fn check_entries(&self) -> Result<(), String> {
+        // safetensors reserves this name.
         let mut names = BTreeSet::from(["__metadata__"]);
         for Entry { name, dtype, shape, bytes, .. } in &self.entries {
-            let needed = shape
-                .iter()
-                .try_fold(dtype.bitsize() / 8, |bytes, &length| bytes.checked_mul(length));
-            if needed != Some(*bytes) {
+            if tensor_bytes(stored_type(*dtype), shape) != Some(*bytes) {
                 return Err(format!("the values of {name:?} do not fill the shape {shape:?}"));
             } else if !names.insert(name) {
                 return Err(format!("the name {name:?} is taken"));
@@ -154,105 +168,134 @@ impl<'a> Checkpoint<'a> {
         Ok(())
     }
 
-    /// Otherwise the stale weights of a rank that has joined could be saved for everyone's.
-    fn check_replicas(&self, comm: &Communicator) -> Result<()> {
-        let replicas = self.entries.iter().filter(|entry| entry.is_replicated);
-        let replicas: BTreeMap<_, _> = replicas.map(|entry| (&entry.name, entry)).collect();
-        let outline = replicas.values().map(|entry| (entry.name.clone(), entry.shape.clone()));
-        named::check_same(comm, "the checkpoint's replicated tensors", outline.collect())?;
-        // A tensor that cannot be read here differs from those that can, or fails when it is written.
-        let digest = |entry: &&Entry<'_>| {
-            named::digest(entry.copy(&mut io::sink()).unwrap_or_default().as_bytes())
-        };
-        let mut bounds: Vec<u64> =
-            replicas.values().map(digest).flat_map(|digest| [digest, !digest]).collect();
-        comm.allreduce("ringfuse.replicas", &mut bounds, ReduceOp::Max)?;
-        match replicas.keys().zip(bounds.chunks(2)).find(|(_, bounds)| bounds[0] != !bounds[1]) {
-            Some((name, _)) => Err(error!(
+    /// Checks that the replicated tensors are the same on all ranks. Without this check, rank 0
+    /// could save weights that went stale while it had joined, and they would be loaded on all
+    /// ranks.
+    fn check_replicated(&self, comm: &Communicator) -> Result<()> {
+        let mut entries: Vec<_> =
+            self.entries.iter().filter(|entry| entry.is_replicated()).collect();
+        entries.sort_by_key(|entry| &entry.name);
+        let shapes = entries.iter().map(|entry| (entry.name.clone(), entry.shape.clone()));
+        check_same_shapes(comm, "the checkpoint's replicated tensors", shapes.collect())?;
+        // An error in reading a tensor is not lost here. Either the digest differs from that of the
+        // other ranks, or rank 0 fails too when it writes the tensor.
+        let hashes = entries.iter().map(|entry| entry.write(&mut io::sink()).unwrap_or_default());
+        let digests: Vec<_> = hashes.map(|hash| digest(hash.as_bytes())).collect();
+        match first_difference(comm, &digests)?.map(|index| &entries[index].name) {
+            Some(name) => Err(error!(
                 Mismatch,
                 "{name:?} is saved as replicated, but differs between ranks. After a join, broadcast \
-                 from last_rank first. Broadcast what each rank updates alone too, such as running statistics"
+                 from last_rank first. Also broadcast what each rank updates alone, such as running statistics"
             )),
             None => Ok(()),
         }
     }
 
-    fn write(&self, folder: &Path, rank: usize) -> Result<Shard, String> {
+    /// Writes this rank's safetensors file into `folder`.
+    fn write_shard(&self, folder: &Path, rank: usize) -> Result<Shard, String> {
         let file = format!("rank-{rank:05}.safetensors");
         let path = folder.join(&file);
-        let mut entries: Vec<_> =
-            self.entries.iter().filter(|entry| rank == 0 || !entry.is_replicated).collect();
-        // The widest types first, so that every tensor is aligned for whoever maps the file.
-        entries.sort_by_key(|entry| (std::cmp::Reverse(entry.dtype.bitsize()), &entry.name));
-        let mut end = 0;
-        let info = |Entry { name, dtype, shape, bytes, .. }: &&Entry<'_>| {
-            end += bytes;
-            (
-                name.clone(),
-                TensorInfo {
-                    dtype: *dtype,
-                    shape: shape.clone(),
-                    data_offsets: (end - bytes, end),
-                },
-            )
-        };
-        let metadata =
-            Metadata::new(None, entries.iter().map(info).collect()).map_err(about(&path))?;
-        let mut header = serde_json::to_vec(&metadata).map_err(about(&path))?;
+        let is_written = |entry: &&Entry<'_>| rank == 0 || !entry.is_replicated();
+        let mut entries: Vec<_> = self.entries.iter().filter(is_written).collect();
+        // The widest types come first, so that every tensor is aligned for a reader that maps the
+        // file.
+        entries.sort_by_key(|entry| (std::cmp::Reverse(entry.dtype.size()), &entry.name));
+        let (mut end, mut slices) = (0, BTreeMap::new());
+        let infos = entries.iter().map(|Entry { name, dtype, shape, bytes, placement, .. }| {
+            let (own, mut shape) = (placement.bytes(*bytes), shape.clone());
+            if let Placement::Share { .. } = placement {
+                let whole = std::mem::replace(&mut shape, vec![own.len() / dtype.size()]);
+                slices.insert(
+                    name.clone(),
+                    SliceInfo { shape: whole, start: own.start / dtype.size() },
+                );
+            }
+            let data_offsets = (end, end + own.len());
+            end = data_offsets.1;
+            (name.clone(), TensorInfo { dtype: stored_type(*dtype), shape, data_offsets })
+        });
+        let metadata = Metadata::new(None, infos.collect()).map_err(with_path(&path))?;
+        let mut header = serde_json::to_vec(&metadata).map_err(with_path(&path))?;
         header.resize(header.len().next_multiple_of(8), b' ');
 
-        let write = |file: File| -> io::Result<_> {
+        let mut tensors = BTreeMap::new();
+        let write = |file: File| {
             let mut out = BufWriter::new(file);
             out.write_all(&(header.len() as u64).to_le_bytes())?;
             out.write_all(&header)?;
-            let digests =
-                entries.iter().map(|entry| Ok((entry.name.clone(), entry.copy(&mut out)?)));
-            let digests = digests.collect::<io::Result<_>>()?;
-            out.into_inner()?.sync_all().map(|()| digests)
+            for entry in entries {
+                tensors.insert(entry.name.clone(), entry.write(&mut out)?);
+            }
+            out.into_inner()?.sync_all()
         };
-        let tensors = File::create_new(&path).and_then(write).map_err(|why| {
-            let advice = if why.kind() == io::ErrorKind::NotFound {
-                ". All ranks must see the same folder"
-            } else {
-                ""
-            };
-            about(&path)(format!("{why}{advice}"))
-        })?;
-        Ok(Shard {
-            file,
-            bytes: (8 + header.len() + end) as u64,
-            header: blake3::hash(&header).to_string(),
-            tensors,
-        })
+        let explain = |why: io::Error| match why.kind() {
+            io::ErrorKind::NotFound => format!("{why}. All ranks must see the same folder"),
+            _ => why.to_string(),
+        };
+        File::create_new(&path).and_then(write).map_err(explain).map_err(with_path(&path))?;
+        let bytes = (8 + header.len() + end) as u64;
+        Ok(Shard { file, bytes, header: blake3::hash(&header).to_string(), tensors, slices })
     }
 }
 
 impl Entry<'_> {
-    /// Returns the digest.
-    fn copy(&self, out: &mut impl Write) -> io::Result<String> {
-        let mut hasher = blake3::Hasher::new();
+    fn is_replicated(&self) -> bool {
+        self.placement == Placement::Replicated
+    }
+
+    /// Passes the bytes that this rank has to `sink`, and checks that they are as many as they should be.
+    pub fn stream(&self, sink: Sink<'_>) -> Result<()> {
+        let (mut given, needed) = (0, self.placement.bytes(self.bytes).len());
         (self.source)(&mut |piece| {
-            hasher.update(piece);
-            out.write_all(piece)
+            given += piece.len();
+            sink(piece)
         })?;
-        Ok(hasher.finalize().to_string())
+        if given != needed {
+            return Err(error!(Checkpoint, "{:?} has {given} bytes, not {needed}", self.name));
+        }
+        Ok(())
+    }
+
+    /// Writes the bytes that this rank has to `out`, and returns their digest.
+    fn write(&self, out: &mut impl Write) -> io::Result<String> {
+        let mut hasher = blake3::Hasher::new();
+        let written = self.stream(&mut |piece| {
+            hasher.update(piece);
+            out.write_all(piece).map_err(|why| error!(Checkpoint, "{why}"))
+        });
+        written.map(|()| hasher.finalize().to_string()).map_err(io::Error::other)
     }
 }
 
+/// Checks, on rank 0, that the files of all ranks are there in full, and that they fit together.
 fn check_shards(folder: &Path, shards: &[Shard]) -> Result<(), String> {
     let mut writers = BTreeMap::new();
     for (rank, shard) in shards.iter().enumerate() {
         let path = folder.join(&shard.file);
-        if File::open(&path).and_then(|file| file.metadata()).map_err(about(&path))?.len()
-            != shard.bytes
-        {
-            return Err(about(&path)("rank 0 sees another size than was written"));
+        // Opening the file makes a network file system fetch its current size.
+        let metadata =
+            File::open(&path).and_then(|file| file.metadata()).map_err(with_path(&path))?;
+        if metadata.len() != shard.bytes {
+            return Err(with_path(&path)("rank 0 sees a different size than was written"));
         }
-        for name in shard.tensors.keys() {
-            if let Some(other) = writers.insert(name, rank) {
-                return Err(format!("ranks {other} and {rank} both have a tensor called {name:?}"));
-            }
-        }
+        let is_slice = |name| shard.slices.contains_key(name);
+        check_names(&mut writers, rank, shard.tensors.keys().filter(|&name| !is_slice(name)))?;
+    }
+    // A model that was sharded on another communicator would leave gaps between the slices.
+    if shards.iter().any(|shard| !shard.slices.is_empty()) {
+        index::read(folder, shards)?;
     }
     Ok(())
+}
+
+/// Records that `rank` has the tensors with these names, and fails if another rank has one of them.
+pub(super) fn check_names<'a>(
+    writers: &mut BTreeMap<&'a String, usize>,
+    rank: usize,
+    names: impl IntoIterator<Item = &'a String>,
+) -> Result<(), String> {
+    names.into_iter().try_for_each(|name| match writers.insert(name, rank) {
+        Some(other) => Err(format!("ranks {other} and {rank} both have a tensor called {name:?}")),
+        None => Ok(()),
+    })
 }

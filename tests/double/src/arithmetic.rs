@@ -1,4 +1,4 @@
-//! NCCL's reductions: each step rounds to the type, and a minimum or maximum drops NaN.
+//! Reduces values as NCCL does. Each step rounds to the element type, and a minimum or maximum ignores NaN.
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};

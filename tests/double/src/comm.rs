@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use crate::controls::{count, deadlock, get, note, patience, wait_for};
-use crate::hub::{self, Caller, Id, Signature};
+use crate::controls::{add_to_digest, count, deadlock, deadlock_timeout, get, wait_for};
 use crate::memory::{self, POISON};
+use crate::server::{self, Hello, Id, Signature};
 use crate::stream::{KERNELS, Mark, Stream, current_device, lock_driver};
 
 pub const SUCCESS: u32 = 0;
@@ -20,11 +20,16 @@ pub const INTERNAL_ERROR: u32 = 3;
 pub const REMOTE_ERROR: u32 = 6;
 pub const IN_PROGRESS: u32 = 7;
 
+/// A communicator has two connections to its server. The host waits on one, and kernels on the other.
 pub const HOST: usize = 0;
 const KERNEL: usize = 1;
 
-/// The last kernel of each device. Only one communicator's can be resident there.
-static RESIDENT: Mutex<BTreeMap<usize, (Id, Arc<Mark>)>> = Mutex::new(BTreeMap::new());
+/// The latest NCCL kernel of each device. Kernels of different communicators never run on one device at
+/// the same time, because a real GPU might not have room for both.
+static LATEST_KERNEL: Mutex<BTreeMap<usize, (Id, Arc<Mark>)>> = Mutex::new(BTreeMap::new());
+
+/// For each communicator, how many of its ranks are in this process and have not been closed.
+static OPEN_RANKS: Mutex<BTreeMap<Id, usize>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Default)]
 pub struct Call {
@@ -42,18 +47,20 @@ pub struct Comm {
     pub state: AtomicU32,
     pub is_in_group: AtomicBool,
     pub is_finalized: AtomicBool,
-    /// Aborted or destroyed.
+    /// Whether the communicator has been aborted or destroyed.
     pub is_gone: AtomicBool,
-    /// The kinds of call that have been used, with their peers.
+    /// The kinds of call that have been made, with their peers. As in NCCL, the first call of each kind
+    /// has to connect, and so waits for its peers on the host.
     pub connected: Mutex<HashSet<(u32, u32)>>,
     links: [UnixStream; 2],
 }
 
 impl Comm {
     pub fn new(id: Id, rank: usize, size: usize, is_blocking: bool) -> io::Result<Self> {
-        let connect = |channel| hub::connect(&id, Caller { rank, size, channel });
+        let connect = |channel| server::connect(&id, Hello { rank, size, channel });
         let (state, is_in_group, is_finalized, is_gone, connected) = Default::default();
         let (device, links) = (current_device(), [connect(HOST)?, connect(KERNEL)?]);
+        *OPEN_RANKS.lock().unwrap().entry(id).or_default() += 1;
         Ok(Self {
             id,
             rank,
@@ -69,24 +76,30 @@ impl Comm {
         })
     }
 
-    pub fn close(&self) {
+    /// Returns whether this was the communicator's last rank in the process. Only that one frees memory.
+    pub fn close(&self) -> bool {
         self.is_gone.store(true, SeqCst);
         self.links.iter().for_each(|link| drop(link.shutdown(Shutdown::Both)));
+        let mut open = OPEN_RANKS.lock().unwrap();
+        let ranks = open.get_mut(&self.id).unwrap();
+        *ranks -= 1;
+        *ranks == 0
     }
 
-    pub fn ask(&self, channel: usize, calls: &[Call]) {
+    pub fn send_calls(&self, channel: usize, calls: &[Call]) {
         for (index, call) in calls.iter().enumerate() {
             let data = memory::access(call.send.start, call.send.len(), self.device);
-            // If the hub has gone, reading tells.
-            let _ = hub::write(&self.links[channel], call.signature, index, data);
+            // If the server has gone, `receive_results` will notice.
+            let _ = server::write(&self.links[channel], call.signature, index, data);
         }
     }
 
-    /// Returns whether all answers came, which they do unless a rank has gone.
-    pub fn hear(&self, channel: usize, calls: &[Call], who: &str) -> bool {
+    /// Returns whether all results came, which they do unless a rank has gone. `who` describes the wait
+    /// if it turns out to be a deadlock.
+    pub fn receive_results(&self, channel: usize, calls: &[Call], who: &str) -> bool {
         let link = &self.links[channel];
-        link.set_read_timeout(Some(patience())).unwrap();
-        calls.iter().all(|_| match hub::read(link) {
+        link.set_read_timeout(Some(deadlock_timeout())).unwrap();
+        calls.iter().all(|_| match server::read(link) {
             Ok((header, data)) => {
                 self.output(&calls[header.index]).copy_from_slice(&data);
                 true
@@ -100,17 +113,17 @@ impl Comm {
         memory::access(call.receive.start, call.receive.len(), self.device)
     }
 
-    /// What happens to a wait for a peer that has gone. Returns once the wait is over.
-    pub fn miss_peer(&self) {
+    /// Behaves like a wait for a peer that has gone, which ends only when the communicator is aborted.
+    pub fn wait_for_lost_peer(&self) {
         if get("dead peer") == 1 {
             self.state.store(REMOTE_ERROR, SeqCst);
         }
         self.spin_while(|| true);
     }
 
-    fn spin_while(&self, goes_on: impl Fn() -> bool) {
+    pub fn spin_while(&self, condition: impl Fn() -> bool) {
         wait_for("a kernel spins and nobody aborts it", || {
-            (self.is_gone.load(SeqCst) || !goes_on()).then_some(())
+            (self.is_gone.load(SeqCst) || !condition()).then_some(())
         });
     }
 
@@ -120,10 +133,10 @@ impl Comm {
         count("nccl kernels");
         for call in &calls {
             count("nccl calls");
-            note(format!("order {}", self.device), call.signature);
+            add_to_digest(format!("order {}", self.device), call.signature);
         }
         let end = Arc::new(Mark::default());
-        let before = RESIDENT.lock().unwrap().insert(self.device, (self.id, end.clone()));
+        let before = LATEST_KERNEL.lock().unwrap().insert(self.device, (self.id, end.clone()));
         stream.push_for_group(move || {
             if let Some((_, before)) = before.filter(|(id, _)| *id != self.id) {
                 before.wait("a kernel waits for that of another communicator");
@@ -141,12 +154,12 @@ impl Comm {
         if get("fault") != 0 {
             self.state.store(INTERNAL_ERROR, SeqCst);
         } else {
-            self.ask(KERNEL, calls);
-            if self.hear(KERNEL, calls, "a kernel waits for those of its peers") {
+            self.send_calls(KERNEL, calls);
+            if self.receive_results(KERNEL, calls, "a kernel waits for those of its peers") {
                 return;
             }
             if get("dead peer") != 2 {
-                self.miss_peer();
+                self.wait_for_lost_peer();
             }
         }
         calls.iter().for_each(|call| self.output(call).fill(POISON));

@@ -1,24 +1,45 @@
-//! What tests can set and observe, and how a broken rule is reported.
+//! The settings and counters through which tests control the double, and the reporting of broken rules.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-static VALUES: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
-/// Called after each device's launch within a group.
+/// A process starts with the settings in `TEST_DOUBLE`, such as `nccl version=22501,no pools=1`.
+static VALUES: LazyLock<Mutex<BTreeMap<String, u64>>> = LazyLock::new(|| {
+    let settings = std::env::var("TEST_DOUBLE").unwrap_or_default();
+    let pairs = settings.split(',').filter_map(|setting| setting.split_once('='));
+    Mutex::new(pairs.map(|(name, value)| (name.to_owned(), value.parse().unwrap())).collect())
+});
+/// This is called each time a group's kernel has been launched on one device.
 pub static HOOK: Mutex<Option<extern "C" fn()>> = Mutex::new(None);
 
-/// A counter, or one of these settings, which are 0 unless they are set:
+/// Reads a setting or a counter. Each is 0 until it is changed. The settings are:
 ///
-/// - `patience`: milliseconds after which a wait is a deadlock.
-/// - `strict`: every ungrouped call waits for its peers, and not only the first.
-/// - `no pools`: allocating and freeing synchronise.
-/// - `dead peer`: a kernel whose peer has gone spins (0), reports an error (1) or ends on garbage (2).
-/// - `spin`: NCCL's kernels do not start. `fault`: they report an internal error.
+/// - `deadlock timeout`: the milliseconds after which a wait counts as a deadlock.
+/// - `strict`: every ungrouped NCCL call waits for its peers. Otherwise only the first one does.
+/// - `no pools`: there are no memory pools, so allocating and freeing wait for the devices.
+/// - `dead peer`: a kernel whose peer has gone spins (0), reports an error (1), or ends with wrong values (2).
+/// - `spin`: NCCL's kernels spin until this is 0 again.
+/// - `spin in groups`: a group that NCCL runs in the background waits until this is 0 again.
+/// - `fault`: NCCL's kernels report an internal error.
+/// - `full shm`: creating a communicator fails with a system error, as it does if `/dev/shm` is full.
+/// - `largest allocation`: a request for more bytes than this finds the device out of memory.
+/// - `stub`: the driver is the CUDA toolkit's stub.
+/// - `devices`: how many devices there are, if not 8.
 /// - `ignore waits`: streams do not wait for events.
-/// - `driver version`, `nccl version`.
+/// - `driver version` and `nccl version`: the versions that the double reports, and behaves like.
+///
+/// The counters are:
+///
+/// - `kernels`: the launches of ringfuse's own kernels.
+/// - `nccl calls`: the NCCL calls that move data.
+/// - `nccl kernels`, `nccl kernels started` and `nccl kernels ended`: a group has one kernel on each device.
+/// - `background groups`: the groups that NCCL has begun to run on a thread of its own.
+/// - `communicators`, `destroyed` and `aborts`: the communicators that were created, destroyed and aborted.
+/// - `library resources`: the times that ringfuse's NCCL thread has allocated, freed or loaded something.
+/// - `order 0`, `order 1` and so on: a digest of the NCCL calls on that device, in their order.
 pub fn get(name: &str) -> u64 {
     VALUES.lock().unwrap().get(name).copied().unwrap_or(0)
 }
@@ -31,8 +52,8 @@ pub fn count(name: &str) {
     *VALUES.lock().unwrap().entry(name.to_owned()).or_default() += 1;
 }
 
-/// Makes the value `name` a digest of all that has been noted under it, in order.
-pub fn note(name: String, what: impl Hash) {
+/// Updates the value `name`, which is a digest of everything that has been added to it, in order.
+pub fn add_to_digest(name: String, what: impl Hash) {
     let mut values = VALUES.lock().unwrap();
     let (value, mut hasher) = (values.entry(name).or_default(), DefaultHasher::new());
     (*value, what).hash(&mut hasher);
@@ -58,7 +79,11 @@ extern "C" fn double_set_hook(hook: Option<extern "C" fn()>) {
 pub fn violation(what: &str) -> ! {
     let thread = std::thread::current();
     eprintln!("double: {what} (thread {:?})", thread.name().unwrap_or_default());
-    std::process::exit(86)
+    unsafe extern "C" {
+        safe fn _exit(status: i32) -> !;
+    }
+    // `exit` would not do, because a rule can also be broken while the exit handlers run.
+    _exit(86)
 }
 
 pub fn require(holds: bool, otherwise: &str) {
@@ -67,26 +92,27 @@ pub fn require(holds: bool, otherwise: &str) {
     }
 }
 
-pub fn patience() -> Duration {
-    Duration::from_millis(get_or("patience", 100_000))
+pub fn deadlock_timeout() -> Duration {
+    Duration::from_millis(get_or("deadlock timeout", 100_000))
 }
 
 pub fn deadlock(who: &str) -> ! {
     violation(&format!("deadlock: {who}"))
 }
 
+/// Polls `ready` until it gives a value. `who` describes the wait if it turns out to be a deadlock.
 pub fn wait_for<T>(who: &str, mut ready: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         match ready() {
             Some(value) => return value,
-            None if start.elapsed() > patience() => deadlock(who),
+            None if start.elapsed() > deadlock_timeout() => deadlock(who),
             None => std::thread::sleep(Duration::from_micros(200)),
         }
     }
 }
 
-pub fn dawdle() {
+pub fn random_delay() {
     if fastrand::u8(..16) == 0 {
         std::thread::sleep(Duration::from_micros(fastrand::u64(..400)));
     }

@@ -1,23 +1,25 @@
 //! The driver's functions for devices, streams, events and memory.
 
 use std::ffi::{c_char, c_void};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Instant;
 
-use crate::controls::{get, get_or, require};
+use crate::controls::{count, get, get_or, require};
 use crate::memory;
 use crate::stream::{
-    CURRENT, Mark, Stream, change_resources, current_device, synchronise_device, synchronise_peers,
+    CURRENT, Mark, Stream, check_resource_change, current_device, synchronise_device,
+    synchronise_peers,
 };
 
-const DEVICES: i32 = 8;
 const FIRST_CONTEXT: usize = 0x1000;
+const OUT_OF_MEMORY: u32 = 2;
+const STUB_LIBRARY: u32 = 34;
 const INVALID_DEVICE: u32 = 101;
 const NOT_READY: u32 = 600;
 
 struct Event {
     device: usize,
-    /// The latest record, and when its stream got there.
+    /// The point at which the event was last recorded, and the time at which its stream reached that point.
     latest: Mutex<Option<Record>>,
 }
 
@@ -33,7 +35,7 @@ impl Event {
     }
 }
 
-/// Each function succeeds unless it returns early.
+/// Exports functions that return success unless their body returns an error code.
 macro_rules! functions {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
         #[unsafe(no_mangle)]
@@ -44,24 +46,55 @@ macro_rules! functions {
     )+};
 }
 
+fn devices() -> i32 {
+    get_or("devices", 8) as i32
+}
+
+fn is_too_large(len: usize) -> bool {
+    len as u64 > get_or("largest allocation", u64::MAX)
+}
+
+/// CUDA registers exit handlers when it starts, and cannot be used once they have run.
+fn register_exit_handler() {
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> i32;
+    }
+    extern "C" fn shut_down() {
+        count("shut down");
+    }
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| assert_eq!(atexit(shut_down), 0));
+}
+
 type Out<'a, T> = &'a mut std::mem::MaybeUninit<T>;
 
 functions! {
-    fn cuInit(_flags: u32) {}
+    fn cuInit(_flags: u32) {
+        register_exit_handler();
+    }
     fn cuDriverGetVersion(version: Out<i32>) {
+        if get("stub") != 0 {
+            return STUB_LIBRARY;
+        }
         version.write(get_or("driver version", 13_000) as i32);
     }
     fn cuGetErrorString(_error: u32, text: Out<*const c_char>) {
         text.write(c"an error of the double".as_ptr());
     }
     fn cuDeviceGetCount(count: Out<i32>) {
-        count.write(DEVICES);
+        count.write(devices());
     }
     fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
-        if !(0..DEVICES).contains(&ordinal) {
+        if !(0..devices()).contains(&ordinal) {
             return INVALID_DEVICE;
         }
         device.write(ordinal);
+    }
+    fn cuDeviceGetUuid(uuid: Out<[u8; 16]>, device: i32) {
+        uuid.write([device as u8; 16]);
+    }
+    fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) {
+        cuDeviceGetUuid(uuid, device);
     }
     fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, _device: i32) {
         const MEMORY_POOLS_SUPPORTED: u32 = 115;
@@ -87,7 +120,7 @@ functions! {
     }
 
     fn cuStreamCreate(stream: Out<usize>, _flags: u32) {
-        change_resources("cuStreamCreate");
+        check_resource_change("cuStreamCreate");
         stream.write(Stream::create());
     }
     fn cuStreamCreateWithPriority(stream: Out<usize>, flags: u32, _priority: i32) {
@@ -139,6 +172,9 @@ functions! {
 
     fn cuMemAlloc_v2(address: Out<usize>, len: usize) {
         synchronise_peers("cuMemAlloc");
+        if is_too_large(len) {
+            return OUT_OF_MEMORY;
+        }
         address.write(memory::allocate(len, current_device()));
     }
     fn cuMemFree_v2(address: usize) {
@@ -146,11 +182,14 @@ functions! {
         memory::free(address);
     }
     fn cuMemAllocAsync(address: Out<usize>, len: usize, stream: usize) {
-        change_resources("cuMemAllocAsync");
+        check_resource_change("cuMemAllocAsync");
+        if is_too_large(len) {
+            return OUT_OF_MEMORY;
+        }
         address.write(memory::allocate(len, Stream::of(stream).device));
     }
     fn cuMemFreeAsync(address: usize, stream: usize) {
-        change_resources("cuMemFreeAsync");
+        check_resource_change("cuMemFreeAsync");
         Stream::of(stream).push(move || memory::free(address));
     }
     fn cuMemsetD8Async(address: usize, value: u8, len: usize, stream: usize) {
@@ -169,7 +208,7 @@ functions! {
         let device = stream.device;
         stream.push(move || memory::access(to, len, device).copy_from_slice(&bytes));
     }
-    // And it has been written when the call returns.
+    // Pageable host memory has been written by the time the call returns.
     fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: usize, len: usize, stream: usize) {
         let stream = Stream::of(stream);
         stream.mark().wait("a copy to the host waits for its stream");

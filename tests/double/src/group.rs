@@ -1,26 +1,28 @@
-//! Groups. Nothing happens before the outermost one ends, and then not atomically.
+//! NCCL groups. Nothing happens until the outermost group ends. Its kernels are then launched one device
+//! after another, so other threads can act in between.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::comm::{Call, Comm, HOST, IN_PROGRESS, SUCCESS};
-use crate::controls::{HOOK, count, dawdle, get, require, wait_for};
-use crate::hub::{Signature, kind};
+use crate::controls::{HOOK, count, get, random_delay, require, wait_for};
+use crate::releases;
+use crate::server::{Signature, kind};
 use crate::stream::{KERNELS, Stream};
 
-/// What one communicator has been asked for.
-struct Part {
+/// The calls of a group that belong to one communicator.
+struct CommCalls {
     comm: &'static Comm,
-    /// What the host must meet its peers for, before anything is launched.
-    meetings: Vec<Call>,
+    /// The steps in which the host waits for its peers before anything is launched, such as connecting.
+    host_syncs: Vec<Call>,
     launch: Option<(Arc<Stream>, Vec<Call>)>,
 }
 
 #[derive(Default)]
 struct Group {
     depth: usize,
-    parts: Vec<Part>,
+    parts: Vec<CommCalls>,
     aborted: Vec<&'static Comm>,
 }
 
@@ -40,23 +42,25 @@ fn add(change: impl FnOnce(&mut Group)) -> u32 {
 }
 
 impl Group {
-    fn part(&mut self, comm: &'static Comm) -> &mut Part {
+    fn part(&mut self, comm: &'static Comm) -> &mut CommCalls {
         require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
+        releases::on_call_in_group(comm);
         if self.parts.iter().all(|part| !std::ptr::eq(part.comm, comm)) {
             let is_busy = comm.is_in_group.swap(true, SeqCst);
             require(!is_busy, "a communicator is used while another call on it is in progress");
-            self.parts.push(Part { comm, meetings: Vec::new(), launch: None });
+            self.parts.push(CommCalls { comm, host_syncs: Vec::new(), launch: None });
         }
         self.parts.iter_mut().find(|part| std::ptr::eq(part.comm, comm)).unwrap()
     }
 }
 
-fn meeting(kind: u32, peer: u32) -> Call {
+fn host_sync(kind: u32, peer: u32) -> Call {
     Call { signature: Signature { kind, peer, ..Signature::default() }, ..Call::default() }
 }
 
-pub fn meet(comm: &'static Comm, kind: u32) -> u32 {
-    add(|group| group.part(comm).meetings.push(meeting(kind, 0)))
+/// Adds a step to the group in which the host waits for all its peers.
+pub fn sync_hosts(comm: &'static Comm, kind: u32) -> u32 {
+    add(|group| group.part(comm).host_syncs.push(host_sync(kind, 0)))
 }
 
 pub fn call(comm: &'static Comm, stream: Arc<Stream>, call: Call) -> u32 {
@@ -69,8 +73,10 @@ pub fn call(comm: &'static Comm, stream: Arc<Stream>, call: Call) -> u32 {
         } else {
             (kind::CONNECT, 0)
         };
-        if comm.connected.lock().unwrap().insert(route) || always_waits {
-            part.meetings.push(meeting(route.0, route.1));
+        // Every release may make a blocking communicator wait, so that is the worst case to assume.
+        let is_lazy = route.0 != kind::CONNECT || comm.is_blocking || releases::connects_lazily();
+        if is_lazy && comm.connected.lock().unwrap().insert(route) || always_waits {
+            part.host_syncs.push(host_sync(route.0, route.1));
         }
         let (first, calls) = part.launch.get_or_insert_with(|| (stream.clone(), Vec::new()));
         require(
@@ -84,8 +90,19 @@ pub fn call(comm: &'static Comm, stream: Arc<Stream>, call: Call) -> u32 {
 pub fn abort(comm: &'static Comm) -> u32 {
     require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
     count("aborts");
-    comm.close();
-    add(|group| group.aborted.push(comm))
+    releases::on_abort(comm);
+    match comm.close() {
+        true if releases::groups_aborts() => return add(|group| group.aborted.push(comm)),
+        true => free_aborted(comm),
+        false => {}
+    }
+    SUCCESS
+}
+
+/// Freeing memory waits for the kernels of all communicators.
+fn free_aborted(comm: &Comm) {
+    let is_quiet = || KERNELS.load(SeqCst) == 0 && !comm.is_in_group.load(SeqCst);
+    wait_for("an abort waits for another communicator's kernel", || is_quiet().then_some(()));
 }
 
 pub fn end() -> u32 {
@@ -96,54 +113,57 @@ pub fn end() -> u32 {
     }) else {
         return SUCCESS;
     };
-    if !aborted.is_empty() {
-        // An abort frees memory, which waits for the kernels of all communicators.
-        let is_quiet = || {
-            KERNELS.load(SeqCst) == 0 && aborted.iter().all(|comm| !comm.is_in_group.load(SeqCst))
-        };
-        wait_for("an abort waits for another communicator's kernel", || is_quiet().then_some(()));
-    }
+    aborted.into_iter().for_each(free_aborted);
     let Some(is_blocking) = parts.first().map(|part| part.comm.is_blocking) else { return SUCCESS };
     require(
         parts.iter().all(|part| part.comm.is_blocking == is_blocking),
         "a group is only partly blocking",
     );
-    let inits =
-        parts.iter().flat_map(|part| &part.meetings).any(|call| call.signature.kind == kind::INIT);
+    let inits = parts
+        .iter()
+        .flat_map(|part| &part.host_syncs)
+        .any(|call| call.signature.kind == kind::INIT);
     require(
         !inits || parts.iter().all(|part| part.launch.is_none()),
         "an init shares a group with a collective",
     );
-    for Part { comm, launch, .. } in &parts {
+    for CommCalls { comm, launch, .. } in &parts {
         let _ = comm.state.compare_exchange(SUCCESS, IN_PROGRESS, SeqCst, SeqCst);
         launch.iter().for_each(|(stream, _)| stream.is_reserved.store(true, SeqCst));
     }
-    if is_blocking {
-        carry_out(parts);
+    let mut host_syncs = parts.iter().flat_map(|part| &part.host_syncs);
+    let has_only_collectives = host_syncs.all(|call| call.signature.kind == kind::CONNECT);
+    if is_blocking || has_only_collectives && !releases::runs_collectives_in_background() {
+        run_group(parts);
         return SUCCESS;
     }
+    let has_kernels = parts.iter().any(|part| part.launch.is_some());
+    releases::on_background_group(parts.iter().map(|part| part.comm).collect(), has_kernels);
     std::thread::spawn(|| {
-        dawdle();
-        carry_out(parts);
+        count("background groups");
+        parts[0].comm.spin_while(|| get("spin in groups") != 0);
+        random_delay();
+        run_group(parts);
     });
     IN_PROGRESS
 }
 
-fn carry_out(mut parts: Vec<Part>) {
-    parts.iter().for_each(|part| part.comm.ask(HOST, &part.meetings));
-    for Part { comm, meetings, .. } in &parts {
-        if !comm.hear(HOST, meetings, "a call of NCCL waits on the host for its peers") {
-            comm.miss_peer();
+fn run_group(mut parts: Vec<CommCalls>) {
+    parts.iter().for_each(|part| part.comm.send_calls(HOST, &part.host_syncs));
+    for CommCalls { comm, host_syncs, .. } in &parts {
+        if !comm.receive_results(HOST, host_syncs, "a call of NCCL waits on the host for its peers")
+        {
+            comm.wait_for_lost_peer();
         }
     }
-    for Part { comm, launch, .. } in &mut parts {
+    for CommCalls { comm, launch, .. } in &mut parts {
         if let Some((stream, calls)) = launch.as_mut().filter(|_| !comm.is_gone.load(SeqCst)) {
             comm.launch(stream, std::mem::take(calls));
             let hook = *HOOK.lock().unwrap();
             hook.inspect(|hook| hook());
         }
     }
-    for Part { comm, launch, .. } in parts {
+    for CommCalls { comm, launch, .. } in parts {
         launch.inspect(|(stream, _)| stream.is_reserved.store(false, SeqCst));
         comm.is_in_group.store(false, SeqCst);
         let _ = comm.state.compare_exchange(IN_PROGRESS, SUCCESS, SeqCst, SeqCst);

@@ -1,4 +1,5 @@
-//! Device memory. Every access is checked when it happens, so one after a free is caught.
+//! Device memory. Every access is checked at the moment when a stream makes it, so a use after a free
+//! is caught.
 
 use std::alloc::{Layout, alloc, dealloc};
 use std::collections::{BTreeMap, VecDeque};
@@ -7,8 +8,9 @@ use std::sync::Mutex;
 use crate::controls::{require, violation};
 
 pub const POISON: u8 = 0xa5;
+/// This many bytes follow each allocation. They reveal a write past its end.
 const GUARD: usize = 256;
-/// Freed memory is kept this long, so that its addresses do not become valid again at once.
+/// This many freed allocations are kept, so that their addresses do not become valid again at once.
 const QUARANTINE: usize = 64;
 
 /// Each allocation's length and device.

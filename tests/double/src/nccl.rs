@@ -5,16 +5,16 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::arithmetic::size_of_type;
-use crate::comm::{Call, Comm, INTERNAL_ERROR, REMOTE_ERROR, SUCCESS, SYSTEM_ERROR};
-use crate::controls::{count, get_or, require};
-use crate::hub::{self, Id, Signature, kind};
-use crate::stream::{Stream, change_resources, current_device};
-use crate::{group, memory};
+use crate::comm::{Call, Comm, IN_PROGRESS, INTERNAL_ERROR, REMOTE_ERROR, SUCCESS, SYSTEM_ERROR};
+use crate::controls::{count, get, require};
+use crate::server::{self, Id, Signature, kind};
+use crate::stream::{Stream, check_resource_change, current_device};
+use crate::{group, memory, releases};
 
 #[repr(C)]
 struct UniqueId(Id);
 
-/// As much of `ncclConfig_t` as matters here.
+/// The first fields of `ncclConfig_t`. The double reads no others.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -34,7 +34,7 @@ macro_rules! functions {
 
 functions! {
     fn ncclGetVersion(version: &mut i32) -> u32 {
-        *version = get_or("nccl version", 2_30_07) as i32;
+        *version = releases::version() as i32;
         SUCCESS
     }
     fn ncclGetErrorString(result: u32) -> *const c_char {
@@ -46,35 +46,50 @@ functions! {
         .as_ptr()
     }
     fn ncclGetLastError(_comm: usize) -> *const c_char {
-        c"".as_ptr()
+        if get("full shm") != 0 { c"Error while creating shared memory segment" } else { c"" }.as_ptr()
     }
     fn ncclGetUniqueId(id: &mut UniqueId) -> u32 {
-        id.0 = hub::open();
+        id.0 = server::start();
         SUCCESS
     }
     fn ncclCommInitRankConfig(handle: &mut MaybeUninit<Handle>, size: i32, id: UniqueId, rank: i32, config: &Config) -> u32 {
         require((config.size, config.magic, config.version) == (48, 0xcafe_beef, 2_18_00), "a config is malformed");
         require((0..size).contains(&rank), "a rank is out of range");
-        change_resources("ncclCommInitRankConfig");
+        check_resource_change("ncclCommInitRankConfig");
         count("communicators");
+        if get("full shm") != 0 {
+            return SYSTEM_ERROR;
+        }
         match Comm::new(id.0, rank as usize, size as usize, config.blocking != 0) {
-            Ok(comm) => group::meet(handle.write(Box::leak(Box::new(comm))), kind::INIT),
+            Ok(comm) => group::sync_hosts(handle.write(Box::leak(Box::new(comm))), kind::INIT),
             Err(_) => SYSTEM_ERROR,
         }
     }
     fn ncclCommGetAsyncError(comm: Handle, state: &mut u32) -> u32 {
         require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
         *state = comm.state.load(SeqCst);
+        if *state == SUCCESS {
+            releases::on_polled_success(comm);
+        }
         SUCCESS
     }
+    fn ncclCommCount(comm: Handle, size: &mut i32) -> u32 {
+        require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
+        let state = comm.state.load(SeqCst);
+        require(state != IN_PROGRESS, "a communicator is used while another call on it is in progress");
+        releases::join_group_of(comm);
+        *size = comm.size as i32;
+        state
+    }
     fn ncclCommFinalize(comm: Handle) -> u32 {
+        require(get("shut down") == 0, "a communicator is finalised after CUDA's exit handlers have run");
         require(!comm.is_finalized.swap(true, SeqCst), "a communicator is finalised twice");
-        group::meet(comm, kind::FINALIZE)
+        group::sync_hosts(comm, kind::FINALIZE)
     }
     fn ncclCommDestroy(comm: Handle) -> u32 {
         let is_quiet = comm.is_finalized.load(SeqCst) && comm.state.load(SeqCst) == SUCCESS;
         require(is_quiet, "a communicator is destroyed before it has been finalised");
-        change_resources("ncclCommDestroy");
+        check_resource_change("ncclCommDestroy");
         count("destroyed");
         comm.close();
         SUCCESS
@@ -123,7 +138,7 @@ fn issue(comm: Handle, stream: usize, signature: Signature, send: usize, receive
     require((signature.peer as usize) < comm.size, "a root or peer is out of range");
     require(!comm.is_finalized.load(SeqCst), "a communicator is used after its end");
     let (bytes, is_root) = (signature.count * size, signature.peer as usize == comm.rank);
-    // The sizes of the two buffers, and where the second lies if the call is in place.
+    // The sizes of the two buffers, and the address of the receive buffer if the call is in place.
     let (sent, received, in_place) = match signature.kind {
         kind::REDUCE_SCATTER => (bytes * comm.size, bytes, send + comm.rank * bytes),
         kind::ALL_GATHER => (bytes, bytes * comm.size, send.wrapping_sub(comm.rank * bytes)),

@@ -1,4 +1,4 @@
-//! Streams, each a thread with a queue, and what synchronises with them.
+//! Streams, each of which is a thread with a queue of work, and the calls that wait for whole devices.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-use crate::controls::{count, dawdle, deadlock, patience, require, violation, wait_for};
+use crate::controls::{
+    count, deadlock, deadlock_timeout, random_delay, require, violation, wait_for,
+};
 
-/// NCCL's kernels that have been launched on any device and have not ended.
+/// How many NCCL kernels have been launched on any device and have not ended.
 pub static KERNELS: AtomicUsize = AtomicUsize::new(0);
 /// The driver's lock, which every launch needs.
 static DRIVER: Mutex<()> = Mutex::new(());
@@ -18,14 +20,14 @@ static DEFAULT_STREAMS: Mutex<BTreeMap<usize, Arc<Stream>>> = Mutex::new(BTreeMa
 
 thread_local! {
     pub static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
-    static OWN_STREAMS: RefCell<BTreeMap<usize, Arc<Stream>>> = RefCell::default();
+    static PER_THREAD_STREAMS: RefCell<BTreeMap<usize, Arc<Stream>>> = RefCell::default();
 }
 
 pub fn current_device() -> usize {
     CURRENT.get().unwrap_or_else(|| violation("no context is current"))
 }
 
-/// A point in a stream.
+/// A point in a stream, for which other threads can wait.
 #[derive(Default)]
 pub struct Mark(Mutex<bool>, Condvar);
 
@@ -43,7 +45,7 @@ impl Mark {
         let reached = self.0.lock().unwrap();
         if self
             .1
-            .wait_timeout_while(reached, patience(), |reached| !*reached)
+            .wait_timeout_while(reached, deadlock_timeout(), |reached| !*reached)
             .unwrap()
             .1
             .timed_out()
@@ -55,7 +57,7 @@ impl Mark {
 
 pub struct Stream {
     pub device: usize,
-    /// A non-blocking NCCL group has yet to put its kernel here.
+    /// Whether a non-blocking NCCL group still has to queue its kernel on this stream.
     pub is_reserved: AtomicBool,
     queue: Sender<Box<dyn FnOnce() + Send>>,
 }
@@ -65,7 +67,7 @@ impl Stream {
         let (queue, work) = channel::<Box<dyn FnOnce() + Send>>();
         std::thread::spawn(move || {
             work.into_iter().for_each(|work| {
-                dawdle();
+                random_delay();
                 work();
             })
         });
@@ -89,7 +91,7 @@ impl Stream {
         };
         match handle {
             0 | 1 => special(&mut DEFAULT_STREAMS.lock().unwrap()),
-            2 => OWN_STREAMS.with_borrow_mut(special),
+            2 => PER_THREAD_STREAMS.with_borrow_mut(special),
             _ => {
                 let stream = STREAMS.lock().unwrap().get(&handle).cloned();
                 stream.unwrap_or_else(|| violation("a stream is used that does not exist"))
@@ -121,22 +123,22 @@ pub fn lock_driver() -> MutexGuard<'static, ()> {
     wait_for("a launch waits for a call that synchronises the device", || DRIVER.try_lock().ok())
 }
 
-/// Waits for NCCL's kernels on the device and all its peers, and holds up launches meanwhile.
+/// Waits for NCCL's kernels on the device and all its peers, and blocks all launches meanwhile.
 pub fn synchronise_peers(call: &str) {
-    change_resources(call);
+    check_resource_change(call);
     let _driver = lock_driver();
     wait_for(&format!("{call} waits for a kernel of NCCL"), || {
         (KERNELS.load(SeqCst) == 0).then_some(())
     });
 }
 
-/// Holds the library to its promise to do such things only while its devices are drained.
-pub fn change_resources(call: &str) {
+/// Checks that ringfuse's NCCL thread allocates, frees and loads only while no NCCL kernel is in flight.
+pub fn check_resource_change(call: &str) {
     if std::fs::read_to_string("/proc/thread-self/comm").unwrap().trim() == "ringfuse-gpu" {
         count("library resources");
         require(
             KERNELS.load(SeqCst) == 0,
-            &format!("the library calls {call} while a kernel is out"),
+            &format!("the library calls {call} while a kernel is in flight"),
         );
     }
 }

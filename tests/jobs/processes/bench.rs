@@ -1,7 +1,8 @@
-//! `ringfuse bench`: its output and its inputs, never its speed.
+//! `ringfuse bench`: what it accepts and what it prints. No test depends on its speed.
+
+use support::assert_mentions;
 
 use super::program::{Outcome, finish, ringfuse};
-use crate::support::assert_mentions;
 
 fn bench_file(content: &str) -> Outcome {
     let folder = tempfile::tempdir().unwrap();
@@ -30,6 +31,17 @@ fn plain_output_is_a_name_and_a_time_for_each_workload() {
     }
 }
 
+#[test]
+fn results_in_the_callers_buffers_are_checked_too() {
+    let (_, json, _) =
+        with_files("-n 3 --into --device shared --op allgather,reducescatter,alltoall 1200");
+    let wrong: Vec<_> =
+        json["results"].as_array().unwrap().iter().map(|row| &row["wrong"]).collect();
+    assert_eq!(wrong, [0; 3]);
+    let refused = finish(ringfuse(&["bench"]).args(["--into", "resnet50"]));
+    assert_mentions(&refused.stderr, &["only sizes"]);
+}
+
 /// Runs a benchmark, and returns its table, its JSON and its SVG.
 fn with_files(arguments: &str) -> (String, serde_json::Value, String) {
     let folder = tempfile::tempdir().unwrap();
@@ -43,7 +55,7 @@ fn with_files(arguments: &str) -> (String, serde_json::Value, String) {
 }
 
 #[test]
-fn a_sweep_has_a_right_row_for_each_collective_type_and_transport() {
+fn a_sweep_has_a_correct_row_for_each_collective_type_and_transport() {
     let ops = "allreduce,allgather,reducescatter,broadcast,AllToAll";
     let (table, json, svg) = with_files(&format!(
         "-n 3 --op {ops} --type BF16,i8,f64 --transport shm,tcp 1200 <a&b>.txt"
@@ -93,7 +105,7 @@ fn under_a_launcher_the_benchmark_uses_its_ranks() {
 }
 
 #[test]
-fn workload_files_are_read_as_people_save_them() {
+fn workload_files_may_have_titles_comments_and_any_common_separator() {
     let files = [
         "256\n1024\n768\n",
         "\u{feff}Elements\r\n256\r\n\r\n1024\r\n 768",

@@ -1,13 +1,15 @@
-//! Ranks that are killed, stopped or started twice, with no launcher to step in.
+//! Ranks that are killed, stopped or started twice, in jobs that no launcher supervises.
 
 use std::process::Command;
 
 use ringfuse::ReduceOp;
 use rustix::process::Signal;
+use support::assert_mentions;
+use support::hosts::Hosts;
 
-use super::program::{RINGFUSE, Running, finish, job_name, rank_program, summing_rank};
-use crate::support::assert_mentions;
-use crate::support::hosts::Hosts;
+use super::program::{
+    RINGFUSE, Running, assert_summed, finish, job_name, rank_program, summing_rank,
+};
 
 #[test]
 fn any_rank_that_is_killed_or_panics_in_a_large_allreduce_is_named_and_no_drop_blocks() {
@@ -39,14 +41,21 @@ fn any_rank_that_is_killed_or_panics_in_a_large_allreduce_is_named_and_no_drop_b
             assert_eq!(ranks[rank].finish(), Some(1));
             error
         });
-        let errors: Vec<_> = errors.collect();
+        let mut errors: Vec<_> = errors.collect();
+        if !panics.is_empty() {
+            // A panic drops the set and then the job's communicator. A rank may hear of either first.
+            for error in &mut errors {
+                *error = error.replace("allreduce \"x\" cannot finish: ", "");
+                assert_mentions(error, &[&format!("{pid} panicked")]);
+            }
+        }
         assert_mentions(&errors[0], &[&format!("error: rank {victim} ("), &pid]);
         assert_eq!(errors[0], errors[1]);
     }
 }
 
 #[test]
-fn a_second_or_restarted_process_never_stands_in_for_a_rank() {
+fn a_second_or_restarted_process_never_replaces_a_rank() {
     let program = rank_program(|| {
         let comm = ringfuse::init()?;
         if comm.rank() == 0 {
@@ -77,7 +86,8 @@ fn a_second_or_restarted_process_never_stands_in_for_a_rank() {
 
 #[test]
 fn a_rank_that_dies_or_freezes_while_the_job_starts_is_named() {
-    // Of two threads that start as rank 1, one is refused, which shows that the other is in.
+    // Two threads start as rank 1. When one is refused, the test knows that the other has
+    // registered.
     let program = rank_program(|| {
         let second = std::env::var("RINGFUSE_RANK").unwrap() == "1";
         let start = || println!("ended: {}", ringfuse::init().unwrap_err());
@@ -91,7 +101,7 @@ fn a_rank_that_dies_or_freezes_while_the_job_starts_is_named() {
         for victim in [0, 1] {
             let job = job_name();
             let settings = [("RINGFUSE_JOB", &job[..]), ("RINGFUSE_PEER_TIMEOUT", "2s")];
-            // Rank 2 never comes.
+            // Rank 2 is never started, so the job stays in its start-up.
             let mut ranks = [0, 1].map(|rank| Running::rank(&program, rank, 3, &settings));
             ranks[1].expect("another process is already rank 1");
             ranks[victim].signal(signal);
@@ -103,7 +113,7 @@ fn a_rank_that_dies_or_freezes_while_the_job_starts_is_named() {
 }
 
 #[test]
-fn a_process_of_another_run_is_turned_away_and_the_job_goes_on() {
+fn a_process_of_another_run_is_refused_and_the_job_goes_on() {
     let program = rank_program(|| summing_rank().and_then(|()| summing_rank()));
     let Some(hosts) = Hosts::new(1) else { return };
     hosts.enter(0);
@@ -128,12 +138,12 @@ fn a_job_needs_no_dev_shm_and_runs_with_one_warning_where_memory_cannot_be_share
         finish(Command::new(words[0]).args(&words[1..]).args(&program))
     };
     let outcome = run(&[], "ulimit -f 1");
-    outcome.assert_summed(3);
+    assert_summed(&outcome, 3);
     assert_eq!(outcome.stderr.matches("warning: ranks 0-2 cannot share memory").count(), 1);
 
     if Hosts::new(0).is_some() {
         let outcome = run(&["unshare", "--mount"], "mount -t tmpfs -o size=1m none /dev/shm");
-        outcome.assert_summed(3);
+        assert_summed(&outcome, 3);
         assert_eq!(outcome.stderr, "");
     }
 }

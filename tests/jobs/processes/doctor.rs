@@ -1,10 +1,11 @@
-//! `ringfuse doctor`.
+//! What `ringfuse doctor` prints, alone and under a launcher.
+
+use support::assert_mentions;
 
 use super::program::{RINGFUSE, finish, ringfuse};
-use crate::support::assert_mentions;
 
 #[test]
-fn it_shows_the_machine_and_the_settings_but_not_the_secret() {
+fn doctor_shows_the_machine_and_the_settings_but_not_the_secret() {
     let settings = [("RINGFUSE_SECRET", "hunter2"), ("RINGFUSE_PEER_TIMEOUT", "90 S")];
     let outcome = finish(ringfuse(&["doctor"]).envs(settings));
     let topics =
@@ -18,7 +19,7 @@ fn it_shows_the_machine_and_the_settings_but_not_the_secret() {
 }
 
 #[test]
-fn under_a_launcher_it_checks_the_job() {
+fn under_a_launcher_doctor_checks_the_job() {
     for transport in ["shm", "tcp"] {
         let outcome = finish(
             ringfuse(&["run", "-n", "3", RINGFUSE, "doctor"]).env("RINGFUSE_TRANSPORT", transport),

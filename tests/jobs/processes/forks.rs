@@ -3,11 +3,11 @@
 
 use ringfuse::{ErrorKind, ReduceOp};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
+use support::assert_mentions;
 
 use super::program::{Running, finish, job_name, rank_program, ringfuse};
-use crate::support::assert_mentions;
 
-/// `None` in the child.
+/// Returns the child's pid in the parent, and `None` in the child.
 fn fork() -> Option<Pid> {
     // SAFETY: glibc keeps its allocator usable in the child, and the test's other threads are idle.
     Pid::from_raw(unsafe { libc::fork() })
@@ -19,7 +19,7 @@ fn a_child_can_use_nothing_and_its_exit_harms_nothing() {
         let comm = ringfuse::init()?;
         let (set, mut shared) = (comm.process_set([0, 1])?, comm.shared_buffer(100_000)?);
         shared.fill(1_u32);
-        // It stays open on rank 0 until rank 1 is past the barrier.
+        // This operation is pending on rank 0 during the fork. Rank 1 submits it after the barrier.
         let early = (comm.rank() == 0).then(|| comm.allreduce_async("late", [1], ReduceOp::Sum));
         let Some(child) = fork() else {
             let error = set.allreduce("x", &mut [1], ReduceOp::Sum).unwrap_err();
@@ -59,7 +59,7 @@ fn a_killed_parent_is_noticed_while_its_child_lives() {
         if fork().is_some() {
             println!("forked");
         }
-        // Both stay for as long as rank 0 does.
+        // The parent and the child both keep running until rank 0 has exited.
         while std::fs::exists(format!("/proc/{}", pids.as_slice()[0])).unwrap() {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }

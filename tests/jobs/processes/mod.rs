@@ -1,14 +1,17 @@
-//! Real processes as ranks, under real launchers. The test binary is its own rank program.
+//! Jobs whose ranks are real processes, under real launchers. Each rank is this test binary,
+//! started again so that it runs the closure that the test has passed to `rank_program`.
 
 mod bench;
 mod deaths;
 mod doctor;
 mod forks;
 mod mpirun;
+mod output;
 mod program;
 mod run;
-mod shared;
+mod shared_buffers;
 mod soak;
 mod stalls;
+mod status;
 #[cfg(feature = "mpi")]
 mod through_mpi;

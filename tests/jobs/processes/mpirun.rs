@@ -1,12 +1,14 @@
-//! Both kinds of mpirun. These tests run in every build: without MPI, for the launcher's own MPI,
-//! and for the other one.
+//! Jobs under the mpirun of Open MPI and that of MPICH. These tests must pass in every build:
+//! without the `mpi` feature, built for the launcher's MPI, and built for the other MPI.
 
 use std::process::Command;
 
-use super::program::{finish, rank_program, summing_rank};
-use crate::support::assert_mentions;
+use support::assert_mentions;
+use support::skip::skip;
 
-/// Debian's name for Open MPI's launcher.
+use super::program::{assert_summed, finish, rank_program, summing_rank};
+
+/// Open MPI's launcher, under its Debian name, with flags that keep its traffic on this host.
 pub fn open_mpi(ranks: usize) -> Option<Command> {
     installed(
         "mpirun.openmpi",
@@ -30,8 +32,7 @@ pub fn mpich(ranks: usize) -> Option<Command> {
 
 fn installed(name: &str, ranks: usize, flags: &[&str]) -> Option<Command> {
     if let Err(why) = Command::new(name).arg("--version").output() {
-        assert!(std::env::var_os("TEST_REQUIRE_MPI").is_none(), "{name}: {why}");
-        eprintln!("skipped: {name}: {why}");
+        skip(format!("{name} cannot be started: {why}"));
         return None;
     }
     let mut command = Command::new(name);
@@ -43,7 +44,7 @@ fn installed(name: &str, ranks: usize, flags: &[&str]) -> Option<Command> {
 fn either_mpirun_gives_the_true_size_also_for_a_second_job() {
     let program = rank_program(|| summing_rank().and_then(|()| summing_rank()));
     for mut mpirun in [open_mpi(4), mpich(4)].into_iter().flatten() {
-        finish(mpirun.args(&program)).assert_summed(4);
+        assert_summed(&finish(mpirun.args(&program)), 4);
     }
 }
 
@@ -64,7 +65,8 @@ fn a_rank_that_closes_early_fails_the_job_with_advice() {
 fn the_background_thread_is_not_pinned_with_the_trainer() {
     let program = rank_program(|| {
         let comm = ringfuse::init()?;
-        // Only the background thread can finish this, so afterwards it has surely started.
+        // No caller waits for this barrier, so only the background thread can finish it. That
+        // thread has therefore set its affinity by the time the loop ends.
         let barrier = comm.barrier_async();
         while !barrier.is_done() {
             std::thread::yield_now();

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-pub use crate::support::program::{Outcome, Running, finish, rank_program};
+pub use support::program::{Outcome, Running, finish, rank_program};
 
 pub const RINGFUSE: &str = env!("CARGO_BIN_EXE_ringfuse");
 
@@ -12,12 +12,12 @@ pub fn ringfuse(arguments: &[&str]) -> Command {
     command
 }
 
-/// A name for a job on this host that no other test has.
+/// Returns a job name that no other test uses.
 pub fn job_name() -> String {
     format!("test {:x}", fastrand::u128(..))
 }
 
-/// A rank that checks a sum and prints `sum ok on rank R of N`.
+/// The body of a rank that checks the result of an allreduce and prints `sum ok on rank R of N`.
 pub fn summing_rank() -> ringfuse::Result<()> {
     let comm = ringfuse::init()?;
     let values = comm
@@ -28,14 +28,30 @@ pub fn summing_rank() -> ringfuse::Result<()> {
     Ok(())
 }
 
-impl Outcome {
-    #[track_caller]
-    pub fn assert_summed(&self, size: usize) {
-        for rank in 0..size {
-            crate::support::assert_mentions(
-                &self.assert_success().stdout,
-                &[&format!("sum ok on rank {rank} of {size}")],
-            );
+/// Checks that `size` ranks ran [`summing_rank`] to its end.
+#[track_caller]
+pub fn assert_summed(outcome: &Outcome, size: usize) {
+    for rank in 0..size {
+        support::assert_mentions(
+            &outcome.assert_success().stdout,
+            &[&format!("sum ok on rank {rank} of {size}")],
+        );
+    }
+}
+
+/// Makes every write to this process's stderr block, until the result is dropped.
+pub fn block_stderr() -> impl Drop {
+    struct Blocked(std::os::fd::OwnedFd, #[expect(dead_code)] std::io::PipeReader);
+    impl Drop for Blocked {
+        fn drop(&mut self) {
+            rustix::stdio::dup2_stderr(&self.0).unwrap();
         }
     }
+    let (reader, writer) = std::io::pipe().unwrap();
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    while rustix::io::write(&writer, &[0; 4096]).is_ok() {}
+    rustix::io::ioctl_fionbio(&writer, false).unwrap();
+    let original = rustix::io::dup(std::io::stderr()).unwrap();
+    rustix::stdio::dup2_stderr(writer).unwrap();
+    Blocked(original, reader)
 }

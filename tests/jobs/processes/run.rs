@@ -1,12 +1,12 @@
-//! `ringfuse run`, and what processes under it see of each other's ends.
+//! `ringfuse run`, and how the ranks that it has started learn that one of them has ended.
 
 use std::time::Duration;
 
 use ringfuse::ReduceOp;
 use rustix::process::{Pid, Signal, kill_process};
+use support::assert_mentions;
 
-use super::program::{Running, finish, rank_program, ringfuse, summing_rank};
-use crate::support::assert_mentions;
+use super::program::{Running, assert_summed, finish, rank_program, ringfuse, summing_rank};
 
 fn shell(ranks: &str, script: &str) -> super::program::Outcome {
     finish(&mut ringfuse(&["run", "-n", ranks, "--", "sh", "-c", script]))
@@ -16,8 +16,12 @@ fn shell(ranks: &str, script: &str) -> super::program::Outcome {
 fn processes_reduce_on_each_transport() {
     let program = rank_program(|| summing_rank().and_then(|()| summing_rank()));
     for transport in ["shm", "TCP"] {
-        finish(ringfuse(&["run", "-np", "3"]).args(&program).env("RINGFUSE_TRANSPORT", transport))
-            .assert_summed(3);
+        assert_summed(
+            &finish(
+                ringfuse(&["run", "-np", "3"]).args(&program).env("RINGFUSE_TRANSPORT", transport),
+            ),
+            3,
+        );
     }
 }
 
@@ -41,8 +45,42 @@ fn the_variables_of_srun_and_torchrun_are_enough_on_one_host() {
         let script = format!(
             "rank=$RINGFUSE_RANK; unset RINGFUSE_RANK RINGFUSE_SIZE RINGFUSE_JOB; {variables} exec \"$@\""
         );
-        finish(ringfuse(&["run", "-n", "3", "sh", "-c", &script, "sh"]).args(&program))
-            .assert_summed(3);
+        assert_summed(
+            &finish(ringfuse(&["run", "-n", "3", "sh", "-c", &script, "sh"]).args(&program)),
+            3,
+        );
+    }
+}
+
+#[test]
+fn ranks_get_the_variables_of_torchrun_and_none_of_an_outer_job() {
+    let program = rank_program(|| {
+        let get = |name| std::env::var(name).unwrap();
+        let comm = ringfuse::init()?;
+        assert_eq!(["RANK", "LOCAL_RANK"].map(get), [comm.rank(); 2].map(|it| it.to_string()));
+        assert_eq!(
+            ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"].map(get),
+            ["2", "2", "127.0.0.1"]
+        );
+        let is_stale = |name: &str| name.starts_with("TORCHELASTIC_") || name == "GROUP_RANK";
+        assert!(!std::env::vars().any(|(name, _)| is_stale(&name)));
+        let port: u16 = get("MASTER_PORT").parse().unwrap();
+        assert_eq!(comm.allgather("port", &port)?.as_slice(), [port; 2]);
+        assert_eq!(port == 1, get("TEST_KEEPS_PORT") == "yes");
+        if comm.rank() == 0 && port != 1 {
+            std::net::TcpListener::bind(("127.0.0.1", port)).unwrap();
+        }
+        Ok(())
+    });
+    let outer = "MASTER_PORT=1 MASTER_ADDR=a RANK=5 WORLD_SIZE=8 GROUP_RANK=1 TORCHELASTIC_RUN_ID=a \
+                 TORCHELASTIC_USE_AGENT_STORE=True";
+    let nested = "MASTER_PORT=1 RINGFUSE_LAUNCHER=outer";
+    for (variables, keeps_port) in
+        [("MASTER_PORT=", "no"), ("MASTER_PORT=1", "yes"), (outer, "no"), (nested, "no")]
+    {
+        let mut command = ringfuse(&["run", "-n", "2", "--"]);
+        command.envs(variables.split(' ').filter_map(|pair| pair.split_once('=')));
+        finish(command.env("TEST_KEEPS_PORT", keeps_port).args(&program)).assert_success();
     }
 }
 
@@ -62,7 +100,7 @@ fn output_is_tagged_line_by_line_and_keeps_its_stream() {
 }
 
 #[test]
-fn flags_after_the_program_are_the_programs() {
+fn flags_after_the_program_are_passed_to_the_program() {
     assert_eq!(
         finish(&mut ringfuse(&["run", "-n", "1", "echo", "x", "-np", "3", "--help"])).stdout,
         "[0] x -np 3 --help\n"
@@ -78,7 +116,7 @@ fn the_first_failure_ends_the_job_and_gives_its_status() {
 }
 
 #[test]
-fn the_rank_that_failed_the_others_is_named_although_it_exits_last() {
+fn the_rank_that_caused_the_failure_is_named_although_it_exits_last() {
     let program = rank_program(|| {
         let comm = ringfuse::init()?;
         if comm.rank() != 2 {
@@ -101,10 +139,10 @@ fn the_rank_that_failed_the_others_is_named_although_it_exits_last() {
     assert_mentions(outcome.stderr, &["ringfuse: rank 2 (pid "]);
 }
 
-/// The ranks ignore the signal, and have children and orphans. All share the launcher's output,
-/// which `finish` reads to its end.
+/// The ranks ignore the signal, and have children and orphans. All of those hold the launcher's output
+/// open, and `finish` reads that output to its end, so it returns only when all are gone.
 #[test]
-fn nothing_outlives_the_launcher_whichever_half_gets_which_signal() {
+fn no_process_survives_a_signal_to_the_launcher_or_to_its_supervisor() {
     let script = "trap '' INT TERM; (setsid sleep 1000 &); sleep 1000 & echo ready $PPID; wait";
     for (signal, is_for_supervisor) in
         [(Signal::INT, false), (Signal::TERM, false), (Signal::KILL, false), (Signal::KILL, true)]
@@ -123,7 +161,7 @@ fn nothing_outlives_the_launcher_whichever_half_gets_which_signal() {
 }
 
 #[test]
-fn a_rank_that_leaves_first_is_named_although_another_panics_over_it() {
+fn a_rank_that_leaves_first_is_named_although_another_panics_as_a_result() {
     let program = rank_program(|| {
         let comm = ringfuse::init()?;
         if comm.rank() == 1 {
@@ -162,19 +200,19 @@ fn bad_command_lines_are_explained() {
     assert_mentions(missing.stderr, &["cannot start \"./no-such-program\""]);
     assert_mentions(
         finish(&mut ringfuse(&["run", "-n", "0", "true"])).stderr,
-        &["0 is not in 1..=1024"],
+        &["0 is not in 1..=65536"],
     );
 }
 
 #[test]
-fn a_process_that_vanishes_in_mid_transfer_is_named_by_the_others() {
+fn a_process_that_exits_during_a_transfer_is_named_by_the_others() {
     let program = rank_program(|| {
         let comm = ringfuse::init()?;
-        let is_victim = std::env::var("VICTIM").unwrap() == comm.rank().to_string();
+        let exits = std::env::var("TEST_EXITING_RANK").unwrap() == comm.rank().to_string();
         for step in 0.. {
             let pending = comm.allreduce_async("x", vec![0.0_f32; 1 << 20], ReduceOp::Sum);
-            if is_victim && step == 2 {
-                // Status 0, so that the launcher leaves the others to find out for themselves.
+            if exits && step == 2 {
+                // With status 0, the launcher does not end the others, so they must notice themselves.
                 std::process::exit(0);
             }
             if let Err(error) = pending.wait() {
@@ -184,12 +222,12 @@ fn a_process_that_vanishes_in_mid_transfer_is_named_by_the_others() {
         }
         Ok(())
     });
-    for (transport, victim) in [("shm", "0"), ("shm", "2"), ("tcp", "0"), ("tcp", "2")] {
+    for (transport, exiting_rank) in [("shm", "0"), ("shm", "2"), ("tcp", "0"), ("tcp", "2")] {
         let outcome = finish(
             ringfuse(&["run", "-n", "4"])
                 .args(&program)
                 .env("RINGFUSE_TRANSPORT", transport)
-                .env("VICTIM", victim),
+                .env("TEST_EXITING_RANK", exiting_rank),
         );
         let seen: Vec<_> = outcome
             .assert_success()
@@ -198,12 +236,12 @@ fn a_process_that_vanishes_in_mid_transfer_is_named_by_the_others() {
             .filter(|line| line.contains("seen: "))
             .collect();
         assert_eq!(seen.len(), 3);
-        seen.iter().for_each(|line| assert_mentions(line, &[&format!("rank {victim} (")]));
+        seen.iter().for_each(|line| assert_mentions(line, &[&format!("rank {exiting_rank} (")]));
     }
 }
 
 #[test]
-fn a_busy_rank_is_alive_and_a_stopped_one_is_not() {
+fn a_busy_rank_counts_as_alive_and_a_stopped_rank_as_unresponsive() {
     let program = rank_program(|| {
         let comm = ringfuse::init()?;
         if comm.rank() == 1 {
@@ -228,4 +266,24 @@ fn a_busy_rank_is_alive_and_a_stopped_one_is_not() {
     ];
     assert_mentions(&outcome.stderr, &warnings);
     assert_mentions(&outcome.stderr, &["[0] error: rank 1 (", "has been unresponsive for 2s"]);
+}
+
+#[test]
+fn every_time_may_be_never_or_a_number_of_seconds() {
+    for time in ["never", "OFF", "5", "2 min"] {
+        let flags = [
+            "--grace",
+            time,
+            "--start-timeout",
+            time,
+            "--min-ranks",
+            "1",
+            "--elastic-timeout",
+            time,
+        ];
+        finish(
+            ringfuse(&["run", "-n", "1"]).args(flags).args([super::program::RINGFUSE, "doctor"]),
+        )
+        .assert_success();
+    }
 }

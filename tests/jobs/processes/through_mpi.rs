@@ -1,4 +1,4 @@
-//! What only a build with MPI does.
+//! The `mpi` feature: initialising and finalising MPI, and MPI as a transport.
 
 use std::process::Command;
 
@@ -7,18 +7,19 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
 use ringfuse::{Config, Transport};
+use support::assert_mentions;
+use support::hosts::Hosts;
+use support::model::programs;
 
 use super::mpirun::{mpich, open_mpi};
-use super::program::{finish, rank_program, summing_rank};
-use crate::model::programs;
+use super::program::{assert_summed, finish, rank_program, summing_rank};
 use crate::results;
-use crate::support::assert_mentions;
-use crate::support::hosts::Hosts;
 
 fn is_open_mpi() -> bool {
     mpi::environment::library_version().unwrap().contains("Open MPI")
 }
 
+/// The launcher of the MPI that these tests were built for.
 fn own_mpirun(ranks: usize) -> Option<Command> {
     if is_open_mpi() { open_mpi(ranks) } else { mpich(ranks) }
 }
@@ -32,12 +33,12 @@ fn mpi_is_initialised_once_and_finalised_at_exit() {
         summing_rank()
     });
     if let Some(mut mpirun) = own_mpirun(3) {
-        finish(mpirun.args(&program)).assert_summed(3);
+        assert_summed(&finish(mpirun.args(&program)), 3);
     }
 }
 
 #[test]
-fn an_mpi_that_the_program_owns_stays_the_programs() {
+fn mpi_that_the_program_has_initialised_is_not_finalised() {
     let program = rank_program(|| {
         let universe = mpi::initialize().unwrap();
         summing_rank()?;
@@ -47,7 +48,7 @@ fn an_mpi_that_the_program_owns_stays_the_programs() {
         Ok(())
     });
     if let Some(mut mpirun) = own_mpirun(3) {
-        finish(mpirun.args(&program)).assert_summed(3);
+        assert_summed(&finish(mpirun.args(&program)), 3);
     }
 }
 
@@ -86,8 +87,32 @@ fn mpi_carries_every_operation() {
         summing_rank()
     });
     if let Some(mut mpirun) = own_mpirun(5) {
-        finish(mpirun.args(&program)).assert_summed(5);
+        assert_summed(&finish(mpirun.args(&program)), 5);
     }
+}
+
+/// After its broadcast, rank 0 has nothing more to send or receive through MPI.
+#[test]
+fn a_send_that_mpi_has_only_buffered_arrives_while_its_rank_is_idle() {
+    let program = rank_program(|| {
+        let comm = Config::new().transport(Transport::Mpi).init()?;
+        let mut values = [comm.rank() as u32 + 7; 100];
+        comm.broadcast("values", &mut values, 0)?;
+        assert_eq!(values, [7; 100]);
+        comm.barrier()
+    });
+    let Some(mut mpirun) = own_mpirun(2) else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let library = folder.path().join("buffering_mpi.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/processes/buffering_mpi.c");
+    let mut mpicc = Command::new(if is_open_mpi() { "mpicc.openmpi" } else { "mpicc.mpich" });
+    assert!(
+        mpicc.args(["-shared", "-fPIC", source, "-o"]).arg(&library).status().unwrap().success()
+    );
+    let preload = format!("LD_PRELOAD={}", library.display());
+    let outcome = finish(mpirun.args(["env", &preload]).args(&program));
+    assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
+    assert_mentions(outcome.stderr, &["a send is held"]);
 }
 
 #[test]
@@ -98,13 +123,13 @@ fn mpi_carries_tensors_beyond_two_gibibytes() {
         summing_rank()
     });
     if let Some(mut mpirun) = own_mpirun(2) {
-        finish(mpirun.args(&program).arg("--ignored")).assert_summed(2);
+        assert_summed(&finish(mpirun.args(&program).arg("--ignored")), 2);
     }
 }
 
 /// Each rank moves to its host after MPI has started, so that MPI's own traffic stays local.
 #[test]
-fn several_hosts_need_no_settings_and_use_mpi_if_threads_may() {
+fn several_hosts_need_no_settings_and_use_mpi_only_at_thread_multiple() {
     let program = rank_program(|| {
         let (threading, expected) = match std::env::var("THREADS").unwrap() == "multiple" {
             true => (Threading::Multiple, Transport::Mpi),
@@ -136,6 +161,6 @@ fn several_hosts_need_no_settings_and_use_mpi_if_threads_may() {
     }
     mpirun.args(&program);
     for threads in ["single", "multiple"] {
-        finish(mpirun.env("THREADS", threads)).assert_summed(4);
+        assert_summed(&finish(mpirun.env("THREADS", threads)), 4);
     }
 }

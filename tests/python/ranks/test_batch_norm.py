@@ -20,7 +20,9 @@ def test_it_equals_batch_norm_of_the_combined_batch(rank, size, options):
             torch.randn(sum(rows), 3, 2, 2),
         )
         own = whole.detach().split(rows)[rank].requires_grad_()
-        output, expected = ours(own), reference(whole)
+        # In evaluation mode each rank is alone, even if it has no running statistics.
+        parts = whole.split(sum(rows) if ours.training else rows)
+        output, expected = ours(own), torch.cat([reference(part) for part in parts])
         (output * weights.split(rows)[rank]).sum().backward()
         (expected * weights).sum().backward()
         assert_close(output, expected.split(rows)[rank])

@@ -86,7 +86,7 @@ def test_a_call_that_one_rank_refuses_fails_on_the_others(rank, size, several):
 def test_a_name_is_refused_only_while_it_is_in_flight(rank, several):
     if rank == 0:
         handle = hvd.allreduce_async(ones(1), name="twice")
-        with pytest.raises(ValueError, match="in flight"):
+        with pytest.raises(ValueError, match="already has an operation of that name"):
             hvd.allreduce_async(ones(1), name="twice")
     hvd.barrier()
     if rank > 0:
@@ -101,3 +101,18 @@ def test_a_result_that_cannot_be_written_back_frees_its_name():
     with pytest.raises(RuntimeError, match="single memory location"):
         hvd.allreduce_(ones(1).expand(3), name="expanded")
     assert hvd.allreduce(ones(1), name="expanded") == 1
+
+
+def test_a_name_is_in_use_until_its_handle_is_synchronized_even_if_the_call_has_ended():
+    handle = hvd.allreduce_async(ones(1), name="ended")
+    # Operations run in order, so the first has ended when this one returns.
+    hvd.allreduce(ones(1))
+    with pytest.raises(ValueError, match="already has an operation of that name"):
+        hvd.allreduce_async(ones(1), name="ended")
+    assert hvd.synchronize(handle) == hvd.allreduce(ones(1), name="ended") == 1
+
+
+@pytest.mark.parametrize("call", [hvd.allgather, hvd.reducescatter, hvd.alltoall])
+def test_a_complex_scalar_has_no_rows(call):
+    with pytest.raises(ValueError, match="scalar"):
+        call(ones(()) * 1j)

@@ -64,3 +64,10 @@ def test_every_operation_and_its_gradient_work_while_a_rank_has_joined(rank, siz
         hvd.barrier()
     assert hvd.join(-1) < active
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == size
+
+
+def test_a_lazy_zero_gradient_has_no_memory_and_is_reduced_all_the_same():
+    x = torch.ones(3, requires_grad=True)
+    torch.sgn(hvd.allreduce(x)).sum().backward()
+    assert x.grad.tolist() == [0, 0, 0]
+    assert hvd.allgather(torch._efficientzerotensor(1)).tolist() == [0] * hvd.size()

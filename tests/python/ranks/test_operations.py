@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -217,7 +218,6 @@ def test_objects(rank, size):
 
 
 def test_what_has_no_name_travels_by_value(rank, size):
-    pytest.importorskip("cloudpickle")
     assert hvd.broadcast_object(lambda: rank, size - 1, "function")() == size - 1
 
 
@@ -239,3 +239,92 @@ def test_work_on_another_stream_is_seen_and_sees_the_result(size):
         own += 1
         handles = [hvd.allgather_async(own), hvd.allreduce_async(own, op=hvd.Sum)]
     assert [hvd.synchronize(handle).sum().item() for handle in handles] == [size << 20] * 2
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda x: [x, x[1:]],
+        lambda x: [x[1:], x],
+        lambda x: [x, x],
+        lambda x: [x[:4], x[2:], x[::2], x[3:4]],
+    ],
+)
+def test_an_element_that_tensors_of_a_group_share_is_reduced_once(rank, size, views):
+    for call in (
+        hvd.grouped_allreduce_,
+        lambda *given, op: hvd.synchronize(hvd.grouped_allreduce_async_(*given, op=op)),
+    ):
+        own = torch.arange(6.0) * (rank + 1)
+        call(views(own), op=hvd.Sum)
+        same(own, torch.arange(6.0) * size * (size + 1) / 2)
+    same(hvd.grouped_allreduce(views(own), op=hvd.Sum), views(own * size))
+
+
+def test_the_input_of_an_asynchronous_copying_call_may_change_at_once(rank, size):
+    own = torch.ones(3)
+    if rank > 0:
+        hvd.barrier()
+    handles = [hvd.allreduce_async(own), hvd.broadcast_async(own, 0)]
+    group = hvd.grouped_allreduce_async([own])
+    own.zero_()
+    if rank == 0:
+        hvd.barrier()
+    same([*map(hvd.synchronize, handles), *hvd.synchronize(group)], [torch.ones(3)] * 3)
+
+
+@pytest.mark.parametrize("compression", [hvd.Compression.fp16, hvd.Compression.bf16])
+def test_compression_works_with_every_op_and_type(rank, size, compression):
+    for dtype in FLOATS:
+        own = tensor([rank + 1.0] * size, dtype=dtype)
+        for op, expected in [(hvd.Min, 1), (hvd.Max, size), (hvd.Product, math.factorial(size))]:
+            options = {"op": op, "compression": compression}
+            same(hvd.allreduce(own, **options), torch.full_like(own, expected))
+            same(hvd.reducescatter(own, **options), tensor([expected], dtype=dtype))
+        own = torch.eye(size, dtype=dtype)[rank]
+        same(hvd.allreduce(own, op=hvd.Adasum, compression=compression), torch.ones_like(own))
+    own = tensor([1.0001 + 1j])
+    same(hvd.allreduce(own * (rank == 0), op=hvd.Sum, compression=compression), own)
+
+
+def test_a_subclass_of_a_built_in_compressor_has_its_own_methods_called():
+    class Doubling(hvd.Compression.fp16):
+        @classmethod
+        def compress(cls, tensor):
+            return super().compress(2 * tensor)
+
+    same(hvd.allreduce(torch.ones(1), compression=Doubling), tensor([2.0]))
+
+
+def test_a_name_may_be_any_value_that_can_be_printed(rank):
+    same(hvd.allreduce(tensor([1]), name=7 if rank else "7"), tensor([1]))
+
+
+def test_a_group_may_mix_the_cpu_and_a_gpu(size):
+    if not torch.ones(1).is_cuda:
+        pytest.skip("it needs a GPU")
+    group = [torch.ones(size, device="cpu"), torch.ones(size)]
+    same(hvd.grouped_allreduce(group), group)
+    same(hvd.grouped_allgather(group), [each.repeat(size) for each in group])
+    same(hvd.grouped_reducescatter(group), [each[:1] for each in group])
+    hvd.grouped_allreduce_(group, op=hvd.Sum)
+    assert [each[0].item() for each in group] == [size, size]
+
+
+def test_unnamed_calls_share_one_timeline_track_for_each_communicator(rank, size, tmp_path):
+    subset = hvd.add_process_set([0]) if size > 1 else hvd.global_process_set
+    hvd.start_timeline(tmp_path / "trace.json")
+    hvd.barrier()
+    for length in range(1, 6):
+        for process_set in [hvd.global_process_set, subset][: 1 + (rank == 0)]:
+            hvd.allreduce(torch.ones(length), process_set=process_set)
+            hvd.allgather(torch.ones(length), process_set=process_set)
+    hvd.barrier()
+    hvd.stop_timeline()
+    hvd.remove_process_set(subset)
+    if rank == 0:
+        events = json.loads((tmp_path / "trace.json").read_text())
+        names = [it for it in events if it["name"] == "thread_name" and it["pid"] == 1]
+        tracks = [it["args"]["name"] for it in names if "barrier" not in it["args"]["name"]]
+        assert len([name for name in tracks if "(unnamed)" in name]) == min(size, 2), tracks
+        assert len(tracks) < 5, tracks

@@ -3,46 +3,21 @@ import warnings
 
 import pytest
 import torch
+from models import (
+    assert_equal_on_all_ranks,
+    assert_like,
+    loss_of,
+    mean_loss,
+    network,
+    pair,
+    scaler_for,
+    sgd,
+)
 from torch import nn
 from torch.optim import SGD, Adam
 from torch.testing import assert_close
 
 import ringfuse.torch as hvd
-
-
-def network(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
-
-
-def loss_of(model, step, rank):
-    return model(torch.arange(8.0).reshape(2, 4).add(3 * step + rank).sin()).square().mean()
-
-
-def mean_loss(model, step):
-    return sum(loss_of(model, step, rank) for rank in range(hvd.size())) / hvd.size()
-
-
-def assert_equal_on_all_ranks(model):
-    own = torch.cat([each.detach().flatten() for each in model.parameters()])
-    assert (hvd.allgather(own[None]) == own).all()
-
-
-def assert_like(model, reference, **tolerance):
-    assert_close(model.state_dict(), reference.state_dict(), **tolerance)
-    assert_equal_on_all_ranks(model)
-
-
-def pair(make, **options):
-    model, reference = network(), network()
-    optimizer = hvd.DistributedOptimizer(
-        make(model.parameters()), model.named_parameters(), **options
-    )
-    return model, optimizer, reference, make(reference.parameters())
-
-
-def sgd(parameters):
-    return SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -125,12 +100,7 @@ def test_freezing_and_thawing_and_a_second_optimizer_for_the_same_weights(rank):
 @pytest.mark.parametrize("style", ["plain", "clip", "horovod"])
 def test_when_one_rank_overflows_all_skip_the_step(rank, style):
     model, optimizer, reference, plain = pair(sgd)
-    if model[0].weight.is_cuda:
-        scaler = torch.cuda.amp.GradScaler(init_scale=1024.0)
-    elif hasattr(torch.amp, "GradScaler"):
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    else:
-        pytest.skip("this PyTorch scales only on GPUs")
+    scaler = scaler_for(model)
     for step in range(6):
         model.zero_grad()
         overflow = torch.inf if (step, rank) == (3, 0) else 1
@@ -152,32 +122,33 @@ def test_when_one_rank_overflows_all_skip_the_step(rank, style):
     assert_like(model, reference)
 
 
-def test_step_after_synchronize_warns_once_and_hooks_run_once(rank):
-    model, optimizer, _, _ = pair(sgd)
-    steps = []
+@pytest.mark.filterwarnings("error")
+def test_step_after_synchronize_reduces_nothing_again_and_hooks_run_once(rank, size):
+    weight, steps = nn.Parameter(torch.zeros(1)), []
+    optimizer = hvd.DistributedOptimizer(SGD([weight], lr=1), op=hvd.Sum)
     optimizer.load_state_dict(optimizer.state_dict())
-    optimizer.register_step_post_hook(lambda *_: steps.append(1))
-    with pytest.warns(UserWarning, match="skip_synchronize") as caught:
-        for step in range(2):
-            loss_of(model, step, rank).backward()
-            optimizer.synchronize()
-            optimizer.step()
-    assert (len(caught), len(steps)) == (1, 2)
-
-
-def test_races_with_the_reduction_are_errors(rank, several):
-    model, optimizer, _, _ = pair(sgd)
-    loss_of(model, 0, rank).backward()
-    with pytest.raises(AssertionError, match="zero_grad"):
+    optimizer.register_step_post_hook(lambda stepped, *_: steps.append(stepped))
+    for _ in range(2):
         optimizer.zero_grad()
-    nn.utils.clip_grad_value_(model.parameters(), 1)
-    with pytest.raises(AssertionError, match="before you clip"):
-        optimizer.step()
-    loss_of(model, 0, rank).backward()
-    with pytest.raises(AssertionError, match="backward_passes_per_step"):
-        loss_of(model, 0, rank).backward()
-    with pytest.raises(AssertionError, match="was changed"):
+        weight.sum().backward()
         optimizer.synchronize()
+        optimizer.step()
+    assert (weight, steps) == (-2 * size, [optimizer] * 2)
+
+
+def test_what_would_race_with_the_reduction_comes_after_it(rank):
+    model, optimizer, reference, plain = pair(sgd)
+    for net, each, loss in [
+        (model, optimizer, lambda step: loss_of(model, step, rank)),
+        (reference, plain, lambda step: mean_loss(reference, step)),
+    ]:
+        loss(0).backward()
+        each.zero_grad()
+        loss(1).backward()
+        nn.utils.clip_grad_value_(net.parameters(), 0.01)
+        loss(2).backward()
+        each.step()
+    assert_like(model, reference)
 
 
 def test_bad_arguments():
@@ -291,13 +262,12 @@ def test_an_optimizer_that_only_one_rank_has_made_disturbs_nothing(rank):
     assert_equal_on_all_ranks(model)
 
 
-def test_a_gradient_that_is_assigned_in_flight_does_not_part_the_ranks(rank, several):
+def test_a_gradient_that_is_assigned_after_backward_does_not_part_the_ranks(rank, several):
     model, optimizer, _, _ = pair(sgd)
     loss_of(model, 0, rank).backward()
     model[0].bias.grad = model[0].bias.grad + rank
     model[2].bias.grad = None
-    with pytest.warns(UserWarning, match="assigned"):
-        optimizer.step()
+    optimizer.step()
     assert model[2].bias.grad is None
     assert_equal_on_all_ranks(model)
 
@@ -312,9 +282,11 @@ def test_two_optimizers_of_one_parameter_reduce_it_once(size):
     assert weight == -4 * size
 
 
-def test_a_gradient_that_is_sparse_on_only_one_rank_is_a_mismatch(rank, several):
+def test_a_gradient_that_is_sparse_on_only_one_rank_becomes_dense(rank, several):
     table = nn.Embedding(2, 2, sparse=rank == 0)
     optimizer = hvd.DistributedOptimizer(SGD(table.parameters(), lr=1))
-    table(torch.tensor([0])).sum().backward()
-    with pytest.raises(hvd.HorovodInternalError, match="allgather"):
+    for _ in range(2):
+        optimizer.zero_grad()
+        table(torch.tensor([0])).sum().backward()
         optimizer.step()
+        assert table.weight.grad.tolist() == [[1, 1], [0, 0]]

@@ -1,4 +1,4 @@
-"""The loop that returns to the newest commit."""
+"""The retry loop of an elastic job, which goes back to the newest commit when ranks change."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..._native import HorovodInternalError, Job
-from .._blocking import join
-from .._errors import is_about_members, is_closed
-from .._job import enter_generation
-from .._process_sets import added
+from ..._errors import HorovodInternalError
+from ..._native import RetryPolicy
+from .._ops.barrier import join
+from .._runtime.job import JOB, enter_generation
 from ._state import HostsUpdatedInterrupt, ObjectState
 
 T = TypeVar("T")
@@ -21,45 +20,46 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     """Decorates a function whose first argument is the state, to run until it returns on all ranks.
 
     When a rank is lost or gained, the state goes back to the newest commit that any rank holds, the
-    reset callbacks run, and the function starts again. A mismatch between ranks is not retried. A
-    rank whose function has returned counts as joined.
+    reset callbacks run, and the function starts again. A mismatch between ranks is not retried, and
+    neither is an error that keeps coming back although no rank is lost. A rank whose function has
+    returned counts as joined.
     """
 
     @functools.wraps(func)
     def attempts(state: ObjectState, *arguments: Any, **options: Any) -> T:
-        Job.set_work_done(False)
-        state.save()
-        optimizers = {each: dict(each._optimizers) for each in added.values()}
-        results: list[T] = []
+        JOB.set_work_done(False)
+        policy, results = RetryPolicy(), list[T]()
         for attempt in itertools.count():
             try:
-                native = Job.regroup() if attempt else None
+                comm = JOB.regroup() if attempt else None
             except HorovodInternalError as error:
-                # Another rank has seen all finish, though this one has not.
-                if is_closed(error) and results:
+                # The job is closed because another rank saw the final join complete, although that
+                # join failed here. This rank's result therefore stands.
+                if error._kind == "Closed" and results:
                     break
                 raise
+            commits = state._own_commits
             try:
-                if native is not None:
-                    enter_generation(native)
-                state._find_newest()
+                if comm is None:
+                    state.save()
+                else:
+                    enter_generation(comm)
+                state._choose_root()
                 results.clear()
-                if native is not None:
-                    # Newcomers know nothing of the optimizers that earlier attempts have made.
-                    for process_set in added.values():
-                        process_set._optimizers = dict(optimizers.get(process_set, {}))
+                if comm is not None:
                     state.restore()
                     state.on_reset()
-                state._take_newest()
+                state._sync_with_root()
                 results.append(func(state, *arguments, **options))
                 join()
                 break
             except HostsUpdatedInterrupt:
-                pass
+                policy.should_retry(JOB, None, "", has_committed=True)
             except HorovodInternalError as error:
-                if Job.generation() is None or not is_about_members(error):
+                has_committed = state._own_commits > commits
+                if not policy.should_retry(JOB, error._kind, str(error), has_committed):
                     raise
-        Job.set_work_done(True)
+        JOB.set_work_done(True)
         return results[0]
 
     return attempts

@@ -1,4 +1,4 @@
-"""A sampler that reshards what is left of the epoch."""
+"""A sampler that divides the rest of an epoch anew when the ranks change."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sized
 
 import torch.utils.data
 
-from .._process_sets import world
+from .._runtime.process_sets import world
 
 
 class ElasticSampler(torch.utils.data.Sampler):
-    """Deals an epoch's samples out to the ranks. Put it in the state, and call `record_batch`.
+    """Divides an epoch's samples among the ranks. Put it in the state, and call `record_batch`.
 
-    So that all ranks get as many, the last step of an epoch may repeat fewer samples than there are
-    ranks. With `pad=False` none is repeated, and the ranks must join after each epoch.
+    So that all ranks get the same number, a few samples are repeated, fewer than there are ranks.
+    With `pad=False` no sample is repeated, and the ranks must join after each epoch.
     """
 
     def __init__(
@@ -46,16 +46,14 @@ class ElasticSampler(torch.utils.data.Sampler):
         self.reset()
 
     def reset(self) -> None:
-        """Deals out the samples that have not been recorded, to the ranks that there are now."""
-        order, group = list(range(len(self.dataset))), world()
+        """Divides the samples that have not been recorded among the present ranks."""
+        order, comm = list(range(len(self.dataset))), world()
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
-        self.rank, self.num_replicas = group.rank, group.size
+        self.rank, self.num_replicas = comm.rank, comm.size
         self.remaining_indices = left = order[self.processed_num :]
-        padding = itertools.islice(
-            itertools.cycle(left), -len(left) % group.size if self.pad else 0
-        )
-        self.indices = [*left, *padding][group.rank :: group.size]
+        padding = itertools.islice(itertools.cycle(left), -len(left) % comm.size if self.pad else 0)
+        self.indices = [*left, *padding][comm.rank :: comm.size]
         self.num_samples = len(self.indices)
 
     def __iter__(self) -> Iterator[int]:

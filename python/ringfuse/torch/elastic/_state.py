@@ -8,18 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._native import Job
-from .._blocking import allgather, allreduce_
-from .._errors import failure
-from .._objects import broadcast_state
-from .._process_sets import world
-from .._reduction import Max
+from ..._errors import program_error
+from ..._native import confirm
+from .._ops.allgather import allgather
+from .._ops.allreduce import allreduce_
+from .._ops.objects import broadcast_state
+from .._ops.reduction import Max
+from .._runtime.guard import collective
+from .._runtime.job import JOB
 
+# The values of `_era`. A process that enters a running job has no state. A founder, which is one of
+# the job's first processes, has the initial state. After a sync, the era is _SYNCED plus the
+# generation.
 _NO_STATE, _INITIAL, _SYNCED = range(3)
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Processes wait to be admitted. `run` catches this."""
+    """New processes are waiting to be admitted to the job. `run` catches this."""
 
 
 class ObjectState:
@@ -31,10 +36,12 @@ class ObjectState:
     """
 
     root_rank = 0
-    """Whose state `sync` spreads: a rank with the newest commit. Rank 0 may be a newcomer."""
+    """The rank whose state `sync` sends. `run` picks a rank with the newest commit."""
 
-    # Whether this process has held the job's state, after which it counts as a founder does.
+    # Whether this process has ever held the job's state. If so, a new state starts as a founder's.
     _has_synced = False
+    # How often this process has called `commit`.
+    _own_commits = 0
 
     def __init__(self, bcast_object: object = None, get_rank: object = None, **values: Any) -> None:
         if taken := [name for name in values if hasattr(type(self), name) or name[0] == "_"]:
@@ -42,8 +49,8 @@ class ObjectState:
         vars(self).update(values)
         self._names = list(values)
         self._reset_callbacks: list[Callable[[], object]] = []
-        # Later commits have higher numbers. From _SYNCED on, the era counts generations.
-        self._era = _INITIAL if Job.is_founder() or ObjectState._has_synced else _NO_STATE
+        # The rank with the greatest pair of `_era` and `_commits` has the newest commit.
+        self._era = _INITIAL if JOB.is_founder() or ObjectState._has_synced else _NO_STATE
         self._commits = 0
         ObjectState.save(self)
 
@@ -55,37 +62,44 @@ class ObjectState:
 
     def commit(self) -> None:
         """Saves the state in memory and admits newcomers. All ranks call it at the same point."""
+        # An operation on a GPU that fails after `synchronize` has left undefined values.
+        confirm()
         self.save()
         self._commits += 1
-        # A rank that was joined has missed commits, and catches up in the count here.
-        self._commits, are_waiting = self._compare()
+        # A rank misses commits while it has joined, so all ranks take the highest count.
+        self._commits, are_waiting = self._exchange_status()
+        self._own_commits += 1
         if are_waiting:
             raise HostsUpdatedInterrupt
 
     def check_host_updates(self) -> None:
         """Like `commit`, but it saves only if there are newcomers."""
-        commits, are_waiting = self._compare()
+        commits, are_waiting = self._exchange_status()
         if are_waiting:
+            confirm()
             self.save()
             self._commits = commits + 1
             raise HostsUpdatedInterrupt
 
     def save(self) -> None:
+        self._consolidate()
         self._saved = copy.deepcopy(self._snapshot())
 
     def restore(self) -> None:
         """Goes back to this rank's last commit."""
         self._load(copy.deepcopy(self._saved))
 
+    @collective("broadcast")
     def sync(self) -> None:
         """Gives all ranks the state of `root_rank`."""
-        is_root = world().rank == self.root_rank
-        snapshot = broadcast_state(self._snapshot() if is_root else None, self.root_rank)
-        if not is_root:
-            self._load(snapshot)
+        self._consolidate()
+        broadcast_state(self._snapshot, self._load, self.root_rank)
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They run on the survivors in each new generation, after `restore` and before `sync`."""
+        """Adds functions that surviving ranks call in each new generation, before `sync`.
+
+        The state has been restored by then.
+        """
         self._reset_callbacks += callbacks
 
     def on_reset(self) -> None:
@@ -96,28 +110,34 @@ class ObjectState:
     def reset(self) -> None:
         """For subclasses. It runs before the reset callbacks."""
 
-    def _compare(self) -> list[int]:
+    def _exchange_status(self) -> list[int]:
         """The most commits that a rank has counted, and whether any knows of newcomers."""
-        news = torch.tensor([self._commits, Job.has_newcomers()], device="cpu")
-        if Job.generation() is not None:
-            allreduce_(news, name="ringfuse.commit", op=Max)
-        return news.tolist()
+        status = torch.tensor([self._commits, JOB.has_newcomers()], device="cpu")
+        if JOB.generation() is not None:
+            allreduce_(status, name="ringfuse.commit", op=Max)
+        return status.tolist()
 
-    def _find_newest(self) -> None:
+    def _choose_root(self) -> None:
         own = torch.tensor([[self._era, self._commits]], device="cpu")
         versions = allgather(own, name="ringfuse.commits").tolist()
         if max(versions)[0] == _NO_STATE:
-            raise failure("every rank that held the job's state has been lost")
+            raise program_error("every rank that held the job's state has been lost")
         self.root_rank = versions.index(max(versions))
 
-    def _take_newest(self) -> None:
+    def _sync_with_root(self) -> None:
         self.sync()
         self.save()
         ObjectState._has_synced = True
-        self._era, self._commits = _SYNCED + (Job.generation() or 0), 0
+        self._era, self._commits = _SYNCED + (JOB.generation() or 0), 0
+
+    def _consolidate(self) -> None:
+        """A commit has the whole state of a sharded optimizer, because any rank may be lost."""
+        for name in self._names:
+            if getattr(value := getattr(self, name), "_is_state_split", False):
+                value.consolidate_state_dict()
 
     def _snapshot(self) -> dict[str, tuple[bool, Any]]:
-        """Each value, or its `state_dict` and True."""
+        """For each name, either True and the value's `state_dict`, or False and the value."""
         values = {name: getattr(self, name) for name in self._names}
         return {
             name: (True, value.state_dict())
@@ -133,7 +153,7 @@ class ObjectState:
                 continue
             holder = getattr(self, name)
             holder.load_state_dict(value)
-            # What a failed step has left of its gradients must not be added to the next one's.
+            # A failed step may have left gradients, which must not be added to the next step's.
             if isinstance(holder, (torch.nn.Module, torch.optim.Optimizer)):
                 holder.zero_grad()
 

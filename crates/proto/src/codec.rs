@@ -1,0 +1,143 @@
+//! Messages as bytes.
+//!
+//! A *frame* is a little-endian `u32` length, a message in postcard's format, and then one
+//! [`Reference`] for each descriptor in the message.
+//!
+//! Each direction of a link has a *dictionary* of descriptors, which only the sender changes. The
+//! sender spells a descriptor out once, and refers to it by number from then on. The link is ordered,
+//! so both ends always have the same dictionary. When the dictionary is full the sender starts a new
+//! one, so a program that keeps inventing names needs only bounded memory.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::{Descriptor, Key, Message, limits};
+
+/// The most that a dictionary holds, as [`Descriptor::footprint`] counts: over 20,000 tensors.
+const DICTIONARY_BYTES: usize = 6 << 20;
+const HEADER: usize = size_of::<u32>();
+
+#[derive(Serialize, Deserialize)]
+enum Reference {
+    Known(u32),
+    /// The descriptor takes the next free number, or replaces the descriptor that has this number.
+    Define(u32, Arc<Descriptor>),
+    /// The dictionary is emptied, and the descriptor takes number 0.
+    Restart(Arc<Descriptor>),
+}
+
+pub struct Encoder {
+    /// Each key has one number, so a name whose shape keeps changing does not fill the dictionary.
+    numbers: HashMap<Key, (u32, Arc<Descriptor>)>,
+    footprint: usize,
+    capacity: usize,
+}
+
+impl Default for Encoder {
+    fn default() -> Self {
+        Self::with_capacity(DICTIONARY_BYTES)
+    }
+}
+
+impl Encoder {
+    pub fn with_capacity(capacity: usize) -> Self {
+        Self { numbers: HashMap::default(), footprint: 0, capacity }
+    }
+
+    /// Appends one frame to `out`.
+    pub fn encode(&mut self, mut message: Message, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.extend([0; HEADER]);
+        append(&message, out)
+            .and_then(|()| {
+                message.visit_descriptors(|descriptor| append(&self.refer(descriptor), out))
+            })
+            .expect("a Vec takes any message");
+        let length = (out.len() - start - HEADER) as u32;
+        out[start..start + HEADER].copy_from_slice(&length.to_le_bytes());
+    }
+
+    fn refer(&mut self, descriptor: &Arc<Descriptor>) -> Reference {
+        let (number, replaced) = match self.numbers.get(&descriptor.key) {
+            Some((number, known)) if known == descriptor => return Reference::Known(*number),
+            Some((number, known)) => (*number, known.footprint()),
+            None => (self.numbers.len() as u32, 0),
+        };
+        self.footprint = self.footprint - replaced + descriptor.footprint();
+        let restart = self.footprint > self.capacity;
+        if restart {
+            self.numbers.clear();
+            self.footprint = descriptor.footprint();
+        }
+        self.numbers
+            .insert(descriptor.key.clone(), (if restart { 0 } else { number }, descriptor.clone()));
+        let descriptor = descriptor.clone();
+        if restart { Reference::Restart(descriptor) } else { Reference::Define(number, descriptor) }
+    }
+}
+
+#[derive(Default)]
+pub struct Decoder {
+    descriptors: Vec<Arc<Descriptor>>,
+    footprint: usize,
+}
+
+impl Decoder {
+    /// Takes one frame off the front of `bytes`, if the whole frame has arrived.
+    pub fn decode(&mut self, bytes: &mut &[u8]) -> Result<Option<Message>, String> {
+        let Some((header, rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
+        let length = u32::from_le_bytes(*header) as usize;
+        if length > limits::FRAME_BYTES {
+            return Err(format!(
+                "a frame of {length} bytes is over the limit of {}",
+                limits::FRAME_BYTES
+            ));
+        }
+        let Some((frame, rest)) = rest.split_at_checked(length) else { return Ok(None) };
+        *bytes = rest;
+        let (mut message, mut references) = take::<Message>(frame)?;
+        message.visit_descriptors(|descriptor| {
+            let reference;
+            (reference, references) = take(references)?;
+            self.resolve(reference).map(|resolved| *descriptor = resolved)
+        })?;
+        Ok(Some(message))
+    }
+
+    fn resolve(&mut self, reference: Reference) -> Result<Arc<Descriptor>, String> {
+        let (number, descriptor) = match reference {
+            Reference::Known(number) => {
+                let known = self.descriptors.get(number as usize);
+                return known.cloned().ok_or_else(|| format!("descriptor {number} is unknown"));
+            }
+            Reference::Define(number, descriptor) => (number as usize, descriptor),
+            Reference::Restart(descriptor) => {
+                self.descriptors.clear();
+                self.footprint = 0;
+                (0, descriptor)
+            }
+        };
+        self.footprint += descriptor.footprint();
+        if number == self.descriptors.len() {
+            self.descriptors.push(descriptor.clone());
+        } else if let Some(known) = self.descriptors.get_mut(number) {
+            self.footprint -= std::mem::replace(known, descriptor.clone()).footprint();
+        } else {
+            return Err(format!("descriptor {number} is out of sequence"));
+        }
+        if self.footprint > DICTIONARY_BYTES && self.descriptors.len() > 1 {
+            return Err("the dictionary is over its limit".to_owned());
+        }
+        Ok(descriptor)
+    }
+}
+
+fn append(value: &impl Serialize, out: &mut Vec<u8>) -> postcard::Result<()> {
+    postcard::to_extend(value, std::mem::take(out)).map(|longer| *out = longer)
+}
+
+fn take<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), String> {
+    postcard::take_from_bytes(bytes).map_err(|why| why.to_string())
+}

@@ -1,0 +1,307 @@
+//! The coordinator, which runs on member 0. It collects the requests of all ranks into rounds, and
+//! makes one sequence of decisions from the rounds that are complete.
+
+mod stalls;
+mod transfers;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+pub(crate) use self::stalls::Alarm;
+use crate::back_pressure::Backlogs;
+use crate::fusion::Fusion;
+use crate::nccl_comm::NcclComms;
+use crate::process_set::{Closed, Join, ProcessSet};
+use crate::round::Round;
+use crate::{
+    Backlog, CommCommand, Decision, Descriptor, Failure, Key, Layout, LeaveCause, Name, Outcome,
+    Policy, Rank, RankSet, Request, SetId, failure, validate,
+};
+
+pub(crate) struct Coordinator {
+    layout: Arc<Layout>,
+    policy: Policy,
+    /// A set has a higher number than the set that it was made from.
+    sets: BTreeMap<SetId, ProcessSet>,
+    newest_set: SetId,
+    pub decisions: Fusion,
+    pub backlogs: Backlogs,
+    pub nccl_comms: NcclComms,
+    /// When a round last closed.
+    last_progress: Duration,
+    /// The rank whose message is being handled. It is the last to arrive in any round that closes now.
+    last: Rank,
+    /// No stall warning is given before this time.
+    next_warning: Duration,
+    /// When each rank last said that it was blocked. Emptied whenever a round closes.
+    blocked: HashMap<Rank, Duration>,
+    is_deadlock_known: bool,
+}
+
+impl Coordinator {
+    pub fn new(layout: Arc<Layout>, policy: Policy) -> Self {
+        Self {
+            sets: [(SetId::WORLD, ProcessSet::world(layout.size()))].into(),
+            layout,
+            policy,
+            newest_set: SetId::WORLD,
+            decisions: Fusion::new(policy.fusion_threshold),
+            backlogs: Backlogs::default(),
+            nccl_comms: NcclComms::default(),
+            last_progress: Duration::ZERO,
+            last: 0,
+            next_warning: Duration::ZERO,
+            blocked: HashMap::default(),
+            is_deadlock_known: false,
+        }
+    }
+
+    /// Adds a request to its round. This fails only for a request that no correct member sends.
+    pub fn request(&mut self, request: Request, now: Duration) -> Result<(), Failure> {
+        let (rank, descriptor) = (request.rank, request.descriptor.clone());
+        let Key { set: id, name } = &descriptor.key;
+        self.last = rank;
+        let Some(set) = self.sets.get_mut(id).filter(|set| set.admits(&request)) else {
+            return Err(failure!(
+                System,
+                "rank {rank} sent {descriptor} for a process set that it is not in"
+            ));
+        };
+        if *name == Name::Join {
+            let sets = self.with_subsets(*id, |set| set.ranks.contains(rank));
+            sets.iter().for_each(|&set| self.set(set).join(Join { rank, on: *id, at: now }));
+            self.close_all(&sets, now);
+        } else if let Name::Transfer(envelope) = *name {
+            self.post(envelope, request, now);
+            self.release_nccl_comms(*id);
+        } else if let Some(closed) = set.add(request, now) {
+            // A request is in one round only. So a further round can have closed only if it lacks a rank.
+            let is_lacking = !set.are_all_active();
+            self.decide(closed, now);
+            if is_lacking {
+                self.close_rounds(&descriptor.key, now);
+                self.release_nccl_comms(*id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns a warning if tensors that were sent to the rank are lost.
+    pub fn leave(
+        &mut self,
+        rank: Rank,
+        id: SetId,
+        cause: LeaveCause,
+        now: Duration,
+    ) -> Option<String> {
+        self.last = rank;
+        if let (Some(set), LeaveCause::Panic) = (self.sets.get_mut(&id), cause) {
+            set.panicked.insert(rank);
+        }
+        // A set can be made after its ranks have left its parent, and is then forgotten only here.
+        let is_affected = |set: &ProcessSet| set.id == id || !set.left.contains(rank);
+        let sets = self.with_subsets(id, |set| set.ranks.contains(rank) && is_affected(set));
+        sets.iter().for_each(|&set| self.set(set).left.insert(rank));
+        let warning = self.fail_sends_to(rank, id, &sets);
+        self.close_all(&sets, now);
+        warning
+    }
+
+    /// Notes an operation that all ranks of the job have run without negotiating it.
+    pub fn note_eager(&mut self, now: Duration) {
+        let everyone = RankSet::range(0..self.layout.size());
+        self.note_progress(now);
+        if let Some(world) = self.sets.get_mut(&SetId::WORLD) {
+            world.note_contributors(&everyone);
+        }
+    }
+
+    pub fn note_own_backlog(&mut self, backlog: Backlog) {
+        if self.backlogs.update(backlog.decisions) {
+            self.decisions.reconsider();
+        }
+    }
+
+    /// The next decision that is not held back.
+    pub fn poll_decision(&mut self) -> Option<Decision> {
+        self.decisions.pop(|decision| self.backlogs.admit(&self.layout, decision))
+    }
+
+    fn set(&mut self, id: SetId) -> &mut ProcessSet {
+        self.sets.get_mut(&id).expect("the set exists")
+    }
+
+    /// The set `id` and every set that was made from it, directly or not, in the order of their numbers.
+    /// A set that is not `wanted` is left out, together with the sets made from it.
+    fn with_subsets(&self, id: SetId, wanted: impl Fn(&ProcessSet) -> bool) -> Vec<SetId> {
+        let (mut found, mut unvisited) = (Vec::new(), vec![id]);
+        while let Some(id) = unvisited.pop() {
+            if let Some(set) = self.sets.get(&id).filter(|set| wanted(set)) {
+                found.push(id);
+                unvisited.extend(&set.subsets);
+            }
+        }
+        found.sort_unstable();
+        found
+    }
+
+    /// Closes every round and join that has no rank left to wait for, after a rank has joined or left
+    /// these sets. Forgets the sets that all their ranks have left.
+    fn close_all(&mut self, sets: &[SetId], now: Duration) {
+        // A join fails if a rank has left. It must fail first: its ranks are about to become active
+        // again, so no round may be completed without them.
+        for &id in sets {
+            if let Some(Closed::Abandoned(ranks, gone)) = self.sets[&id].close_join() {
+                let error = self.abandoned(&Descriptor::control(id, Name::Join), &gone);
+                self.end_join(id, ranks, Outcome::Failed(error), now);
+            }
+        }
+        let mut open: Vec<_> = (sets.iter().flat_map(|id| self.sets[id].open_rounds()))
+            .map(|(round, _)| (round.since, round.descriptor.clone()))
+            .collect();
+        open.sort_by_key(|(since, _)| *since);
+        for (_, descriptor) in open {
+            self.close_rounds(&descriptor.key, now);
+        }
+        for &id in sets {
+            for envelope in self.sets[&id].mailbox.awaited() {
+                self.fail_if_unmatchable(id, &envelope, envelope.to);
+            }
+        }
+        // A join ends after everything that was completed without its ranks: the rounds above, and the
+        // joins on subsets.
+        for &id in sets.iter().rev() {
+            if let Some(Closed::Complete(ranks)) = self.sets[&id].close_join() {
+                let last = self.sets[&id].last_rank();
+                self.end_join(id, ranks, Outcome::Joined { last }, now);
+            }
+        }
+        for id in sets {
+            self.release_nccl_comms(*id);
+            if self.sets[id].left == self.sets[id].ranks {
+                let parent = self.sets.remove(id).and_then(|set| set.parent);
+                parent
+                    .and_then(|parent| self.sets.get_mut(&parent))
+                    .map(|it| it.subsets.remove(id));
+            }
+        }
+    }
+
+    /// Destroys the NCCL communicators of ranks that have left the set and have no open request.
+    /// Such a rank cannot exit before that.
+    fn release_nccl_comms(&mut self, id: SetId) {
+        let set = &self.sets[&id];
+        if !set.left.is_empty() {
+            for comm in self.nccl_comms.release(id, &set.left, |rank| !set.has_request_of(rank)) {
+                self.decisions.push(Decision::NcclComm(comm, CommCommand::Destroy));
+            }
+        }
+    }
+
+    fn end_join(&mut self, id: SetId, ranks: RankSet, outcome: Outcome, now: Duration) {
+        let descriptor = Descriptor::control(id, Name::Join);
+        self.note_progress(now);
+        self.decisions.push(Decision::Control { ranks, descriptor, outcome, last: self.last });
+        self.with_subsets(id, |_| true).into_iter().for_each(|set| self.set(set).end_join_on(id));
+    }
+
+    fn note_progress(&mut self, now: Duration) {
+        self.blocked.clear();
+        (self.last_progress, self.is_deadlock_known) = (now, false);
+    }
+
+    fn close_rounds(&mut self, key: &Key, now: Duration) {
+        while let Some(closed) =
+            self.sets.get_mut(&key.set).and_then(|set| set.close_round(&key.name))
+        {
+            self.decide(closed, now);
+        }
+    }
+
+    fn decide(&mut self, closed: Closed<Round>, now: Duration) {
+        self.note_progress(now);
+        let (outcome, round) = match closed {
+            Closed::Abandoned(round, gone) => {
+                (Outcome::Failed(self.abandoned(&round.descriptor, &gone)), round)
+            }
+            Closed::Complete(mut round) => match self.accept(&mut round) {
+                Ok(None) => return,
+                Ok(Some(outcome)) => (outcome, round),
+                Err(error) => (Outcome::Failed(error), round),
+            },
+        };
+        self.decisions.push(Decision::Control {
+            ranks: round.arrived,
+            descriptor: round.descriptor,
+            outcome,
+            last: self.last,
+        });
+    }
+
+    /// Validates a complete round. Queues its data for a batch, or returns its outcome if it has none.
+    fn accept(&mut self, round: &mut Round) -> Result<Option<Outcome>, Failure> {
+        validate::agreement(round)?;
+        let item = round.make_item(self.last);
+        let Key { set: id, name } = &round.descriptor.key;
+        let set = self.sets.get_mut(id).expect("a set outlives its rounds");
+        validate::joined_ranks(
+            &item.descriptor,
+            &item.rows,
+            set.participants(name),
+            &round.arrived,
+        )?;
+        match name {
+            Name::Transfer(_) => unreachable!("a transfer has no round"),
+            Name::Barrier | Name::Join => Ok(Some(Outcome::BarrierPassed)),
+            Name::Set(ranks) => {
+                self.newest_set.0 += 1;
+                let subset = set.subset(self.newest_set, ranks.clone());
+                self.sets.insert(self.newest_set, subset);
+                Ok(Some(Outcome::SetCreated(self.newest_set)))
+            }
+            Name::Tensor(_) | Name::Unnamed => {
+                let bytes = validate::size(&item)?;
+                validate::capacities(&item, round, &set.ranks)?;
+                set.note_contributors(&round.arrived);
+                let order = |comm, command| self.decisions.push(Decision::NcclComm(comm, command));
+                let choose =
+                    |devices| self.nccl_comms.choose(*id, &round.arrived, devices, false, order);
+                let nccl_comm = round.devices().map(choose);
+                let contributors = std::mem::take(&mut round.arrived);
+                self.decisions.fuse(&set.ranks, contributors, nccl_comm, item, bytes);
+                Ok(None)
+            }
+        }
+    }
+
+    fn abandoned(&self, descriptor: &Descriptor, gone: &RankSet) -> Failure {
+        let id = descriptor.key.set;
+        let advice = match self.panicked_among(id, gone).is_empty() {
+            true => {
+                ". If ranks have different numbers of batches, call join() on every rank after its last one"
+            }
+            false => "",
+        };
+        let departure = self.describe_departure(id, gone);
+        failure!(PeerExited, "{descriptor} cannot finish: {departure}{advice}")
+    }
+
+    fn panicked_among(&self, id: SetId, gone: &RankSet) -> RankSet {
+        self.sets.get(&id).map(|set| set.panicked.intersection(gone)).unwrap_or_default()
+    }
+
+    /// For example `rank 3 (node-b, pid 4711) has exited`. If some ranks have panicked, only those are
+    /// named, because the others may have left as a result.
+    fn describe_departure(&self, id: SetId, gone: &RankSet) -> String {
+        let panicked = self.panicked_among(id, gone);
+        if !panicked.is_empty() {
+            return format!("{} panicked", self.layout.describe_ranks(&panicked));
+        }
+        let exited = self.sets.get(&SetId::WORLD).is_none_or(|world| world.left.intersects(gone));
+        let what = if exited { "exited" } else { "closed this process set" };
+        format!("{} {} {what}", self.layout.describe_ranks(gone), gone.verb("has", "have"))
+    }
+}

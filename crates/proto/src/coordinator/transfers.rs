@@ -1,0 +1,115 @@
+//! The coordinator's decisions on sends and receives.
+//!
+//! A send and its receive become a batch of their two ranks. That batch has a place in the global
+//! order like any other, so transfers share the data links with the collectives and cannot deadlock
+//! with them.
+
+use std::time::Duration;
+
+use super::Coordinator;
+use crate::mailbox::Posted;
+use crate::phrases::abridge;
+use crate::{
+    Decision, Envelope, Failure, Item, Outcome, Rank, RankSet, Request, SetId, failure, validate,
+};
+
+impl Coordinator {
+    pub(super) fn post(&mut self, envelope: Envelope, request: Request, now: Duration) {
+        let (rank, descriptor) = (request.rank, request.descriptor.clone());
+        let id = descriptor.key.set;
+        let set = self.sets.get_mut(&id).expect("the set has admitted the request");
+        if let Some([send, receive]) = set.mailbox.post(envelope, request, now) {
+            self.decide_transfer(send, receive, now);
+        } else if !self.fail_if_unmatchable(id, &envelope, rank) && rank != envelope.to {
+            let (ranks, outcome) = (RankSet::single(rank), Outcome::SendQueued);
+            self.decisions.push(Decision::Control { ranks, descriptor, outcome, last: rank });
+        }
+    }
+
+    fn decide_transfer(&mut self, send: Posted, receive: Posted, now: Duration) {
+        self.note_progress(now);
+        let bytes = match validate::transfer(&send, &receive) {
+            Ok(bytes) => bytes,
+            Err(error) => {
+                self.end(send, Outcome::SendDropped);
+                return self.end(receive, Outcome::Failed(error));
+            }
+        };
+        let (id, ranks) = (send.descriptor.key.set, RankSet::from_iter([send.rank, receive.rank]));
+        let in_rank_order =
+            if send.rank < receive.rank { [&send, &receive] } else { [&receive, &send] };
+        let devices: Option<Vec<u16>> = in_rank_order.iter().map(|it| it.device).collect();
+        let order = |comm, command| self.decisions.push(Decision::NcclComm(comm, command));
+        let nccl_comm = devices.map(|it| self.nccl_comms.choose(id, &ranks, it, true, order));
+        let item = Item::new(receive.descriptor, self.last);
+        self.decisions.fuse(&self.sets[&id].ranks, ranks, nccl_comm, item, bytes);
+    }
+
+    /// Fails the unmatched requests of `rank` with this envelope if no rank is left to match them, and
+    /// returns whether it has.
+    ///
+    /// A joined rank can send nothing before the receiver has joined too, so a receive does not wait for
+    /// it. A send to a joined rank stays queued, because it keeps nobody from joining.
+    pub(super) fn fail_if_unmatchable(
+        &mut self,
+        id: SetId,
+        envelope: &Envelope,
+        rank: Rank,
+    ) -> bool {
+        let set = self.sets.get_mut(&id).expect("a set outlives its requests");
+        let peers = set.peers(envelope, rank);
+        let present = peers.difference(&set.left);
+        if !present.is_empty() && (rank != envelope.to || present.intersects(&set.not_joined())) {
+            return false;
+        }
+        for posted in set.mailbox.take(envelope) {
+            let error = match present.is_empty() {
+                true => self.peer_has_left(&posted, &peers),
+                false => failure!(
+                    Joined,
+                    "{}: {present} {} joined without sending it. Receive after the join",
+                    posted.descriptor,
+                    present.verb("has", "have")
+                ),
+            };
+            self.end(posted, Outcome::Failed(error));
+        }
+        true
+    }
+
+    /// Fails the sends to a rank that has left the set `id`, and with it all of `sets`. Their callers
+    /// may have been told long ago that they succeeded, so this returns a warning.
+    pub(super) fn fail_sends_to(
+        &mut self,
+        rank: Rank,
+        id: SetId,
+        sets: &[SetId],
+    ) -> Option<String> {
+        let lost: Vec<_> =
+            sets.iter().flat_map(|&set| self.set(set).mailbox.take_sends_to(rank)).collect();
+        let gone = RankSet::single(rank);
+        let warning = (!lost.is_empty()).then(|| {
+            let sends = abridge(lost.iter().map(|send| send.descriptor.to_string()), 5, ", ");
+            format!("{} with no receive for: {sends}", self.describe_departure(id, &gone))
+        });
+        for send in lost {
+            let error = self.peer_has_left(&send, &gone);
+            self.end(send, Outcome::Failed(error));
+        }
+        warning
+    }
+
+    fn peer_has_left(&self, posted: &Posted, gone: &RankSet) -> Failure {
+        failure!(
+            PeerExited,
+            "{} cannot finish: {}",
+            posted.descriptor,
+            self.describe_departure(posted.descriptor.key.set, gone)
+        )
+    }
+
+    fn end(&mut self, Posted { rank, descriptor, .. }: Posted, outcome: Outcome) {
+        let ranks = RankSet::single(rank);
+        self.decisions.push(Decision::Control { ranks, descriptor, outcome, last: self.last });
+    }
+}

@@ -1,0 +1,269 @@
+//! What a rank says about an operation: which operation it is, and what all ranks must agree on.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::{DType, Rank, RankSet, ReduceOptions, TensorName, mirror};
+
+/// The dimensions of a tensor, outermost first. A *row* is one index of dimension 0.
+pub type Shape = SmallVec<[usize; 4]>;
+
+/// The number of a process set. The coordinator gives the numbers out, and never reuses one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SetId(pub u64);
+
+impl SetId {
+    /// The set of all ranks of the job.
+    pub const WORLD: Self = Self(0);
+}
+
+/// What an operation is called within its process set.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Name {
+    /// An operation on tensors that the caller has named.
+    Tensor(TensorName),
+    /// All other operations on tensors. They share this one name, and so match by their order.
+    Unnamed,
+    Barrier,
+    Join,
+    /// The creation of a process set of these ranks. Only these ranks take part.
+    Set(RankSet),
+    /// A send or a receive. These have no rounds: the coordinator matches them in pairs.
+    Transfer(Envelope),
+}
+
+/// What matches a send with a receive. The ranks are those of the whole job, and they differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Envelope {
+    pub to: Rank,
+    pub tag: u64,
+    /// `None` in a receive from any rank.
+    pub from: Option<Rank>,
+}
+
+/// For example `from rank 0 to rank 1 with tag 7`.
+impl fmt::Display for Envelope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { to, tag, from } = self;
+        match from {
+            Some(from) => write!(f, "from rank {from} to rank {to} with tag {tag}"),
+            None => write!(f, "from any rank to rank {to} with tag {tag}"),
+        }
+    }
+}
+
+/// Requests with equal keys match: each rank's first with the others' first, and so on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key {
+    pub set: SetId,
+    pub name: Name,
+}
+
+/// An operation that moves data, with the arguments on which all ranks must agree. Roots and peers
+/// are ranks within the process set.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    Allreduce(#[serde(with = "mirror::ReduceOptions")] ReduceOptions),
+    Reducescatter(#[serde(with = "mirror::ReduceOptions")] ReduceOptions),
+    Allgather,
+    Broadcast {
+        root: usize,
+    },
+    Alltoall,
+    Reduce {
+        #[serde(with = "mirror::ReduceOptions")]
+        options: ReduceOptions,
+        root: usize,
+    },
+    Gather {
+        root: usize,
+    },
+    /// Its tensor is the part that one rank gets.
+    Scatter {
+        root: usize,
+    },
+    Send {
+        to: usize,
+        tag: u64,
+    },
+    /// `from` is `None` for a receive from any rank.
+    Receive {
+        from: Option<usize>,
+        tag: u64,
+    },
+}
+
+impl Kind {
+    pub fn options(&self) -> Option<&ReduceOptions> {
+        match self {
+            Self::Allreduce(options)
+            | Self::Reducescatter(options)
+            | Self::Reduce { options, .. } => Some(options),
+            _ => None,
+        }
+    }
+
+    pub fn root(&self) -> Option<usize> {
+        match *self {
+            Self::Broadcast { root }
+            | Self::Reduce { root, .. }
+            | Self::Gather { root }
+            | Self::Scatter { root } => Some(root),
+            _ => None,
+        }
+    }
+
+    /// Whether this is a send or a receive, and not a collective.
+    pub fn is_transfer(&self) -> bool {
+        matches!(self, Self::Send { .. } | Self::Receive { .. })
+    }
+
+    /// Whether the rank that has this number within the process set gets any elements.
+    pub fn has_result_on(&self, rank: usize) -> bool {
+        match *self {
+            Self::Reduce { root, .. } | Self::Gather { root } => rank == root,
+            Self::Send { .. } => false,
+            _ => true,
+        }
+    }
+
+    /// Whether ranks may differ in their number of rows.
+    pub fn is_ragged(&self) -> bool {
+        matches!(self, Self::Allgather | Self::Alltoall | Self::Gather { .. })
+    }
+
+    /// Whether a result has the shape of the call's tensor, and so can replace its elements.
+    pub fn keeps_shape(&self) -> bool {
+        !(self.is_ragged() || matches!(self, Self::Reducescatter(_)))
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Allreduce(_) => "allreduce",
+            Self::Reducescatter(_) => "reducescatter",
+            Self::Allgather => "allgather",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Alltoall => "alltoall",
+            Self::Reduce { .. } => "reduce",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::Send { .. } => "send",
+            Self::Receive { .. } => "receive",
+        })
+    }
+}
+
+/// The type and shape of one tensor. In the signature of a [ragged](Kind::is_ragged) collective,
+/// the shape is that of one row.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TensorMeta {
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl TensorMeta {
+    pub fn bytes(&self) -> usize {
+        // The other dimensions of an empty tensor may be too large to multiply.
+        self.shape.iter().copied().fold(self.dtype.size(), usize::saturating_mul)
+    }
+}
+
+/// For example `f32[128, 64]`.
+impl fmt::Display for TensorMeta {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
+/// Everything about an operation on which the ranks must agree.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Signature {
+    /// A barrier, a join or a new process set, which the name describes in full.
+    Control,
+    /// One tensor, or a group of tensors.
+    Tensors { kind: Kind, tensors: SmallVec<[TensorMeta; 1]>, on_device: bool },
+    /// The rank has refused the call for this reason. A refused call still takes its round, so that
+    /// the other ranks fail too and later calls still match.
+    Refused(Arc<str>),
+}
+
+/// The part of a request that stays the same from step to step, and so crosses a link only once.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Descriptor {
+    pub key: Key,
+    pub signature: Signature,
+}
+
+/// No scale is NaN, since such a call is refused. `Eq` lets an `Arc` compare its pointer first.
+impl Eq for Descriptor {}
+
+impl Descriptor {
+    pub fn control(set: SetId, name: Name) -> Arc<Self> {
+        Arc::new(Self { key: Key { set, name }, signature: Signature::Control })
+    }
+
+    /// Fills the place of a descriptor in a message that is still being decoded.
+    pub(crate) fn placeholder() -> Arc<Self> {
+        static PLACEHOLDER: LazyLock<Arc<Descriptor>> =
+            LazyLock::new(|| Descriptor::control(SetId::WORLD, Name::Barrier));
+        PLACEHOLDER.clone()
+    }
+
+    /// A hash that is long enough to stand for the descriptor when ranks compare their calls.
+    pub fn digest(&self) -> [u8; 16] {
+        let bytes = postcard::to_stdvec(self).expect("a Vec takes any descriptor");
+        *blake3::hash(&bytes).as_bytes().first_chunk().expect("the hash has 32 bytes")
+    }
+
+    /// How a report refers to the operation. Only their tensors tell unnamed calls apart, so the title of
+    /// such a call has its first tensor: `unnamed allreduce of f32[128]`.
+    pub fn title(&self) -> String {
+        match (&self.key.name, &self.signature) {
+            (Name::Unnamed, Signature::Tensors { tensors, .. }) if !tensors.is_empty() => {
+                format!("{self} of {}", tensors[0])
+            }
+            _ => self.to_string(),
+        }
+    }
+
+    /// Roughly the bytes that the descriptor takes in memory, which is more than it takes on a link.
+    pub fn footprint(&self) -> usize {
+        let name = match &self.key.name {
+            Name::Tensor(name) => name.len(),
+            Name::Set(ranks) => 8 * ranks.len(),
+            _ => 0,
+        };
+        let signature = match &self.signature {
+            Signature::Control => 0,
+            Signature::Tensors { tensors, .. } => {
+                tensors.iter().map(|tensor| size_of::<TensorMeta>() + 8 * tensor.shape.len()).sum()
+            }
+            Signature::Refused(reason) => reason.len(),
+        };
+        size_of::<Self>() + name + signature
+    }
+}
+
+/// How messages refer to the operation, for example `allreduce "fc1.weight"`.
+impl fmt::Display for Descriptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.key.name, &self.signature) {
+            (Name::Tensor(name), Signature::Tensors { kind, .. }) => write!(f, "{kind} {name:?}"),
+            (Name::Tensor(name), _) => write!(f, "{name:?}"),
+            (Name::Unnamed, Signature::Tensors { kind, .. }) => write!(f, "unnamed {kind}"),
+            (Name::Unnamed, _) => f.write_str("unnamed call"),
+            (Name::Barrier, _) => f.write_str("barrier"),
+            (Name::Join, _) => f.write_str("join"),
+            (Name::Set(ranks), _) => write!(f, "process_set of {ranks}"),
+            (Name::Transfer(envelope), Signature::Tensors { kind, .. }) => {
+                write!(f, "{kind} {envelope}")
+            }
+            (Name::Transfer(envelope), _) => write!(f, "transfer {envelope}"),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Matches the sends of one process set with its receives.
+//!
+//! A receive takes the oldest send that fits it, and a send takes the oldest receive that it fits. So
+//! requests with equal envelopes are matched in the order in which their rank made them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Descriptor, Envelope, Rank, Request};
+
+/// A send or a receive.
+pub(crate) struct Posted {
+    pub rank: Rank,
+    pub descriptor: Arc<Descriptor>,
+    /// The GPU that holds the tensor.
+    pub device: Option<u16>,
+    pub since: Duration,
+    /// How many sends and receives came before this one.
+    order: u64,
+}
+
+/// No queue is empty.
+type Queues = BTreeMap<Envelope, VecDeque<Posted>>;
+
+/// The sends and receives that have no match yet.
+#[derive(Default)]
+pub(crate) struct Mailbox {
+    sends: Queues,
+    receives: Queues,
+    posted: u64,
+}
+
+impl Mailbox {
+    /// Returns a send and a receive if the request completes such a pair, and else keeps the request.
+    pub fn post(
+        &mut self,
+        envelope: Envelope,
+        request: Request,
+        now: Duration,
+    ) -> Option<[Posted; 2]> {
+        let Request { rank, descriptor, args, .. } = request;
+        let device = args.first().and_then(|(_, args)| args.device);
+        let posted = Posted { rank, descriptor, device, since: now, order: self.posted };
+        self.posted += 1;
+        let from = |from| Envelope { from, ..envelope };
+        let is_receive = rank == envelope.to;
+        let (ours, theirs) = match is_receive {
+            true => (&mut self.receives, &mut self.sends),
+            false => (&mut self.sends, &mut self.receives),
+        };
+        let fitting = match envelope.from {
+            None => oldest(theirs.range(envelope..=from(Some(Rank::MAX)))),
+            Some(_) => {
+                oldest([envelope, from(None)].iter().flat_map(|it| theirs.get_key_value(it)))
+            }
+        };
+        let Some(fitting) = fitting else {
+            ours.entry(envelope).or_default().push_back(posted);
+            return None;
+        };
+        let queue = theirs.get_mut(&fitting).expect("it was just found");
+        let other = queue.pop_front().expect("no queue is empty");
+        if queue.is_empty() {
+            theirs.remove(&fitting);
+        }
+        Some(if is_receive { [other, posted] } else { [posted, other] })
+    }
+
+    /// Removes the sends that are addressed to `rank`.
+    pub fn take_sends_to(&mut self, rank: Rank) -> Vec<Posted> {
+        let taken = self.sends.extract_if(.., |envelope, _| envelope.to == rank);
+        taken.flat_map(|(_, sends)| sends).collect()
+    }
+
+    /// The envelopes of the receives.
+    pub fn awaited(&self) -> Vec<Envelope> {
+        self.receives.keys().copied().collect()
+    }
+
+    /// Removes the requests that have this envelope. They are all sends, or all receives.
+    pub fn take(&mut self, envelope: &Envelope) -> VecDeque<Posted> {
+        self.receives.remove(envelope).or_else(|| self.sends.remove(envelope)).unwrap_or_default()
+    }
+
+    /// The oldest request of each envelope.
+    pub fn open(&self) -> impl Iterator<Item = (&Envelope, &Posted)> {
+        self.sends.iter().chain(&self.receives).map(|(envelope, queue)| (envelope, &queue[0]))
+    }
+}
+
+fn oldest<'a>(
+    queues: impl Iterator<Item = (&'a Envelope, &'a VecDeque<Posted>)>,
+) -> Option<Envelope> {
+    queues.min_by_key(|(_, queue)| queue[0].order).map(|(envelope, _)| *envelope)
+}

@@ -1,0 +1,277 @@
+//! What members say to each other. "Up" is toward the coordinator, and "down" is away from it.
+//!
+//! Serde skips the descriptors in a message, because the [`codec`](crate::codec) sends them.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::{
+    CommCommand, CommEvent, Descriptor, Envelope, Failure, Key, Kind, Name, NcclComm, Query,
+    QueryId, Rank, RankSet, Report, SetId, Signature, TensorMeta, Trace,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// Travels up.
+    Request(Request),
+    /// Travels up. The rank will submit nothing more to this set, or to the sets made from it.
+    Leave {
+        rank: Rank,
+        set: SetId,
+        cause: LeaveCause,
+    },
+    /// Travels up, at each tick at which a caller of this rank has long been waiting for a decision.
+    Blocked(Rank),
+    /// Travels up. The member of this rank has run so many more of the batches that it paces, in host
+    /// memory and on devices.
+    Ran(Rank, [usize; 2]),
+    /// Travels up.
+    CommEvent(NcclComm, CommEvent),
+    /// Travels down.
+    Decision(Decision),
+    /// Travels down, and says whether the decisions that follow are recorded for the timeline.
+    Record(bool),
+    /// Travels up.
+    Trace(Trace),
+    /// Travels up in answer to `Record(false)`, when the subtree has sent all its traces.
+    Recorded,
+    /// Travels away from the member that asks.
+    Query(Box<Query>),
+    /// Travels toward the member that has asked.
+    Answer(QueryId, Box<Report>),
+    /// Travels down, just before the `Abort` for a stall that these ranks have caused by hanging.
+    Hung(RankSet),
+    /// Travels in every direction. The job is over, for this reason.
+    Abort(Failure),
+    Heartbeat,
+    /// A child's last message, once its subtree is done. The parent answers with the same message.
+    Goodbye,
+}
+
+/// Why a rank leaves a process set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LeaveCause {
+    Close,
+    /// A panic has dropped the set. The job goes on if the program catches the panic.
+    Panic,
+}
+
+/// A rank's statement that it is ready for an operation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub rank: Rank,
+    /// The ranks that made the same request earlier, if a relay has merged theirs into this one.
+    pub earlier: RankSet,
+    #[serde(skip, default = "Descriptor::placeholder")]
+    pub descriptor: Arc<Descriptor>,
+    /// One entry for each of those ranks that has any arguments of its own. Most have none.
+    pub args: Vec<(Rank, RankArgs)>,
+}
+
+/// The arguments of a call in which ranks may differ. A list is empty where it does not apply.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RankArgs {
+    /// The rows that the rank sends: for each tensor of a gather or allgather, or to each rank in an alltoall.
+    pub rows: Vec<usize>,
+    /// For each tensor of a ragged collective, how many rows fit into the caller's output.
+    pub capacities: Vec<usize>,
+    /// If all the rank's tensors are in shared buffers, their offsets in the host's shared heap.
+    pub shared_offsets: Vec<usize>,
+    /// The wire values of a small allreduce between hosts, if they travel with the request.
+    #[serde(with = "serde_bytes")]
+    pub values: Box<[u8]>,
+    /// The GPU of the rank's host that holds the tensors.
+    pub device: Option<u16>,
+}
+
+/// One place in the global order. A decision answers the oldest open request of each of its keys.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Decision {
+    Run(Box<Batch>),
+    /// An operation ends without moving data, because it has none or because it has failed.
+    Control {
+        ranks: RankSet,
+        #[serde(skip, default = "Descriptor::placeholder")]
+        descriptor: Arc<Descriptor>,
+        outcome: Outcome,
+        /// The rank that the others waited for.
+        last: Rank,
+    },
+    NcclComm(NcclComm, CommCommand),
+}
+
+/// Operations of one kind on one process set, whose data moves together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// The ranks of the process set.
+    pub set: RankSet,
+    /// The ranks of the set that have submitted the operations. The others have joined, unless the
+    /// batch consists of transfers. Those are all between the same two ranks, in either direction.
+    pub contributors: RankSet,
+    /// `None` for tensors in host memory.
+    pub nccl_comm: Option<NcclComm>,
+    pub items: SmallVec<[Item; 1]>,
+    /// The size of the tensors. A ragged collective counts the rows of all ranks.
+    pub bytes: usize,
+}
+
+/// One operation of a batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Item {
+    /// For a transfer, this is the descriptor of the receive.
+    #[serde(skip, default = "Descriptor::placeholder")]
+    pub descriptor: Arc<Descriptor>,
+    /// The [`RankArgs::rows`] of all contributors, concatenated in rank order.
+    pub rows: Box<[usize]>,
+    /// The [`RankArgs::shared_offsets`] likewise. Empty unless every contributor gave its offsets.
+    pub shared_offsets: Box<[usize]>,
+    /// The [`RankArgs::values`] likewise. Empty unless every contributor gave its values.
+    #[serde(with = "serde_bytes")]
+    pub values: Box<[u8]>,
+    /// The rank that the others waited for.
+    pub last: Rank,
+}
+
+/// How an operation ends that moves no data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    BarrierPassed,
+    /// All ranks have joined. `last` has the newest weights, and is a rank within the process set.
+    Joined {
+        last: usize,
+    },
+    SetCreated(SetId),
+    /// No receive matches the send yet. This is the one outcome that does not end its operation: a
+    /// later decision answers the send again.
+    SendQueued,
+    /// The receive that matches the send has failed, which is no error for the sender.
+    SendDropped,
+    Failed(Failure),
+}
+
+impl Request {
+    pub fn new(rank: Rank, descriptor: Arc<Descriptor>, args: RankArgs) -> Self {
+        let args = if args == RankArgs::default() { Vec::new() } else { vec![(rank, args)] };
+        Self { rank, earlier: RankSet::default(), descriptor, args }
+    }
+
+    pub(crate) fn ranks(&self) -> RankSet {
+        let mut ranks = self.earlier.clone();
+        ranks.insert(self.rank);
+        ranks
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.earlier.len() + 1
+    }
+
+    /// Takes in a request that other ranks made earlier for the same round.
+    pub(crate) fn merge(&mut self, mut earlier: Self) {
+        self.earlier.add(&earlier.ranks());
+        earlier.args.append(&mut self.args);
+        self.args = earlier.args;
+    }
+}
+
+impl Item {
+    /// An operation whose ranks have no arguments of their own.
+    pub(crate) fn new(descriptor: Arc<Descriptor>, last: Rank) -> Self {
+        let (rows, shared_offsets, values) = Default::default();
+        Self { descriptor, rows, shared_offsets, values, last }
+    }
+
+    /// Roughly the bytes that the item takes in a message, if its descriptor must be spelt out.
+    pub(crate) fn footprint(&self) -> usize {
+        let numbers = self.rows.len() + self.shared_offsets.len();
+        self.descriptor.footprint() + 8 * numbers + self.values.len()
+    }
+
+    pub fn signature(&self) -> (&Kind, &[TensorMeta]) {
+        match &self.descriptor.signature {
+            Signature::Tensors { kind, tensors, .. } => (kind, tensors),
+            _ => unreachable!("only tensors are batched"),
+        }
+    }
+
+    /// The rank that receives, if the item is a transfer.
+    pub fn receiver(&self) -> Option<Rank> {
+        match self.descriptor.key.name {
+            Name::Transfer(envelope) => Some(envelope.to),
+            _ => None,
+        }
+    }
+
+    /// The key of the request of `rank` that the item answers.
+    #[inline]
+    pub fn key_for(&self, rank: Rank) -> Cow<'_, Key> {
+        match &self.descriptor.key {
+            &Key { set, name: Name::Transfer(envelope) } if envelope.to != rank => {
+                let name = Name::Transfer(Envelope { from: Some(rank), ..envelope });
+                Cow::Owned(Key { set, name })
+            }
+            key => Cow::Borrowed(key),
+        }
+    }
+
+    /// The rows of one tensor that each contributor sends to the rank at `position` of a process set
+    /// of `size` ranks. This is for a ragged collective.
+    pub fn rows_to(
+        &self,
+        position: usize,
+        size: usize,
+        tensor: usize,
+    ) -> impl Iterator<Item = usize> {
+        let (first, stride) = match self.signature() {
+            (Kind::Alltoall, _) => (position, size),
+            (_, tensors) => (tensor, tensors.len()),
+        };
+        self.rows.iter().copied().skip(first).step_by(stride)
+    }
+}
+
+impl Batch {
+    /// The ranks that must run the batch. On GPUs these are all ranks of the NCCL communicator, even
+    /// those that have joined.
+    pub fn participants(&self) -> &RankSet {
+        self.nccl_comm.as_ref().map_or(&self.contributors, |comm| &comm.ranks)
+    }
+
+    /// In a batch of transfers, the rank at the other end from `rank`.
+    pub fn peer_of(&self, rank: Rank) -> Rank {
+        self.contributors.iter().find(|&other| other != rank).expect("a transfer has two ranks")
+    }
+}
+
+impl Decision {
+    /// The ranks that must act on the decision.
+    pub fn ranks(&self) -> &RankSet {
+        match self {
+            Self::Run(batch) => batch.participants(),
+            Self::NcclComm(comm, _) => &comm.ranks,
+            Self::Control { ranks, .. } => ranks,
+        }
+    }
+}
+
+impl Message {
+    /// Calls `visit` on each descriptor in the message, in a fixed order, until a call fails.
+    pub(crate) fn visit_descriptors<E>(
+        &mut self,
+        mut visit: impl FnMut(&mut Arc<Descriptor>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match self {
+            Self::Request(Request { descriptor, .. })
+            | Self::Decision(Decision::Control { descriptor, .. }) => visit(descriptor),
+            Self::Decision(Decision::Run(batch)) => {
+                batch.items.iter_mut().try_for_each(|item| visit(&mut item.descriptor))
+            }
+            Self::Trace(trace) => {
+                trace.operations.iter_mut().try_for_each(|entry| visit(&mut entry.descriptor))
+            }
+            _ => Ok(()),
+        }
+    }
+}

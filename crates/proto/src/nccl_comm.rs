@@ -1,0 +1,135 @@
+//! The coordinator's record of NCCL communicators: which ranks share one, on which GPUs, and when a
+//! batch has ended on all of them.
+//!
+//! The coordinator creates and destroys NCCL communicators at places in the global order, so that
+//! all members do so together and between the same two batches.
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::{Rank, RankSet, SetId};
+
+/// Each NCCL communicator takes GPU memory. If a rank needs more than this many in one process set,
+/// its least recently used one is destroyed.
+const PER_SET: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NcclCommId(u64);
+
+/// An NCCL communicator: some ranks of one process set, each on one particular GPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NcclComm {
+    pub id: NcclCommId,
+    pub ranks: RankSet,
+}
+
+/// What the coordinator tells the members of an NCCL communicator.
+///
+/// `UniqueId` and `Confirm` have no place in the global order. Members are waiting for them, so
+/// they overtake the decisions that the coordinator is holding back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CommCommand {
+    /// Holds each rank's GPU, in rank order.
+    Create(Vec<u16>),
+    Destroy,
+    /// The `ncclUniqueId` that every rank needs to finish creating the communicator.
+    UniqueId(Vec<u8>),
+    /// The oldest unconfirmed batch has ended well on all ranks.
+    Confirm,
+}
+
+/// What a member tells the coordinator about an NCCL communicator.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CommEvent {
+    /// The communicator's first rank has made this `ncclUniqueId`.
+    UniqueId(Vec<u8>),
+    /// The communicator's n-th batch has ended on these ranks, and they had not aborted.
+    BatchDone { batch: u64, ranks: RankSet },
+}
+
+#[derive(Default)]
+pub(crate) struct NcclComms {
+    /// Each set's communicators with the GPUs of their ranks. The most recently used comes last.
+    of_set: HashMap<SetId, Vec<(NcclComm, Vec<u16>)>>,
+    created: u64,
+    /// For each batch that has ended on some ranks, the ranks on which it still runs.
+    in_flight: HashMap<(NcclCommId, u64), RankSet>,
+}
+
+impl NcclComms {
+    /// A communicator that has the contributors on these GPUs. `order` gets the commands that must
+    /// come before its use.
+    ///
+    /// An existing communicator may also contain ranks that have joined, which is far cheaper than
+    /// creating a new one whenever a rank joins. A new communicator contains only the contributors,
+    /// so a rank that has never used a GPU does not need one. A transfer never takes a communicator
+    /// with other ranks, which would then have to take part.
+    pub fn choose(
+        &mut self,
+        set: SetId,
+        contributors: &RankSet,
+        devices: Vec<u16>,
+        is_transfer: bool,
+        mut order: impl FnMut(NcclComm, CommCommand),
+    ) -> NcclComm {
+        let known = self.of_set.entry(set).or_default();
+        let fits = |(NcclComm { ranks, .. }, theirs): &(NcclComm, Vec<u16>)| {
+            let mut wanted = contributors.iter().zip(&devices);
+            wanted.all(|(rank, &device)| {
+                ranks.contains(rank) && theirs[ranks.position(rank)] == device
+            }) && (!is_transfer || ranks == contributors)
+        };
+        let fitting = (0..known.len()).filter(|&index| fits(&known[index]));
+        let smallest = fitting.min_by_key(|&index| known[index].1.len());
+        let chosen = smallest.map(|index| known.remove(index)).unwrap_or_else(|| {
+            for rank in contributors.iter() {
+                let mut own = (0..known.len()).filter(|&index| known[index].0.ranks.contains(rank));
+                if let Some(oldest) = own.next().filter(|_| own.count() + 1 == PER_SET) {
+                    order(known.remove(oldest).0, CommCommand::Destroy);
+                }
+            }
+            self.created += 1;
+            let comm = NcclComm { id: NcclCommId(self.created), ranks: contributors.clone() };
+            order(comm.clone(), CommCommand::Create(devices.clone()));
+            (comm, devices)
+        });
+        known.push_mut(chosen).0.clone()
+    }
+
+    /// Removes and returns the set's communicators that contain a rank of `left` which `is_done`.
+    pub fn release(
+        &mut self,
+        set: SetId,
+        left: &RankSet,
+        is_done: impl Fn(Rank) -> bool,
+    ) -> Vec<NcclComm> {
+        let known = self.of_set.entry(set).or_default();
+        let released =
+            known.extract_if(.., |(comm, _)| comm.ranks.intersection(left).iter().any(&is_done));
+        let released = released.map(|(comm, _)| comm).collect();
+        if known.is_empty() {
+            self.of_set.remove(&set);
+        }
+        released
+    }
+
+    /// Returns what the communicator's members must be told at once, if anything.
+    ///
+    /// An aborted NCCL kernel stops waiting for its peers but goes on sending, so a peer's kernel
+    /// can end without an error and leave garbage. That is why a batch is confirmed only when it has
+    /// ended on every rank.
+    pub fn handle_event(&mut self, comm: &NcclComm, event: CommEvent) -> Option<CommCommand> {
+        match event {
+            CommEvent::UniqueId(id) => Some(CommCommand::UniqueId(id)),
+            CommEvent::BatchDone { batch, ranks } => {
+                let running = self.in_flight.remove(&(comm.id, batch));
+                let running = running.as_ref().unwrap_or(&comm.ranks).difference(&ranks);
+                if running.is_empty() {
+                    return Some(CommCommand::Confirm);
+                }
+                self.in_flight.insert((comm.id, batch), running);
+                None
+            }
+        }
+    }
+}

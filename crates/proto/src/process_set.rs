@@ -1,0 +1,258 @@
+//! What the coordinator knows about one process set: its open rounds, and who has joined or left.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use crate::mailbox::Mailbox;
+use crate::round::Round;
+use crate::{Envelope, Name, Rank, RankSet, Request, SetId};
+
+pub(crate) struct ProcessSet {
+    pub ranks: RankSet,
+    pub id: SetId,
+    /// The set from which this one was made.
+    pub parent: Option<SetId>,
+    /// The sets that were made directly from this one, and still exist.
+    pub subsets: BTreeSet<SetId>,
+    pub left: RankSet,
+    /// The ranks that have left because they panicked.
+    pub panicked: RankSet,
+    /// The joins of this set's ranks, in the order in which they came. A join on a set that this set
+    /// was made from counts too.
+    joins: Vec<Join>,
+    joined: RankSet,
+    /// The contributors to the latest operation on tensors. They hold the newest weights.
+    latest: RankSet,
+    /// Whether that operation came before the last join ended.
+    latest_is_old: bool,
+    rounds: HashMap<Name, Rounds>,
+    pub mailbox: Mailbox,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Join {
+    pub rank: Rank,
+    /// The set on which the rank called `join`.
+    pub on: SetId,
+    pub at: Duration,
+}
+
+/// The open rounds of one name. There are several if a rank submits the name again before the first
+/// round has closed, as it does with unnamed calls or after dropping a handle.
+struct Rounds {
+    first: Round,
+    later: VecDeque<Round>,
+}
+
+/// A round or a join that no longer waits for any rank.
+pub(crate) enum Closed<T> {
+    /// Every rank has arrived or joined.
+    Complete(T),
+    /// These ranks have left without arriving.
+    Abandoned(T, RankSet),
+}
+
+impl ProcessSet {
+    pub fn world(size: usize) -> Self {
+        Self::new(SetId::WORLD, None, RankSet::range(0..size))
+    }
+
+    fn new(id: SetId, parent: Option<SetId>, ranks: RankSet) -> Self {
+        let (left, panicked, joined, latest) = Default::default();
+        let (subsets, joins, rounds, mailbox) = Default::default();
+        Self {
+            ranks,
+            id,
+            parent,
+            subsets,
+            left,
+            panicked,
+            joins,
+            joined,
+            latest,
+            latest_is_old: true,
+            rounds,
+            mailbox,
+        }
+    }
+
+    /// A new set of some of these ranks. A rank may have joined or left this set since it asked for
+    /// the new one, and that carries over.
+    pub fn subset(&mut self, id: SetId, ranks: RankSet) -> Self {
+        self.subsets.insert(id);
+        let mut subset = Self::new(id, Some(self.id), ranks);
+        self.joins.iter().for_each(|&join| subset.join(join));
+        subset.left = self.left.intersection(&subset.ranks);
+        subset
+    }
+
+    /// The ranks that take part in operations of this name.
+    pub fn participants<'a>(&'a self, name: &'a Name) -> &'a RankSet {
+        match name {
+            Name::Set(ranks) => ranks,
+            _ => &self.ranks,
+        }
+    }
+
+    /// Whether a correct member could have sent the request.
+    pub fn admits(&self, request: &Request) -> bool {
+        let (name, rank) = (&request.descriptor.key.name, request.rank);
+        let is_name_valid = match *name {
+            Name::Set(ref ranks) => self.ranks.includes(ranks),
+            Name::Transfer(Envelope { to, from, .. }) => {
+                (to == rank) != (from == Some(rank))
+                    && from.into_iter().chain([to]).all(|rank| self.ranks.contains(rank))
+            }
+            _ => true,
+        };
+        is_name_valid
+            && self.participants(name).contains(rank)
+            && self.participants(name).includes(&request.earlier)
+            && !self.left.contains(rank)
+    }
+
+    /// The ranks that could match a send or receive of `rank`.
+    pub fn peers(&self, envelope: &Envelope, rank: Rank) -> RankSet {
+        match envelope.from {
+            _ if rank != envelope.to => RankSet::single(envelope.to),
+            Some(from) => RankSet::single(from),
+            None => self.ranks.difference(&RankSet::single(rank)),
+        }
+    }
+
+    /// Adds the request to the first round that lacks its rank. If that closes the name's first
+    /// round, returns the round.
+    pub fn add(&mut self, request: Request, now: Duration) -> Option<Closed<Round>> {
+        let entry = match self.rounds.entry(request.descriptor.key.name.clone()) {
+            Entry::Vacant(entry) => entry
+                .insert_entry(Rounds { first: Round::new(request, now), later: VecDeque::new() }),
+            Entry::Occupied(mut entry) => {
+                let Rounds { first, later } = entry.get_mut();
+                if first.arrived.contains(request.rank) {
+                    let open = later.partition_point(|round| round.arrived.contains(request.rank));
+                    match later.get_mut(open) {
+                        Some(round) => round.add(request),
+                        None => later.push_back(Round::new(request, now)),
+                    }
+                    return None;
+                }
+                first.add(request);
+                entry
+            }
+        };
+        Self::close(entry, &self.ranks, &self.joined, &self.left)
+    }
+
+    /// Takes the name's first round if it is closed. Later rounds never close before the first.
+    pub fn close_round(&mut self, name: &Name) -> Option<Closed<Round>> {
+        match self.rounds.entry(name.clone()) {
+            Entry::Occupied(entry) => Self::close(entry, &self.ranks, &self.joined, &self.left),
+            Entry::Vacant(_) => None,
+        }
+    }
+
+    fn close(
+        mut entry: std::collections::hash_map::OccupiedEntry<'_, Name, Rounds>,
+        ranks: &RankSet,
+        joined: &RankSet,
+        left: &RankSet,
+    ) -> Option<Closed<Round>> {
+        let participants = if let Name::Set(ranks) = entry.key() { ranks } else { ranks };
+        let arrived = &entry.get().first.arrived;
+        let gone = if arrived == participants {
+            RankSet::default()
+        } else if joined.is_empty() && left.is_empty() {
+            return None;
+        } else {
+            let missing = participants.difference(arrived).difference(joined);
+            if !missing.is_empty() && !missing.intersects(left) {
+                return None;
+            }
+            missing.intersection(left)
+        };
+        let round = match entry.get_mut().later.pop_front() {
+            Some(next) => std::mem::replace(&mut entry.get_mut().first, next),
+            None => entry.remove().first,
+        };
+        Some(if gone.is_empty() { Closed::Complete(round) } else { Closed::Abandoned(round, gone) })
+    }
+
+    /// Each name's first round, with the ranks that it waits for.
+    pub fn open_rounds(&self) -> impl Iterator<Item = (&Round, RankSet)> {
+        self.rounds.iter().map(|(name, Rounds { first, .. })| {
+            (first, self.participants(name).difference(&first.arrived).difference(&self.joined))
+        })
+    }
+
+    /// Whether an operation that `rank` has submitted is still waiting for others.
+    pub fn has_request_of(&self, rank: Rank) -> bool {
+        self.rounds.values().any(|rounds| rounds.first.arrived.contains(rank))
+            || self.mailbox.open().any(|(_, posted)| posted.rank == rank)
+    }
+
+    /// Records who contributed to an operation, for [`last_rank`](Self::last_rank).
+    ///
+    /// Operations that are in flight together close in no particular order. So between two joins, the
+    /// operation with fewer contributors counts as the later one.
+    pub fn note_contributors(&mut self, contributors: &RankSet) {
+        if std::mem::take(&mut self.latest_is_old) || !self.latest.intersects(contributors) {
+            self.latest.clone_from(contributors);
+        } else if self.latest != *contributors {
+            self.latest = self.latest.intersection(contributors);
+        }
+    }
+
+    /// Records a join, unless its rank is not in this set or has left it.
+    pub fn join(&mut self, join: Join) {
+        if self.ranks.contains(join.rank) && !self.left.contains(join.rank) {
+            self.joins.push(join);
+            self.joined.insert(join.rank);
+        }
+    }
+
+    /// Forgets the joins that were made on the set `on`.
+    pub fn end_join_on(&mut self, on: SetId) {
+        self.latest_is_old = true;
+        self.joins.retain(|join| join.on != on);
+        self.joined = self.joins.iter().map(|join| join.rank).collect();
+    }
+
+    /// The ranks that wait in `join` on this set itself, and when the latest of them called it.
+    pub fn joining(&self) -> Option<(RankSet, Duration)> {
+        let own = self.joins.iter().filter(|join| join.on == self.id);
+        let latest = own.clone().next_back()?.at;
+        Some((own.map(|join| join.rank).collect(), latest))
+    }
+
+    /// Whether no rank has joined or left.
+    pub fn are_all_active(&self) -> bool {
+        self.joined.is_empty() && self.left.is_empty()
+    }
+
+    pub fn not_joined(&self) -> RankSet {
+        self.ranks.difference(&self.joined)
+    }
+
+    /// The ranks that wait in `join` on this set, if their wait is over.
+    pub fn close_join(&self) -> Option<Closed<RankSet>> {
+        let missing = self.not_joined();
+        if missing.is_empty() {
+            Some(Closed::Complete(self.joining()?.0))
+        } else if missing.intersects(&self.left) {
+            Some(Closed::Abandoned(self.joining()?.0, missing.intersection(&self.left)))
+        } else {
+            None
+        }
+    }
+
+    /// The last to join among the contributors to the latest operation, or among all ranks if
+    /// there was none, as a rank within this set.
+    pub fn last_rank(&self) -> usize {
+        let candidates = if self.latest.is_empty() { &self.ranks } else { &self.latest };
+        let last = self.joins.iter().rev().find(|join| candidates.contains(join.rank));
+        self.ranks.position(last.expect("all ranks have joined").rank)
+    }
+}

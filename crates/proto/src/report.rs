@@ -1,0 +1,110 @@
+//! What a member says about itself when it is asked, for a stall report or for `ringfuse status`.
+//!
+//! Any member can ask. Its [`Query`] spreads along the tree, and each answer returns by the same way.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Key, MemberId, Rank, RankSet};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Query {
+    pub id: QueryId,
+    /// The members that serve any of these ranks must answer.
+    pub ranks: RankSet,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueryId {
+    /// The member that asks.
+    pub origin: MemberId,
+    pub number: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// A user has run `ringfuse status`, with or without `--stacks`.
+    Status { wants_stacks: bool },
+    /// An operation has stalled. These ranks have not submitted it, and should say where they stand.
+    Stall { missing: RankSet },
+}
+
+/// One member's answer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub ranks: Vec<RankReport>,
+    /// Only member 0 has this.
+    pub coordinator: Option<CoordinatorReport>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RankReport {
+    pub rank: Rank,
+    pub activity: Activity,
+    /// The rank's last operations, oldest first.
+    pub done: Vec<String>,
+    /// The oldest few of the operations that the rank has submitted and that have no decision.
+    pub submitted: Vec<String>,
+    /// How many such operations there are.
+    pub open: usize,
+    /// The time since the rank's last operation ended.
+    pub idle: Duration,
+    /// The usual time from an operation to the next equal one, if operations repeat.
+    pub step: Option<Duration>,
+    pub total: Usage,
+    /// The last 5 to 10 seconds before the end of the rank's last operation.
+    pub recent: Usage,
+    /// The line of the program on which the rank stands, such as `train.py:42 in load`.
+    pub line: Option<String>,
+    /// The stacks of the process's threads.
+    pub stacks: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Activity {
+    /// The program is outside ringfuse.
+    #[default]
+    Computing,
+    /// A caller waits for an operation that other ranks have not submitted.
+    Waiting,
+    Transferring,
+    Joined,
+    /// The rank has closed its communicator.
+    Exited,
+}
+
+/// How a rank has spent a period of time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub period: Duration,
+    pub operations: u64,
+    pub bytes: u64,
+    pub waiting: Duration,
+    pub transferring: Duration,
+    /// The part of `waiting` in which another rank came last to a collective or a barrier.
+    pub waiting_for_others: Duration,
+    /// The ranks for which this rank has waited longest, and this rank itself.
+    pub waited_for: Vec<(Rank, Duration)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CoordinatorReport {
+    /// The oldest open operations.
+    pub open: Vec<OpenOperation>,
+    /// How many open operations there are.
+    pub open_count: usize,
+    pub exited: RankSet,
+}
+
+/// An operation that some ranks have submitted and others have not.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OpenOperation {
+    pub key: Key,
+    /// What the missing ranks have to submit, such as `allreduce "loss"`.
+    pub title: String,
+    pub waiting: RankSet,
+    pub missing: RankSet,
+    pub waited: Duration,
+}

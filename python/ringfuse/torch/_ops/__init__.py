@@ -1,0 +1,1 @@
+"""One file for each collective, with its blocking, asynchronous and differentiable forms."""

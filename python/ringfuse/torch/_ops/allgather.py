@@ -1,0 +1,96 @@
+"""Allgather: every rank gets the rows of all ranks' tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._runtime.guard import collective, scoped_name
+from .._runtime.operations import Finish, register, submit
+from .._runtime.process_sets import ProcessSet, communicator, global_process_set
+from .._runtime.tensors import Tensors, prepare, write_back
+from .allreduce import differentiable_allreduce
+from .autograd import attach
+from .reduction import AVERAGE_OPTIONS
+
+
+@collective("allgather")
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """All ranks' tensors, concatenated along dimension 0. They may differ in that dimension."""
+    return differentiable_allgather([tensor], name, process_set)[0][0]
+
+
+@collective("allgather")
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts `allgather`. Do not change the tensor until the handle has been synchronized."""
+    name = scoped_name("allgather", name)
+    return register(run_allgather([tensor], name, process_set, False, lambda pairs: pairs[0][0]))
+
+
+@collective("allgather")
+def grouped_allgather(
+    tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> tuple[Tensor, ...]:
+    """`allgather` of several tensors in one call. They may differ in type and device."""
+    return tuple(differentiable_allgather(list(tensors), name, process_set)[0])
+
+
+@collective("allgather")
+def grouped_allgather_async(
+    tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts `grouped_allgather`."""
+    name, results = scoped_name("allgather", name), lambda pairs: tuple(each for each, _ in pairs)
+    return register(run_allgather(list(tensors), name, process_set, False, results))
+
+
+def differentiable_allgather(
+    tensors: Tensors, name: str | None, process_set: ProcessSet
+) -> tuple[Tensors, Sequence[list[int]]]:
+    """A blocking allgather. Returns the results, and for each the rows that came from each rank."""
+    pairs = run_allgather(tensors, scoped_name("allgather", name), process_set, True)
+    results, counts = zip(*pairs)
+
+    def backward(gradients: Tensors) -> Tensors:
+        means = differentiable_allreduce(gradients, AVERAGE_OPTIONS, process_set)
+        return [mean.split(rows)[process_set.rank()] for mean, rows in zip(means, counts)]
+
+    return attach(tensors, results, process_set, backward), counts
+
+
+def run_allgather(
+    tensors: Tensors, scoped: str, process_set: ProcessSet, is_blocking: bool, pack: Finish = list
+) -> Any:
+    """Submits an allgather under a name from `scoped_name`. `pack` makes the call's result."""
+
+    def finish(pairs: list[tuple[Tensor, list[int]]]) -> Any:
+        return pack([(new.to(old.device), counts) for old, (new, counts) in zip(tensors, pairs)])
+
+    comm = communicator(process_set)
+    return submit(comm, (scoped, "allgather", None), prepare(tensors), [], is_blocking, finish)
+
+
+def own_share(tensor: Tensor, process_set: ProcessSet) -> Tensor:
+    """This rank's rows of the tensor, as a reducescatter divides them."""
+    comm = communicator(process_set)
+    rank, (rows, longer) = comm.rank, divmod(len(tensor), comm.size)
+    return tensor.narrow(0, rank * rows + min(rank, longer), rows + (rank < longer))
+
+
+@collective("allgather")
+def allgather_shares_(tensors: Tensors, name: str, process_set: ProcessSet) -> None:
+    """Gives each tensor the `own_share` that each rank has in its tensor."""
+    outputs = prepare(tensors)
+    shares = [own_share(output, process_set) for output in outputs]
+    # Only on the host may an input lie within its output.
+    inputs = [share.clone() if share.is_cuda else share for share in shares]
+    call = scoped_name("allgather", name), "allgather", None
+    submit(communicator(process_set), call, inputs, outputs, True, list)
+    for tensor, output in zip(tensors, outputs):
+        write_back(tensor, output)

@@ -1,0 +1,88 @@
+"""Broadcast: every rank gets the tensor of one rank, the root."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.guard import collective, scoped_name
+from .._runtime.operations import register, submit
+from .._runtime.process_sets import ProcessSet, communicator, global_process_set, world
+from .._runtime.tensors import Tensors, prepare, write_back
+from .allreduce import differentiable_allreduce
+from .autograd import attach
+from .reduction import AVERAGE_OPTIONS
+
+
+@collective("broadcast")
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """The tensor of `root_rank`, which is a rank of the whole job even within a process set."""
+
+    def backward(gradients: Tensors) -> Tensors:
+        [mean] = differentiable_allreduce(gradients, AVERAGE_OPTIONS, process_set)
+        return [mean if world().rank == root_rank else torch.zeros_like(mean)]
+
+    result = run_broadcast(tensor, root_rank, name, process_set, in_place=False, is_blocking=True)
+    return attach([tensor], [result], process_set, backward)[0]
+
+
+@collective("broadcast")
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`broadcast` in place."""
+    return run_broadcast(tensor, root_rank, name, process_set, in_place=True, is_blocking=True)
+
+
+@collective("broadcast")
+def broadcast_async(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `broadcast` on a copy of the tensor. Returns a handle for `poll` and `synchronize`."""
+    return register(run_broadcast(tensor, root_rank, name, process_set, False, is_blocking=False))
+
+
+@collective("broadcast")
+def broadcast_async_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `broadcast_`. Leave the tensor alone until the handle has been synchronized."""
+    return register(run_broadcast(tensor, root_rank, name, process_set, True, is_blocking=False))
+
+
+def run_broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None,
+    process_set: ProcessSet,
+    in_place: bool,
+    is_blocking: bool,
+) -> Any:
+    comm, [input] = communicator(process_set), prepare([tensor], must_copy=not in_place)
+    if root_rank not in process_set.ranks:
+        raise ValueError(f"broadcast: the root, rank {root_rank}, is not part of {process_set}")
+    root = process_set.ranks.index(root_rank)
+
+    def finish(_: object) -> Tensor:
+        if not in_place:
+            return input
+        return tensor if comm.rank == root else write_back(tensor, input)
+
+    call = scoped_name("broadcast", name), "broadcast", root
+    return submit(comm, call, [input], [], is_blocking, finish)

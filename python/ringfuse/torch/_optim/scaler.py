@@ -1,0 +1,48 @@
+"""Makes a GradScaler decide alike on all ranks whether to skip a step.
+
+The scaler decides from the gradients, which are usually reduced by then. They are not if a step has
+fewer backward passes than usual, or than it has on another rank, or if the script has assigned
+them, or with Adasum. The scaler offers no hook, so this module wraps its two methods that read
+gradients.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .backward import known_gradient
+
+
+@functools.cache
+def hook_grad_scaler() -> None:
+    # Before release 2.3, PyTorch has the class only for CUDA.
+    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    plain_unscale, plain_step = scaler.unscale_, scaler.step
+
+    @functools.wraps(plain_unscale)
+    def unscale_(self: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        _prepare(self, optimizer)
+        return plain_unscale(self, optimizer, *arguments, **options)
+
+    @functools.wraps(plain_step)
+    def step(self: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        # For any other optimizer, the scaler's `step` calls `unscale_`.
+        if getattr(optimizer, "_step_supports_amp_scaling", False):
+            _prepare(self, optimizer)
+        return plain_step(self, optimizer, *arguments, **options)
+
+    scaler.unscale_, scaler.step = unscale_, step
+
+
+def _prepare(scaler: Any, optimizer: Any) -> None:
+    """`optimizer` may be a wrapper around ours, so ours is found through the parameters."""
+    if scaler.is_enabled():
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        gradients = filter(None, map(known_gradient, parameters))
+        for owner in dict.fromkeys(gradient.owner for gradient in gradients):
+            stepper = owner.stepper()
+            if stepper and owner.process_set._comm and not owner.is_replaced:
+                stepper.before_scaler()

@@ -1,0 +1,77 @@
+"""The two ways in which a `DistributedOptimizer` steps: on reduced gradients, or with Adasum."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._ops.allreduce import allreduce, grouped_allreduce
+from .._ops.reduction import Adasum, Max
+from .reducer import reducer_of
+from .wrapper import Closure, PlainStep, Stepper
+
+
+class ReducingStepper(Stepper):
+    def before_scaler(self) -> None:
+        if not self.is_skipping:
+            self.synchronize()
+
+    @torch._disable_dynamo
+    def synchronize(self) -> None:
+        self.claim_parameters()
+        reducer_of(self.owner.process_set).prepare_step(self.owner)
+
+    def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
+        if closure is None and not self.is_skipping:
+            self.synchronize()
+        elif closure is not None and not self.is_skipping:
+            closure = self._with_reduction(closure)
+        result = plain_step(closure)
+        self._after_step()
+        return result
+
+    @torch._disable_dynamo
+    def _after_step(self) -> None:
+        self.owner.passes, self.owner.has_stepped = 0, True
+        for gradient in self.owner.gradients:
+            gradient.mark_applied()
+
+    def _with_reduction(self, closure: Closure) -> Closure:
+        def evaluate() -> Any:
+            loss = closure()
+            self.synchronize()
+            if not isinstance(self.plain, torch.optim.LBFGS):
+                return loss
+            # The line search of L-BFGS depends on the loss, and must decide alike on all ranks.
+            own = torch.as_tensor(loss, dtype=getattr(loss, "dtype", torch.float64)).detach()
+            return allreduce(own, op=self.owner.options[0], process_set=self.owner.process_set)
+
+        return evaluate
+
+
+class AdasumStepper(Stepper):
+    def before_scaler(self) -> None:
+        """Makes a scaler skip the step on all ranks if a gradient has overflowed on any."""
+        grads = [each.grad for each in self.parameters if each.grad is not None]
+        grads = [grad._values() if grad.is_sparse else grad for grad in grads]
+        own = torch.tensor([int(not all(grad.isfinite().all() for grad in grads))], device="cpu")
+        if allreduce(own, op=Max, process_set=self.owner.process_set) and grads:
+            grads[0].fill_(torch.inf)
+
+    def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
+        """Combines the changes that each rank's own step has made to the weights."""
+        self.claim_parameters()
+        weights = [each.detach() for each in self.parameters if each.requires_grad]
+        before = [weight.clone() for weight in weights]
+        result = plain_step(closure)
+        changes = grouped_allreduce(
+            [weight - old for weight, old in zip(weights, before)],
+            name="ringfuse.changes of the weights",
+            compression=self.owner.compression,
+            op=Adasum,
+            process_set=self.owner.process_set,
+        )
+        for weight, old, change in zip(weights, before, changes):
+            torch.add(old, change, out=weight)
+        return result

@@ -1,0 +1,154 @@
+"""Makes an optimizer that shares all its state with a plain one, and steps with other ranks."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .backward import gradient_of
+from .gradient import Owner
+from .reducer import reducer_of
+
+Closure = Callable[[], Any]
+# The plain optimizer's step, with all its arguments but the closure.
+PlainStep = Callable[[Any], Any]
+
+
+class Stepper:
+    """All that ringfuse adds to one optimizer. This base class makes plain steps."""
+
+    def __init__(self, plain: Optimizer, owner: Owner, names: dict[Tensor, str]) -> None:
+        self.plain, self.owner, self._names = plain, owner, names
+        self.parameters: list[Tensor] = []
+        self.is_skipping = False
+        # What a scheduler has put in the place of the distributed optimizer's `step`.
+        self.replaced_step: Any = None
+        owner.stepper = weakref.ref(self)
+        self.claim_parameters()
+        for gradient in owner.gradients:
+            gradient.replace_owners()
+
+    def claim_parameters(self) -> None:
+        """Makes the optimizer the owner of its parameters, which the program may have changed."""
+        parameters = [each for group in self.plain.param_groups for each in group["params"]]
+        known, owner = self.parameters, self.owner
+        if len(parameters) != len(known) or not all(map(operator.is_, parameters, known)):
+            self.parameters, owner.gradients = parameters, list(map(gradient_of, parameters))
+            matching = reducer_of(owner.process_set).matching
+            for index, (parameter, gradient) in enumerate(zip(parameters, owner.gradients)):
+                if owner.reduces_gradients:
+                    matching.add(gradient, self._names.get(parameter, f"parameter {index}"))
+        owner.is_replaced = False
+        for gradient in owner.gradients:
+            gradient.assign_to(owner)
+
+    def before_scaler(self) -> None:
+        """Runs before a GradScaler reads the gradients."""
+
+    def synchronize(self) -> None:
+        """Does what must happen between the backward passes and the step."""
+
+    def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
+        return plain_step(closure)
+
+    def before_zero_grad(self) -> None:
+        self.claim_parameters()
+        self.owner.passes = 0
+        for gradient in self.owner.gradients:
+            gradient.clear()
+
+
+# The two optimizers share their attributes, so what is only the distributed one's lies here.
+_steppers: weakref.WeakKeyDictionary[Wrapper, Stepper] = weakref.WeakKeyDictionary()
+
+
+class _StepAttribute:
+    """Lets each of the two optimizers have its own `step`, although they share their attributes.
+
+    A scheduler replaces the `step` of the optimizer for which it was made.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        # This keeps PyTorch from wrapping the function, which would run the step's hooks twice.
+        vars(function).update(hooked=True)
+
+    def __get__(self, instance: Any, _: object = None) -> Any:
+        if instance is None:
+            return self._function
+        return instance._ringfuse.replaced_step or types.MethodType(self._function, instance)
+
+    def __set__(self, instance: Any, step: object) -> None:
+        instance._ringfuse.replaced_step = step
+
+    def __delete__(self, instance: Any) -> None:
+        self.__set__(instance, None)
+
+
+class Wrapper:
+    """The first base of a distributed optimizer's class. The second is the plain class."""
+
+    @property
+    def _ringfuse(self) -> Any:
+        # Lightning's wrapper derives from this class, and forwards the attributes that it lacks.
+        if self not in _steppers:
+            raise AttributeError("_ringfuse")
+        return _steppers[self]
+
+    @_StepAttribute
+    def step(self: Any, closure: Closure | None = None, *arguments: Any, **options: Any) -> Any:
+        # A scheduler that was made for the plain optimizer must see that optimizer step.
+        step = vars(self).get("step") or super().step  # type: ignore[misc]
+
+        def plain_step(closure: Closure | None) -> Any:
+            first = (closure,) if closure is not None or arguments else ()
+            return step(*first, *arguments, **options)
+
+        return self._ringfuse.step(plain_step, closure)
+
+    @torch._disable_dynamo
+    def zero_grad(self: Any, *arguments: Any, **options: Any) -> Any:
+        self._ringfuse.before_zero_grad()
+        return super().zero_grad(*arguments, **options)  # type: ignore[misc]
+
+    def add_param_group(self: Any, *arguments: Any, **options: Any) -> None:
+        super().add_param_group(*arguments, **options)  # type: ignore[misc]
+        self._ringfuse.claim_parameters()
+
+    def load_state_dict(self: Any, *arguments: Any, **options: Any) -> None:
+        super().load_state_dict(*arguments, **options)  # type: ignore[misc]
+        self._ringfuse.claim_parameters()
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        """A copy or a pickle of this optimizer is one of the plain optimizer."""
+        return operator.getitem, ((self._ringfuse.plain,), 0)
+
+
+def check_is_plain(optimizer: object) -> None:
+    if isinstance(optimizer, Wrapper):
+        raise ValueError("the optimizer is already distributed")
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
+
+
+def wrap(wrapper: Any, stepper: Stepper) -> Any:
+    """`wrapper` is a subclass of `Wrapper`."""
+    plain_class: Any = type(stepper.plain)
+    result: Any = object.__new__(_subclass(wrapper, plain_class))
+    object.__setattr__(result, "__dict__", vars(stepper.plain))
+    _steppers[result] = stepper
+    return result
+
+
+@functools.cache
+def _subclass(wrapper: type, plain: type) -> type:
+    body = {"__module__": plain.__module__}
+    return types.new_class(plain.__name__, (wrapper, plain), exec_body=lambda it: it.update(body))

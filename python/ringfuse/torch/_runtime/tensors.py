@@ -1,0 +1,98 @@
+"""Turns PyTorch's tensors into addresses for the engine, and the engine's results into tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Tensors = Sequence[Tensor]
+
+_INTEGERS = {f"{u}int{bits}": f"{u or 'i'}{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
+_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", **_INTEGERS}
+# The types that the engine computes with, and its names for them. Old PyTorch lacks some of them.
+NUMBERS = {getattr(torch, name): ours for name, ours in _NAMES.items() if hasattr(torch, name)}
+# A type that is not listed here travels as "u8" if it has one byte, as bool and 8-bit floats do.
+_TYPES = NUMBERS | {getattr(torch, f"complex{2 * n}"): f"complex f{n}" for n in (16, 32, 64)}
+_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+
+
+def describe(tensor: Tensor) -> tuple[str, int, Sequence[int]]:
+    """A tensor from `prepare`, as the extension takes it."""
+    return _TYPES.get(tensor.dtype, "u8"), tensor.data_ptr(), tensor.shape
+
+
+def prepare(tensors: Tensors, must_copy: bool = False, on_host: bool = False) -> list[Tensor]:
+    """Checks a call's tensors, and returns contiguous aliases or copies of them on one device.
+
+    The engine takes one device in each call. In a group that mixes devices, the other tensors are
+    copied to the group's first GPU. An alias keeps its memory even if someone assigns to the
+    original's `.data`.
+    """
+    if not tensors:
+        raise ValueError("the group has no tensors")
+    if not must_copy and all(map(is_ready, tensors)):
+        return [tensor.detach() for tensor in tensors]
+    for tensor in tensors:
+        _check(tensor)
+    device = "cpu" if on_host else next((each.device for each in tensors if each.is_cuda), "cpu")
+    moved = [tensor.detach().to(device) for tensor in tensors]
+    return [copy(each) if must_copy or not _is_contiguous(each) else each for each in moved]
+
+
+def is_ready(tensor: Tensor) -> bool:
+    """Whether the tensor is of the commonest sort, for which `prepare` would only make an alias."""
+    is_plain = type(tensor) in _PLAIN_CLASSES and tensor.layout is torch.strided
+    is_host_array = is_plain and tensor.is_cpu and not tensor.is_nested
+    return is_host_array and tensor.dtype in NUMBERS and _is_contiguous(tensor)
+
+
+def _check(tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ValueError("the tensor is not dense. For a sparse one, use sparse_allreduce_async")
+    if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
+        raise ValueError(f"tensors on {tensor.device} are not supported, only on the CPU and CUDA")
+    if tensor.dtype not in _TYPES and tensor.element_size() > 1:
+        raise ValueError(f"tensors of {tensor.dtype} are not supported")
+    # A DTensor and a fake tensor are examples.
+    if type(tensor) is not Tensor and tensor.numel() and not tensor.data_ptr():
+        raise ValueError(f"a {type(tensor).__name__} has no memory of its own")
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    """Whether the memory holds the tensor's values, in order and aligned."""
+    address = tensor.data_ptr()
+    # Autograd's lazy zeros have no memory at all.
+    is_lazy = tensor.is_conj() or tensor.is_neg() or (not address and tensor.numel())
+    return tensor.is_contiguous() and not is_lazy and address % tensor.element_size() == 0
+
+
+def copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def write_back(tensor: Tensor, result: Tensor) -> Tensor:
+    """Ends an in-place call on `tensor`, which may have worked on a copy."""
+    if result.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(result)
+    return tensor
+
+
+def allocate(stream: Any, length: int) -> tuple[int, Tensor]:
+    """The address and the owner of a result on a GPU. The engine calls this on its own thread."""
+    with torch.cuda.stream(stream):
+        memory = torch.empty(length, dtype=torch.uint8, device=stream.device)
+    return memory.data_ptr(), memory
+
+
+def from_engine(memory: object, rows: int, input: Tensor) -> Tensor:
+    """Makes a tensor with rows like those of `input`, from `allocate`'s memory or a capsule."""
+    shape = (rows, *input.shape[1:])
+    if 0 in shape:
+        return input.new_empty(shape)
+    flat = memory if isinstance(memory, Tensor) else torch.from_dlpack(memory)
+    return input.new_empty(0).set_(flat.untyped_storage(), 0, shape)

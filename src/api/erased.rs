@@ -1,0 +1,109 @@
+//! The entry into the engine for fronts whose tensors have no Rust type, such as the Python package.
+//!
+//! This module serves the fronts that are released together with this crate. It is not stable.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+pub use proto::{DType, Kind};
+use proto::{Descriptor, Key, Name, RankArgs, Request, Signature, limits};
+
+pub use super::call::Call;
+pub use super::pending::Launched;
+use super::{Communicator, Pending};
+use crate::buffer::Shared;
+pub use crate::buffer::{Location, Output, RawTensor, RawTensors, Storage, overlapping};
+use crate::engine::{Completion, Operation};
+use crate::error::Result;
+pub use crate::sys::SharedBlock;
+pub use crate::telemetry::Stacks;
+
+/// Starts a call on any tensors, which may differ in their element types. `owner` is dropped once the
+/// operation has ended and its handle is gone, so it can keep the tensors' memory alive.
+///
+/// | Kind | Each tensor | The handle ends in |
+/// |---|---|---|
+/// | Allreduce | Works in place, or has an output | Nothing |
+/// | Broadcast | Works in place | Nothing |
+/// | Reduce | Works in place on the root, and is only read elsewhere | Nothing |
+/// | Allgather, reducescatter, alltoall | May have an output. On the host, an allgather's input may lie within it | An [`Output`] for each tensor |
+/// | Gather | May have an output, which only the root uses | The same on the root, and nothing elsewhere |
+/// | Scatter | Takes this rank's part. On the root it is [`with_input`](RawTensor::with_input) | Nothing |
+/// | Send | Is only read | Nothing |
+/// | Receive | Takes the elements | One `Output`, with its `source` |
+///
+/// An error from this function is this rank's own refusal of the call, or says that
+/// the rank cannot submit anything. The other ranks have then been told all that they need, so do not
+/// call [`Communicator::refuse`] as well.
+///
+/// Set `will_wait` if the caller is going to wait for the handle at once. The background thread is
+/// then not woken, which saves some microseconds. If the caller does not wait after all, the operation
+/// starts at the engine's next tick.
+pub fn submit<O: Send + 'static>(
+    comm: &Communicator,
+    call: Call<'_>,
+    tensors: RawTensors<'static>,
+    owner: O,
+    will_wait: bool,
+) -> Result<Pending<Vec<Output>, O>> {
+    let (completion, driver) = (Completion::new(Mutex::new(Some(owner))), &comm.engine().driver);
+    // SAFETY: the tensors are borrowed forever, or came from `RawTensor::new`, whose contract lasts
+    // until the end of the call.
+    let submitted = unsafe { comm.submit(call, tensors, completion.clone(), will_wait) }?;
+    if !will_wait {
+        driver.notify();
+    }
+    Ok(Pending::new(completion, driver.clone(), Ok(submitted), |reply, _, _| reply.into_outputs()))
+}
+
+/// Does for any call what [`Communicator::refuse`] does for a collective. A refused send makes its
+/// receive fail, and a refused receive drops the tensor that it would have taken.
+pub fn refuse(comm: &Communicator, call: Call<'_>, reason: &str) -> Result<()> {
+    comm.engine().driver.check_process()?;
+    let [name, reason] =
+        [call.name, reason].map(|it| &it[..it.floor_char_boundary(limits::NAME_BYTES)]);
+    comm.refuse_call(Call { name, ..call }, &format!("{call}: {reason}"))
+}
+
+/// Blocks until the operation has been launched, and makes the streams of its tensors wait for its end.
+/// If `timeout` runs out first, this returns the handle. An operation on the host is waited for in full.
+///
+/// The results are undefined if the operation fails afterwards, which the [`Launched`] will tell.
+pub fn wait_on_stream<T, B: Send + 'static>(
+    pending: Pending<T, B>,
+    timeout: Duration,
+) -> Result<Result<(T, Launched)>, Pending<T, B>> {
+    pending.wait_for_launch_timeout(timeout)
+}
+
+/// The memory of a [shared buffer](Communicator::shared_buffer). A tensor in any part of it may be given
+/// the location [`Location::Shared`].
+pub fn shared_block(comm: &Communicator, bytes: usize) -> Result<Arc<SharedBlock>> {
+    comm.shared_buffer::<u8>(bytes).map(Shared::into_block)
+}
+
+/// Something to wait on for the operation's end, which leaves the handle with its result.
+pub fn progress_of<T, B: Send + 'static>(pending: &Pending<T, B>) -> Launched {
+    pending.progress()
+}
+
+/// Makes the other ranks' next barrier fail, as [`Communicator::refuse`] does for a call on tensors.
+pub fn refuse_barrier(comm: &Communicator, reason: &str) -> Result<()> {
+    let (driver, state) = (&comm.engine().driver, comm.state());
+    driver.check_process()?;
+    let reason = format!("barrier: {}", &reason[..reason.floor_char_boundary(limits::NAME_BYTES)]);
+    let key = Key { set: state.id, name: Name::Barrier };
+    let descriptor = Descriptor { key, signature: Signature::Refused(reason.into()) };
+    let request = Request::new(state.rank, descriptor.into(), RankArgs::default());
+    driver.submit(state, request, Operation::default()).map(|()| driver.notify())
+}
+
+/// The size of the job that this process's launcher has started, which is 1 without a launcher, and
+/// the start timeout. A front needs these to find its ranks in another way.
+pub fn launcher_size_and_start_timeout() -> Result<(usize, std::time::Duration)> {
+    let (settings, environment) = crate::config::Settings::of_process(&crate::Config::new())?;
+    let placement = crate::bootstrap::detect_launcher(&settings, &environment)?;
+    Ok((placement.and_then(|it| it.size).unwrap_or(1), settings.start_timeout))
+}

@@ -1,0 +1,230 @@
+//! The handle of an asynchronous operation.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::names::NameGuard;
+use crate::engine::{Completion, DeviceLaunch, Driver, Reply, is_in_callback};
+use crate::error::{Error, Result};
+
+/// The handle of an operation that is in flight. The result is a `T`, and `B` is the buffer that was
+/// submitted, which the operation owns meanwhile.
+///
+/// The operation makes progress whether or not anyone waits. Wait for it with
+/// [`wait`](Self::wait), or `.await` it on any executor.
+///
+/// While the handle exists, the operation's name cannot be submitted again. Dropping the handle never
+/// cancels the operation. The other ranks still get their result, and the next submission of the name
+/// queues behind the operation.
+///
+/// ```
+/// use ringfuse::ReduceOp;
+///
+/// ringfuse::launch(2, |comm| {
+///     let pending = comm.allreduce_async("gradient", vec![1.0_f32; 1000], ReduceOp::Sum);
+///     // ... compute the next gradient meanwhile ...
+///     assert_eq!(pending.wait()?, vec![2.0; 1000]);
+///     Ok::<_, ringfuse::Error>(())
+/// })?;
+/// # Ok::<_, ringfuse::Error>(())
+/// ```
+#[must_use = "the operation runs anyway, but its result and its error are lost"]
+#[doc(alias = "Work", alias = "Request", alias = "Handle")]
+pub struct Pending<T, B = T> {
+    completion: Arc<Completion<Mutex<Option<B>>>>,
+    driver: Arc<Driver>,
+    submitted: Submitted,
+    /// `None` once the result has been taken.
+    finish: Option<Finish<T, B>>,
+}
+
+/// Makes the result. The last argument says whether a device is still working on the buffer.
+type Finish<T, B> = Box<dyn FnOnce(Reply, B, bool) -> T + Send + Sync>;
+
+/// What a caller keeps of an operation until it has the result.
+#[derive(Default)]
+pub(crate) struct Submitted {
+    pub name: Option<NameGuard>,
+    pub launch: Option<DeviceLaunch>,
+}
+
+impl Submitted {
+    /// Frees the name. After an error it also orders the streams behind what is left on the device.
+    pub fn end(self, result: Result<Reply>) -> Result<Reply> {
+        drop(self.name);
+        if let (Err(_), Some(launch)) = (&result, self.launch) {
+            launch.payload.order_after_failure();
+        }
+        result
+    }
+}
+
+impl<T, B> Pending<T, B> {
+    /// If the submission has failed, the handle is done at once with that error.
+    pub(super) fn new(
+        completion: Arc<Completion<Mutex<Option<B>>>>,
+        driver: Arc<Driver>,
+        submitted: Result<Submitted>,
+        finish: impl FnOnce(Reply, B, bool) -> T + Send + Sync + 'static,
+    ) -> Self {
+        let submitted = submitted.map_err(|error| completion.complete(Err(error)));
+        Self {
+            completion,
+            driver,
+            submitted: submitted.unwrap_or_default(),
+            finish: Some(Box::new(finish)),
+        }
+    }
+
+    /// Whether waiting would return at once.
+    #[doc(alias = "poll", alias = "test")]
+    pub fn is_done(&self) -> bool {
+        self.completion.is_done()
+    }
+
+    /// Blocks until the operation has ended.
+    #[doc(alias = "synchronize")]
+    pub fn wait(self) -> Result<T> {
+        self.wait_or_recover().map_err(|(error, _)| error)
+    }
+
+    /// Like [`wait`](Self::wait), but gives the buffer back with an error.
+    ///
+    /// After an error that fails only this operation, the buffer is unchanged. After an error that
+    /// ends the job, any part of a buffer that takes a result may have been overwritten.
+    pub fn wait_or_recover(mut self) -> Result<T, (Error, B)> {
+        // The thread is inside the engine, so it would wait for itself. The engine catches the panic.
+        assert!(
+            self.is_done() || !is_in_callback(),
+            "a waker or a destructor that ringfuse runs cannot wait for an operation"
+        );
+        self.driver.wait(&self.completion, None);
+        self.take_result(self.completion.take().expect("a handle gives its result once"), false)
+    }
+
+    /// Blocks for at most `timeout`. If the operation has not ended by then, this returns the handle,
+    /// which is still pending.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let comm = ringfuse::init()?;
+    /// let mut pending = comm.barrier_async();
+    /// loop {
+    ///     match pending.wait_timeout(Duration::from_secs(1)) {
+    ///         Ok(result) => break result?,
+    ///         Err(still_pending) => pending = still_pending,
+    ///     }
+    /// }
+    /// # Ok::<_, ringfuse::Error>(())
+    /// ```
+    pub fn wait_timeout(self, timeout: Duration) -> Result<Result<T>, Self> {
+        self.wait_until_done(timeout);
+        if self.is_done() { Ok(self.wait()) } else { Err(self) }
+    }
+
+    /// Blocks until the operation is done, or for at most `timeout`.
+    pub(super) fn wait_until_done(&self, timeout: Duration) {
+        self.driver.wait(&self.completion, Instant::now().checked_add(timeout));
+    }
+
+    /// Takes the result as soon as the operation is on a device's stream.
+    pub(crate) fn wait_for_launch(mut self) -> Result<T> {
+        if let Some(launch) = &self.submitted.launch {
+            self.driver.wait(launch, None);
+            if self.driver.failure().is_none()
+                && let Some(outputs) = launch.payload.order_after_launch()
+            {
+                return self
+                    .take_result(Ok(Reply::Outputs(outputs)), true)
+                    .map_err(|(error, _)| error);
+            }
+        }
+        self.wait()
+    }
+
+    /// The operation must be done, or else the buffer's streams must be waiting for it. Before that, the
+    /// engine may be using the buffer.
+    fn take_result(&mut self, result: Result<Reply>, is_in_flight: bool) -> Result<T, (Error, B)> {
+        let _context = self.submitted.launch.as_ref().map(|launch| launch.payload.keep_context());
+        let result = std::mem::take(&mut self.submitted).end(result);
+        let (finish, buffer) = self
+            .finish
+            .take()
+            .zip(self.completion.payload.lock().take())
+            .expect("there is one result");
+        match result {
+            Ok(reply) => Ok(finish(reply, buffer, is_in_flight)),
+            Err(error) => Err((error, buffer)),
+        }
+    }
+}
+
+impl<T, B: Send + 'static> Pending<T, B> {
+    /// [`wait_for_launch`](Self::wait_for_launch) for at most `timeout`. If that runs out, this returns
+    /// the handle.
+    pub(super) fn wait_for_launch_timeout(
+        self,
+        timeout: Duration,
+    ) -> Result<Result<(T, Launched)>, Self> {
+        let completion: Arc<Completion> = self.completion.clone();
+        let awaited = self.submitted.launch.clone().map_or(completion, |launch| launch);
+        self.driver.wait(&awaited, Instant::now().checked_add(timeout));
+        if !awaited.is_done() {
+            return Err(self);
+        }
+        let launched = self.progress();
+        Ok(self.wait_for_launch().map(|result| (result, launched)))
+    }
+
+    pub(super) fn progress(&self) -> Launched {
+        Launched { completion: self.completion.clone(), driver: self.driver.clone() }
+    }
+}
+
+/// An operation whose caller has taken the result, although it may still be running on a device.
+#[derive(Clone)]
+pub struct Launched {
+    completion: Arc<Completion>,
+    driver: Arc<Driver>,
+}
+
+impl Launched {
+    /// How the operation has ended, or `None` if it is still running.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.completion.is_done().then(|| self.completion.error().map_or(Ok(()), Err))
+    }
+
+    /// Blocks until the operation has ended on all ranks, or for at most `timeout`.
+    pub fn wait(&self, timeout: Duration) {
+        self.driver.wait(&self.completion, Instant::now().checked_add(timeout));
+    }
+}
+
+impl<T, B> Future for Pending<T, B> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        assert!(self.finish.is_some(), "a handle gives its result once");
+        if self.driver.check_process().is_err() {
+            self.driver.wait(&self.completion, None);
+        }
+        match self.completion.take_or_register(context.waker()) {
+            Some(result) => {
+                Poll::Ready(self.take_result(result, false).map_err(|(error, _)| error))
+            }
+            None => Poll::Pending,
+        }
+    }
+}
+
+impl<T, B> fmt::Debug for Pending<T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("done", &self.is_done()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,325 @@
+//! The one way into the engine for calls on tensors.
+//!
+//! This file also vouches for the lifetime of the callers' buffers. A blocking call does not return,
+//! or unwind, before the engine has let go of them. An asynchronous call moves them to a place where
+//! the engine keeps them alive, so nothing depends on the handle's destructor, which `mem::forget`
+//! can skip.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use proto::{Descriptor, Envelope, Key, Kind, Name, RankArgs, Request, SetId, Signature, limits};
+
+use super::call::{Call, UNNAMED, known_result_bytes};
+use super::names::NameGuard;
+use super::pending::Submitted;
+use super::{Communicator, Pending};
+use crate::buffer::{Buffer, BufferMut, Location, Output, RawTensor, RawTensors, Regions};
+use crate::collective::Eager;
+use crate::engine::{Completion, DeviceLaunch, EagerCall, Operation, Reply, is_in_callback};
+use crate::error::{Result, error};
+use crate::sys::Access;
+
+/// The values of a negotiated blocking allreduce travel with the requests if those of all ranks
+/// together are no larger than this. The decision then brings them to every rank.
+const VALUES_IN_DECISION: usize = 4 << 10;
+
+impl Communicator {
+    /// Checks a call and puts it into the engine's inbox. The caller must then wait or notify the engine.
+    /// If it `will_wait` at once, the call may take an eager path, and be done when this returns.
+    ///
+    /// A call that is refused for its arguments still takes its round, so that the other ranks fail
+    /// too. After any error, the engine holds none of the tensors and never uses `completion`.
+    ///
+    /// # Safety
+    ///
+    /// The tensors must stay borrowed until `completion` is done.
+    pub(super) unsafe fn submit(
+        &self,
+        call: Call<'_>,
+        tensors: RawTensors<'_>,
+        completion: Arc<Completion>,
+        will_wait: bool,
+    ) -> Result<Submitted> {
+        // This comes first, since a fork may have left any lock held.
+        self.engine().driver.check_process()?;
+        if call.name.len() > limits::NAME_BYTES {
+            // No rank can submit this name, so there is no round to take.
+            let (len, limit) = (call.name.len(), limits::NAME_BYTES);
+            return Err(error!(
+                InvalidArgument,
+                "{call}: the name has {len} bytes; the limit is {limit}"
+            ));
+        }
+        let mut operation = Operation { completion: Some(completion), ..Operation::default() };
+        let checked = call.check(&tensors, self.rank(), self.size());
+        operation.operands.tensors = tensors.into_iter().map(|tensor| tensor.regions).collect();
+        let checked = checked.and_then(|(signature, mut args)| {
+            self.place(call.kind, &signature, &mut operation, &mut args).map(|()| (signature, args))
+        });
+        let (signature, mut args) = match checked {
+            Ok(checked) => checked,
+            Err(why) => {
+                let refusal = error!(InvalidArgument, "{call}: {why}");
+                return self.refuse_call(call, &refusal.to_string()).and(Err(refusal));
+            }
+        };
+        let launch = operation.launch.clone();
+        if call.kind.is_transfer() {
+            return self
+                .post(call, signature, args, operation)
+                .map(|()| Submitted { name: None, launch });
+        }
+        let name = self.reserve(call.name, &call, signature)?;
+        if will_wait && self.try_eager_paths(&name, &mut operation, &mut args) {
+            operation.finish(Ok(Reply::DONE));
+        } else {
+            self.send_request(&name, args, operation)?;
+        }
+        Ok(Submitted { name: Some(name), launch })
+    }
+
+    /// Runs a small allreduce on one host at once if it can, and then returns true. Otherwise it puts the
+    /// values into `args`, if they are few enough.
+    fn try_eager_paths(
+        &self,
+        name: &NameGuard,
+        operation: &mut Operation,
+        args: &mut RankArgs,
+    ) -> bool {
+        let (descriptor, size) = (name.descriptor(), self.size());
+        let Some(allreduce) = Eager::new(&descriptor.signature, size, size) else { return false };
+        let tensors = &mut operation.operands.tensors[..];
+        if self.0.shares_memory
+            && descriptor.key.set == SetId::WORLD
+            && EagerCall::fits(allreduce, size)
+        {
+            let mut call = EagerCall { descriptor, digest: name.digest(), allreduce, tensors };
+            if self.engine().driver.run_eagerly(self.state(), &mut call) {
+                return true;
+            }
+        }
+        if allreduce.wire_bytes() <= VALUES_IN_DECISION / size {
+            args.values = vec![0; allreduce.wire_bytes()].into();
+            allreduce.encode(tensors, &mut args.values);
+        }
+        false
+    }
+
+    /// Takes the call's round, or its place among the sends or receives, so that its peers fail.
+    pub(super) fn refuse_call(&self, call: Call<'_>, reason: &str) -> Result<()> {
+        if !call.kind.is_transfer() {
+            return self.send_refusal(call.name, &call, reason);
+        }
+        let (signature, args) = (Signature::Refused(reason.into()), RankArgs::default());
+        self.post(call, signature, args, Operation::default())?;
+        self.engine().driver.notify();
+        Ok(())
+    }
+
+    /// Sends the request of a send or a receive. If its peer is invalid, no other rank hears of it.
+    fn post(
+        &self,
+        call: Call<'_>,
+        signature: Signature,
+        args: RankArgs,
+        operation: Operation,
+    ) -> Result<()> {
+        let envelope =
+            self.envelope(call.kind).map_err(|why| error!(InvalidArgument, "{call}: {why}"))?;
+        let key = Key { set: self.state().id, name: Name::Transfer(envelope) };
+        let request = Request::new(self.global_rank(), Descriptor { key, signature }.into(), args);
+        self.engine().driver.submit(self.state(), request, operation)
+    }
+
+    fn envelope(&self, kind: Kind) -> Result<Envelope, String> {
+        let (me, size) = (self.global_rank(), self.size());
+        let peer = |rank: usize| match self.0.ranks.nth(rank) {
+            None => Err(format!("rank {rank} is out of range for a communicator of size {size}")),
+            Some(peer) if peer == me => Err(format!("rank {rank} is this rank itself")),
+            Some(peer) => Ok(peer),
+        };
+        match kind {
+            Kind::Send { to, tag } => Ok(Envelope { to: peer(to)?, tag, from: Some(me) }),
+            Kind::Receive { from: None, .. } if size == 1 => {
+                Err("the communicator has no other rank".to_owned())
+            }
+            Kind::Receive { from, tag } => {
+                Ok(Envelope { to: me, tag, from: from.map(peer).transpose()? })
+            }
+            _ => unreachable!("a collective has a name"),
+        }
+    }
+
+    /// Does what the location of the tensors calls for. Device memory goes to the device backend. If all
+    /// inputs are in shared buffers, the other ranks are told where to find them.
+    fn place(
+        &self,
+        kind: Kind,
+        signature: &Signature,
+        operation: &mut Operation,
+        args: &mut RankArgs,
+    ) -> Result<(), String> {
+        let (engine, tensors) = (self.engine(), &mut operation.operands.tensors);
+        match tensors.first().map(|tensor| tensor.input.location()) {
+            Some(Location::Device(_)) => {
+                let backend =
+                    engine.device_backend().ok_or("this build lacks the `cuda` feature")?;
+                let result_bytes = known_result_bytes(signature, self.rank(), self.size());
+                let operands = backend.accept(
+                    &std::mem::take(tensors),
+                    &result_bytes,
+                    self.served_device(),
+                )?;
+                args.device = Some(operands.device() as u16);
+                operation.launch = Some::<DeviceLaunch>(Completion::new(operands));
+            }
+            Some(Location::Shared(_)) if self.0.shares_memory => {
+                let access = match kind {
+                    Kind::Allreduce(_) => Access::Write,
+                    Kind::Reducescatter(_) | Kind::Allgather | Kind::Broadcast { .. } => {
+                        Access::Read
+                    }
+                    _ => return Ok(()),
+                };
+                let expose = |tensor: &Regions| {
+                    let is_unfit = match access {
+                        Access::Write => tensor.output.is_some(),
+                        Access::Read => tensor.input_within_output().is_some(),
+                    };
+                    let (Location::Shared(block), false) = (tensor.input.location(), is_unfit)
+                    else {
+                        return None;
+                    };
+                    let address =
+                        block.address_in(engine.heap.as_ref()?, tensor.input.address())?;
+                    Some((address, (block.clone(), access)))
+                };
+                let exposed: Option<_> = tensors.iter().map(expose).collect();
+                (args.shared_offsets, operation.exposed) = exposed.unwrap_or_default();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// `title` is how an error refers to the call.
+    fn reserve(
+        &self,
+        name: &str,
+        title: &dyn std::fmt::Display,
+        signature: Signature,
+    ) -> Result<NameGuard> {
+        self.0.names.lock().reserve(name, signature).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "{title}: this rank already has an operation of that name. Wait for its handle first, \
+                 or give each tensor a name of its own"
+            )
+        })
+    }
+
+    fn send_request(&self, name: &NameGuard, args: RankArgs, operation: Operation) -> Result<()> {
+        let request = Request::new(self.global_rank(), name.descriptor().clone(), args);
+        self.engine().driver.submit(self.state(), request, operation)
+    }
+
+    fn send_refusal(&self, name: &str, title: &dyn std::fmt::Display, reason: &str) -> Result<()> {
+        let name = self.reserve(name, title, Signature::Refused(reason.into()))?;
+        self.send_request(&name, RankArgs::default(), Operation::default())?;
+        self.engine().driver.notify();
+        Ok(())
+    }
+
+    /// Makes the other ranks' next operation called `name` fail with `reason`, instead of waiting for
+    /// this rank. `name` may be [`UNNAMED`].
+    ///
+    /// Call this in place of the operation if your own code finds that it cannot make the call, for
+    /// example because it ran out of memory. This rank's next use of `name` then still matches the
+    /// next use on the other ranks. ringfuse does the same by itself when it refuses a call's arguments.
+    pub fn refuse(&self, name: &str, reason: &str) -> Result<()> {
+        self.engine().driver.check_process()?;
+        let [name, reason] =
+            [name, reason].map(|it| &it[..it.floor_char_boundary(limits::NAME_BYTES)]);
+        let title = if name == UNNAMED { "unnamed call".to_owned() } else { format!("{name:?}") };
+        self.send_refusal(name, &title, &format!("{title}: {reason}"))
+    }
+
+    /// A blocking call.
+    pub(super) fn run<'a>(
+        &self,
+        call: Call<'_>,
+        tensors: impl IntoIterator<Item = RawTensor<'a>>,
+    ) -> Result<Vec<Output>> {
+        if is_in_callback() {
+            let why = "a waker or a destructor that ringfuse runs cannot make a blocking call";
+            let refusal = error!(InvalidArgument, "{call}: {why}");
+            return self.refuse_call(call, &refusal.to_string()).and(Err(refusal));
+        }
+        let completion = Completion::new(());
+        // SAFETY: the wait never unwinds, and without a deadline it ends only with the completion.
+        let submitted =
+            unsafe { self.submit(call, tensors.into_iter().collect(), completion.clone(), true) }?;
+        self.engine().driver.wait(&completion, None);
+        submitted.end(completion.take().expect("it is done")).map(Reply::into_outputs)
+    }
+
+    /// An asynchronous call. `locate` borrows the tensors from `buffers`, and `finish` makes the result.
+    pub(super) fn start<B: Send + 'static, T: 'static>(
+        &self,
+        call: Call<'_>,
+        buffers: B,
+        locate: impl Fn(&mut B) -> RawTensors<'_> + Send + Sync + 'static,
+        finish: impl FnOnce(Vec<Output>, B) -> T + Send + Sync + 'static,
+    ) -> Pending<T, B> {
+        let (completion, driver) = (Completion::new(Mutex::new(None)), &self.engine().driver);
+        // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
+        // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
+        // buffers before the completion is done.
+        let submitted = unsafe {
+            self.submit(
+                call,
+                locate(completion.payload.lock().insert(buffers)),
+                completion.clone(),
+                false,
+            )
+        };
+        driver.notify();
+        Pending::new(
+            completion,
+            driver.clone(),
+            submitted,
+            move |reply, mut buffers, is_in_flight| {
+                if is_in_flight {
+                    // Borrowing the buffers again records the device's use of them on their streams, which
+                    // cudarc needs for its own ordering of streams.
+                    locate(&mut buffers);
+                }
+                finish(reply.into_outputs(), buffers)
+            },
+        )
+    }
+}
+
+// The ways in which the asynchronous methods borrow their tensors.
+
+pub(super) fn read<B: Buffer>(buffer: &mut B) -> RawTensors<'_> {
+    [B::locate(buffer)].into()
+}
+
+pub(super) fn write<B: BufferMut>(buffer: &mut B) -> RawTensors<'_> {
+    [buffer.locate_mut()].into()
+}
+
+pub(super) fn read_all<B: Buffer + 'static>(buffers: &mut impl AsRef<[B]>) -> RawTensors<'_> {
+    (*buffers).as_ref().iter().map(B::locate).collect()
+}
+
+pub(super) fn write_all<B: BufferMut + 'static>(buffers: &mut impl AsMut<[B]>) -> RawTensors<'_> {
+    buffers.as_mut().iter_mut().map(B::locate_mut).collect()
+}
+
+pub(super) fn read_into<I: Buffer, O: BufferMut>((input, output): &mut (I, O)) -> RawTensors<'_> {
+    [I::locate(input).with_output(output.locate_mut())].into()
+}

@@ -1,0 +1,145 @@
+//! A connection that carries whole messages, with heartbeats between them. The rendezvous uses it,
+//! and so do the processes of an elastic job and `ringfuse status`.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::sync::Arc;
+use std::time::Duration;
+
+use proto::limits;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::transport::Socket;
+
+const HEADER: usize = size_of::<u32>();
+
+/// What a rank sends in place of a message when it gives up. It becomes the receiver's error.
+#[derive(Serialize, Deserialize)]
+struct Failure {
+    is_config: bool,
+    message: String,
+}
+
+/// An encoded message with its length in front. A frame of length 0 is a heartbeat.
+#[derive(Clone)]
+pub(crate) struct Frame(Arc<[u8]>);
+
+impl Frame {
+    pub fn of<T: Serialize>(value: &T) -> Self {
+        Self::new(Ok(value))
+    }
+
+    fn new<T: Serialize>(content: Result<&T, Failure>) -> Self {
+        let body = postcard::to_stdvec(&content).expect("a Vec takes any message");
+        Self([&(body.len() as u32).to_le_bytes(), &body[..]].concat().into())
+    }
+}
+
+/// No method blocks. The owner calls [`progress`](Self::progress) whenever the socket may be ready.
+pub(crate) struct FramedConn {
+    pub socket: Socket,
+    /// The other end, as error messages name it.
+    pub who: String,
+    /// The start of a frame that has not arrived in full.
+    input: Vec<u8>,
+    messages: VecDeque<Vec<u8>>,
+    output: VecDeque<Frame>,
+    /// How many bytes of the first frame in `output` have been written.
+    written: usize,
+    /// How long nothing has arrived. The owner adds to it, and any byte that arrives resets it.
+    pub silent_for: Duration,
+    /// Why the other end has given up, if it has said so.
+    pub failure: Option<Error>,
+    pub is_closed: bool,
+}
+
+impl FramedConn {
+    pub fn new(socket: Socket, who: String) -> Self {
+        let (input, messages, output, written, silent_for, failure, is_closed) = Default::default();
+        Self { socket, who, input, messages, output, written, silent_for, failure, is_closed }
+    }
+
+    pub fn send(&mut self, frame: Frame) {
+        self.output.push_back(frame);
+        self.flush();
+    }
+
+    pub fn send_heartbeat(&mut self) {
+        if self.is_flushed() {
+            self.send(Frame([0; HEADER].into()));
+        }
+    }
+
+    /// Tells the other end why this end gives up. The caller need not wait until that is sent: if
+    /// the socket has no room for a short message, the other end sees the connection close instead.
+    pub fn send_failure(&mut self, cause: &Error) {
+        let is_config = cause.kind() == ErrorKind::Config;
+        self.send(Frame::new::<()>(Err(Failure { is_config, message: cause.to_string() })));
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.output.is_empty()
+    }
+
+    /// The number of frames that wait to be written.
+    pub fn backlog(&self) -> usize {
+        self.output.len()
+    }
+
+    pub fn has_message(&self) -> bool {
+        !self.messages.is_empty()
+    }
+
+    /// Decodes the oldest message that has arrived, if there is one.
+    pub fn take<T: DeserializeOwned>(&mut self) -> Option<Result<T>> {
+        let message = postcard::from_bytes::<Result<T, ()>>(&self.messages.pop_front()?);
+        let bad = || error!(Startup, "{} sent a bad message while the job was starting", self.who);
+        Some(message.ok().and_then(Result::ok).ok_or_else(bad))
+    }
+
+    /// Writes and reads as much as the socket allows without blocking.
+    pub fn progress(&mut self) {
+        self.flush();
+        self.is_closed = self.is_closed || self.fill().is_err();
+    }
+
+    fn flush(&mut self) {
+        while let Some(Frame(bytes)) = self.output.front() {
+            match self.socket.write(&[IoSlice::new(&bytes[self.written..])]) {
+                Ok(0) => return,
+                Ok(count) if self.written + count < bytes.len() => self.written += count,
+                // A write error is ignored. Reading reports the broken connection, but only after
+                // the messages that the other end sent before it broke.
+                Ok(_) | Err(_) => {
+                    self.output.pop_front();
+                    self.written = 0;
+                }
+            }
+        }
+    }
+
+    fn fill(&mut self) -> io::Result<()> {
+        let mut bytes = [0; 4096];
+        while let count @ 1.. = self.socket.read(&mut [IoSliceMut::new(&mut bytes)])? {
+            self.silent_for = Duration::ZERO;
+            self.input.extend_from_slice(&bytes[..count]);
+            while let Some(&header) = self.input.first_chunk::<HEADER>() {
+                let length = u32::from_le_bytes(header) as usize;
+                if length > limits::FRAME_BYTES {
+                    return Err(io::ErrorKind::InvalidData.into());
+                }
+                let Some(body) = self.input.get(HEADER..HEADER + length) else { break };
+                if let Ok(Err(why)) = postcard::from_bytes::<Result<(), Failure>>(body) {
+                    let kind = if why.is_config { ErrorKind::Config } else { ErrorKind::Startup };
+                    self.failure = Some(Error::new(kind, why.message));
+                } else if length > 0 {
+                    self.messages.push_back(body.to_vec());
+                }
+                self.input.drain(..HEADER + length);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! Opens the connections of the rendezvous: rank 0 listens, and each other rank dials it.
+
+use std::io::{self, ErrorKind};
+use std::net::ToSocketAddrs;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use proto::Rank;
+
+use super::network::{Route, check_coordinator};
+use super::wait::{Deadline, sleep};
+use super::{RendezvousAddress, RendezvousConfig};
+use crate::error::{Result, error};
+use crate::sys::{Poller, unix};
+use crate::transport::{AuthListener, Credential, Identity, Listener, Purpose, Socket, dial};
+
+/// The socket on which rank 0 waits for the other ranks.
+pub(super) enum RendezvousListener {
+    /// Accepts only processes of the same user.
+    Unix(Listener),
+    /// Accepts only connections that prove that they know the secret.
+    Tcp(AuthListener),
+}
+
+impl RendezvousListener {
+    /// Starts to listen for a job of `size` ranks. Also returns rank 0's route.
+    pub fn open(
+        address: &mut RendezvousAddress,
+        size: usize,
+        poller: &Arc<Poller>,
+    ) -> Result<(Self, Route)> {
+        match address {
+            RendezvousAddress::Host { job } => match Listener::unix(&unix::address(job), poller) {
+                Ok(listener) => Ok((Self::Unix(listener), Route::LOOPBACK)),
+                Err(why) if why.kind() == ErrorKind::AddrInUse => {
+                    Err(error!(Startup, "another process is already rank 0 of the job {job:?}"))
+                }
+                Err(why) => Err(error!(Startup, "rank 0 cannot listen on a local socket: {why}")),
+            },
+            RendezvousAddress::Network { addresses, listener, secret } => {
+                let (address, route) = (&addresses[0], Route::of_coordinator(&addresses[0]));
+                let listener = match listener.take() {
+                    Some(listener) => Listener::new(listener, poller),
+                    None => route.listen(check_coordinator(address)?, poller).map(|bound| bound.0),
+                };
+                let listener = listener
+                    .map_err(|why| error!(Startup, "rank 0 cannot listen for {address}: {why}"))?;
+                Ok((
+                    Self::Tcp(AuthListener::new(listener, Credential::new(secret), 0, size)),
+                    route,
+                ))
+            }
+        }
+    }
+
+    pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Socket>> {
+        match self {
+            Self::Unix(listener) => poll_same_user(listener),
+            Self::Tcp(acceptor) => acceptor.poll_accept(context).map_ok(|(_, socket)| socket),
+        }
+    }
+}
+
+/// Accepts the next connection from a process of this user, and closes those of other users.
+pub(crate) fn poll_same_user(listener: &Listener) -> Poll<io::Result<Socket>> {
+    while let Some(socket) = listener.accept()? {
+        if unix::peer_is_same_user(&socket) {
+            return Poll::Ready(Ok(socket));
+        }
+    }
+    Poll::Pending
+}
+
+/// Connects `rank` to rank 0. Rank 0 may start later, so this tries again until the deadline.
+pub(super) async fn dial_rank_0(
+    rank: Rank,
+    address: &RendezvousAddress,
+    poller: &Arc<Poller>,
+    deadline: Deadline,
+) -> Result<(Socket, Route)> {
+    // How long one TCP address may take to answer. It doubles with each attempt.
+    let mut timeout = Duration::from_secs(2);
+    loop {
+        let attempt = match address {
+            RendezvousAddress::Host { job } => Socket::connect_unix(&unix::address(job), poller)
+                .map(|socket| (socket, Route::LOOPBACK))
+                .map_err(|why| {
+                    format!(
+                        "no process of this host is rank 0 of {job:?} ({why}). Ranks on several \
+                         hosts, or in several pods, need the same RINGFUSE_SECRET, and either \
+                         MASTER_ADDR or RINGFUSE_COORDINATOR"
+                    )
+                }),
+            RendezvousAddress::Network { addresses, secret, .. } => {
+                dial_any(rank, addresses, secret, poller, timeout.min(deadline.remaining())).await?
+            }
+        };
+        match attempt {
+            Ok(connection) => return Ok(connection),
+            Err(why) if deadline.has_passed() => {
+                return Err(error!(
+                    Startup,
+                    "rank {rank} did not reach rank 0 within RINGFUSE_START_TIMEOUT: {why}. Either \
+                     rank 0 is not running, or the job has started with another process as this \
+                     rank"
+                ));
+            }
+            Err(_) => sleep(Duration::from_millis(1)).await,
+        }
+        timeout = (timeout * 2).min(Duration::from_secs(20));
+    }
+}
+
+/// Tries each address once. The outer error is final. The inner error says why each address failed,
+/// and a later attempt may succeed.
+async fn dial_any(
+    rank: Rank,
+    addresses: &[String],
+    secret: &[u8],
+    poller: &Arc<Poller>,
+    timeout: Duration,
+) -> Result<Result<(Socket, Route), String>> {
+    let credential = Credential::new(secret);
+    let identity = Identity { from: rank, to: 0, purpose: Purpose::Rendezvous };
+    // An error with an OS code comes from the kernel, for example from a firewall.
+    let is_wrong_secret =
+        |why: &io::Error| why.kind() == ErrorKind::PermissionDenied && why.raw_os_error().is_none();
+    let mut failures = Vec::new();
+    for address in addresses {
+        let targets =
+            address.to_socket_addrs().map_err(|why| failures.push(format!("{address}: {why}")));
+        for target in targets.into_iter().flatten() {
+            let socket =
+                Deadline::after(timeout).bound(dial(target, poller, &credential, identity));
+            let socket = socket.await.unwrap_or_else(|| Err(ErrorKind::TimedOut.into()));
+            match socket.and_then(|socket| Ok((socket.local_address()?.ip(), socket))) {
+                Ok((own, socket)) => {
+                    return Ok(Ok((socket, Route::of_connection(address, target.ip(), own))));
+                }
+                // Of several addresses, one may lead to another job and the next one to ours.
+                Err(why) if is_wrong_secret(&why) && addresses.len() == 1 => {
+                    let problem = format!("the coordinator at {address} refused rank {rank}");
+                    return Err(error!(Config, "{problem}: {why}. Check RINGFUSE_SECRET"));
+                }
+                Err(why) => failures.push(format!("{target}: {why}")),
+            }
+        }
+    }
+    Ok(Err(failures.join("; ")))
+}
+
+/// Binds a Unix socket that is named after the job and the rank. While the returned socket is open,
+/// another process on this host that starts as the same rank fails at once.
+///
+/// Rank 0's listener cannot detect such a process. It closes as soon as all ranks have arrived, so
+/// that the next job can use its address.
+pub(super) fn claim_rank(
+    RendezvousConfig { rank, size, address, .. }: &RendezvousConfig,
+    poller: &Arc<Poller>,
+) -> Result<Option<Listener>> {
+    let job = match address {
+        _ if *size == 1 => return Ok(None),
+        RendezvousAddress::Host { job } => job,
+        RendezvousAddress::Network { addresses, .. } => &addresses[0],
+    };
+    let address = unix::address(&format!("rank {rank} of {job}"));
+    if let Ok(listener) = Listener::unix(&address, poller) {
+        return Ok(Some(listener));
+    }
+    match Socket::connect_unix(&address, poller).ok().and_then(unix::peer_pid) {
+        Some(pid) if pid != std::process::id() => Err(error!(
+            Startup,
+            "another process (pid {pid}) is already rank {rank} of the job {job:?}"
+        )),
+        // This process itself may hold the name, because one process can be in several jobs.
+        _ => Ok(None),
+    }
+}

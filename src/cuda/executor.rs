@@ -1,0 +1,290 @@
+//! The GPU part of the engine's event loop. It passes the coordinator's decisions to the NCCL thread
+//! as tasks, tracks each task until it ends, and detects a GPU that has stalled.
+//!
+//! A batch ends in two stages. First the NCCL thread reports that the batch has ended on the local
+//! devices, and this member tells the coordinator. Once all members have done so, the coordinator
+//! *confirms* the batch, and only then do its operations succeed. The second stage is needed because
+//! a kernel that is aborted on one rank can give the other ranks wrong values without an error.
+
+use std::collections::BTreeMap;
+use std::slice::from_ref;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use proto::{
+    Batch, CommCommand, CommEvent, Descriptor, Layout, MemberId, NcclComm, NcclCommId, Node,
+    Policy, Rank, RankSet,
+};
+
+use super::nccl_thread::{FromNcclThread, NcclThreadHandle, Task, ToNcclThread};
+use super::stream_sync::StreamSync;
+use crate::engine::{
+    Completion, DeviceCopier, DeviceExecutor, DeviceLaunch, DeviceStatus, Executor, Inbox,
+    OpenSpan, Operation, Reply,
+};
+use crate::error::{Error, Result, error};
+
+pub(super) struct GpuExecutor {
+    pub layout: Arc<Layout>,
+    pub me: MemberId,
+    pub policy: Policy,
+    pub start_thread: Box<dyn Fn() -> Result<NcclThreadHandle> + Send>,
+    /// The thread is started for the first task, so a job of host tensors has none.
+    pub thread: Option<NcclThreadHandle>,
+    pub tasks: Tasks,
+}
+
+#[derive(Default)]
+pub(super) struct Tasks {
+    /// The tasks that have been sent to the NCCL thread and have not ended, by their numbers.
+    unfinished: BTreeMap<u64, Unfinished>,
+    /// One more than the number of the latest task that copies a send.
+    after_copies: u64,
+    /// How many tasks there have been, which is also the number of the next one.
+    started: u64,
+    /// For each NCCL communicator that exists, how many batches it has had.
+    batch_counts: BTreeMap<NcclCommId, u64>,
+    /// The time since which no task has ended, and whether a stall warning has been given for it.
+    waiting_since: Option<(Duration, bool)>,
+    /// An error that the next call of `progress` will return.
+    failure: Option<Error>,
+}
+
+enum Unfinished {
+    Batch(NcclComm, RunningBatch),
+    /// Creates or destroys a communicator of these ranks.
+    Comm(RankSet),
+    /// Has what the NCCL thread must be sent if the job fails, to keep the caller's buffer alive.
+    CopySend(ToNcclThread),
+}
+
+struct RunningBatch {
+    /// 1 for the first batch of its NCCL communicator, 2 for the second, and so on.
+    sequence: u64,
+    /// The batch's first operation, which stands for the batch in error messages.
+    descriptor: Arc<Descriptor>,
+    operations: Vec<Operation>,
+    /// Each span comes with the index of the rank's executor that opened it.
+    spans: Vec<(usize, OpenSpan)>,
+    bytes: usize,
+}
+
+impl DeviceExecutor for GpuExecutor {
+    fn status(&self) -> DeviceStatus {
+        let Tasks { unfinished, started, batch_counts, after_copies, .. } = &self.tasks;
+        let ended = *unfinished.keys().next().unwrap_or(started);
+        DeviceStatus {
+            backlog: unfinished.len(),
+            started: *started,
+            ended,
+            is_copying: ended < *after_copies,
+            is_needed: !unfinished.is_empty() || !batch_counts.is_empty(),
+        }
+    }
+
+    fn run(&mut self, batch: Batch, executors: &mut [Executor], now: Instant) {
+        let comm = batch.nccl_comm.clone().expect("a GPU batch has an NCCL communicator");
+        let (mut operations, mut spans, mut by_rank) = (Vec::new(), Vec::new(), BTreeMap::new());
+        for (index, executor) in executors.iter_mut().enumerate() {
+            if batch.contributors.contains(executor.rank) {
+                let (rank, first) = (executor.rank, operations.len());
+                let (span, own) = executor.take_for_device(&batch, now);
+                spans.push((index, span));
+                operations.extend(own);
+                by_rank.insert(rank, operations[first..].iter().map(stream_sync).collect());
+            }
+        }
+        let count = self.tasks.batch_counts.get_mut(&comm.id).expect("the communicator exists");
+        *count += 1;
+        let (descriptor, bytes) = (batch.items[0].descriptor.clone(), batch.bytes);
+        let running = RunningBatch { sequence: *count, descriptor, operations, spans, bytes };
+        self.start_task(Task::Launch(batch, by_rank), Unfinished::Batch(comm, running));
+    }
+
+    fn handle_command(
+        &mut self,
+        comm: NcclComm,
+        command: CommCommand,
+        executors: &mut [Executor],
+        inbox: &Inbox,
+    ) {
+        match command {
+            CommCommand::UniqueId(id) => self.send(ToNcclThread::UniqueId(comm.id, id)),
+            CommCommand::Confirm => self.finish_oldest_batch(comm.id, executors, inbox),
+            CommCommand::Create(devices) => {
+                self.tasks.batch_counts.insert(comm.id, 0);
+                self.start_task(
+                    Task::CreateComm(comm.clone(), devices),
+                    Unfinished::Comm(comm.ranks),
+                );
+            }
+            CommCommand::Destroy => {
+                self.tasks.batch_counts.remove(&comm.id);
+                self.start_task(Task::DestroyComm(comm.id), Unfinished::Comm(comm.ranks));
+            }
+        }
+    }
+
+    fn progress(&mut self, node: &mut Node, now: Duration) -> Result<bool> {
+        if self.tasks.unfinished.is_empty() {
+            return Ok(false);
+        }
+        let mut has_progressed = false;
+        while let Some(message) = self.thread.as_ref().and_then(NcclThreadHandle::try_receive) {
+            has_progressed = true;
+            match message {
+                FromNcclThread::UniqueId(comm, id) => {
+                    node.report_comm_event(comm, CommEvent::UniqueId(id));
+                }
+                FromNcclThread::Launched(number) => {
+                    if let Unfinished::Batch(_, batch) = &self.tasks.unfinished[&number] {
+                        batch.operations.iter().for_each(Operation::announce_launch);
+                    }
+                }
+                FromNcclThread::Ended(number) => self.on_ended_locally(number, node),
+                FromNcclThread::Failed(cause) => self.tasks.failure = Some(cause),
+            }
+        }
+        if let Some(cause) = self.tasks.failure.take() {
+            return Err(Error::new(cause.kind(), format!("{}: {cause}", self.oldest_task())));
+        }
+        self.check_for_stall(node, now).map(|()| has_progressed)
+    }
+
+    fn fail(&mut self, inbox: &Inbox, cause: &Error) {
+        let mut operations = Vec::new();
+        for task in std::mem::take(&mut self.tasks.unfinished).into_values() {
+            match task {
+                Unfinished::Batch(_, batch) => operations.extend(batch.operations),
+                Unfinished::CopySend(references) => self.send(references),
+                Unfinished::Comm(_) => {}
+            }
+        }
+        self.send(drop_when_idle(&operations, 0));
+        // This aborts all communicators and waits for the thread, before any buffer goes back.
+        self.thread = None;
+        operations.into_iter().for_each(|operation| inbox.finish(operation, Err(cause.clone())));
+    }
+}
+
+impl DeviceCopier for GpuExecutor {
+    fn start_copy(&mut self, rank: Rank, send: &Operation) -> (u64, DeviceLaunch) {
+        let (number, copy) = (self.tasks.started, Arc::new(StreamSync::default()));
+        let task = Task::CopySend { rank, send: stream_sync(send), copy: copy.clone() };
+        self.start_task(task, Unfinished::CopySend(drop_when_idle(from_ref(send), 0)));
+        self.tasks.after_copies = number + 1;
+        (number, Completion::new(copy))
+    }
+
+    fn has_ended(&self, task: u64) -> bool {
+        !self.tasks.unfinished.contains_key(&task)
+    }
+
+    fn finish_copied(&mut self, send: Operation, inbox: &Inbox) {
+        let references = drop_when_idle(from_ref(&send), 0);
+        inbox.finish(send, Ok(Reply::DONE));
+        self.send(references);
+    }
+}
+
+impl GpuExecutor {
+    fn start_task(&mut self, task: Task, record: Unfinished) {
+        if self.thread.is_none() {
+            match (self.start_thread)() {
+                Ok(thread) => self.thread = Some(thread),
+                Err(cause) => self.tasks.failure = Some(cause),
+            }
+        }
+        self.send(ToNcclThread::Task(self.tasks.started, task));
+        self.tasks.unfinished.insert(self.tasks.started, record);
+        self.tasks.started += 1;
+    }
+
+    fn send(&self, message: ToNcclThread) {
+        if let Some(thread) = &self.thread {
+            thread.send(message);
+        }
+    }
+
+    /// A batch stays unfinished until the coordinator confirms it. Any other task is finished now.
+    fn on_ended_locally(&mut self, number: u64, node: &mut Node) {
+        self.tasks.waiting_since = None;
+        if let Unfinished::Batch(comm, RunningBatch { sequence, .. }) =
+            &self.tasks.unfinished[&number]
+        {
+            let ranks = RankSet::range(self.layout.members()[self.me].ranks.clone());
+            node.report_comm_event(comm.clone(), CommEvent::BatchDone { batch: *sequence, ranks });
+        } else {
+            self.tasks.unfinished.remove(&number);
+        }
+    }
+
+    fn finish_oldest_batch(&mut self, id: NcclCommId, executors: &mut [Executor], inbox: &Inbox) {
+        let unfinished = &mut self.tasks.unfinished;
+        let oldest = unfinished
+            .extract_if(.., |_, it| matches!(it, Unfinished::Batch(comm, _) if comm.id == id))
+            .next();
+        let Some((_, Unfinished::Batch(_, batch))) = oldest else {
+            unreachable!("a confirmed batch has run")
+        };
+        batch.spans.into_iter().for_each(|(index, span)| executors[index].metrics.close(span));
+        let references = drop_when_idle(&batch.operations, batch.bytes);
+        for operation in batch.operations {
+            let outputs = stream_sync(&operation).take_outputs();
+            inbox.finish(operation, Ok(Reply::Outputs(outputs)));
+        }
+        self.send(references);
+        self.tasks.waiting_since = None;
+    }
+
+    /// Nothing else would notice a GPU that is stuck: NCCL has no timeout of its own, and the member
+    /// still sends its heartbeats.
+    fn check_for_stall(&mut self, node: &mut Node, now: Duration) -> Result<()> {
+        let (since, has_warned) = *self.tasks.waiting_since.get_or_insert((now, false));
+        let waited = now - since;
+        let report = |this: &Self| {
+            format!(
+                "{} has not ended after {:.1} s, although all ranks have submitted it. Either a \
+                 kernel that writes an input is still running on some GPU, or NCCL is stuck. Set \
+                 NCCL_DEBUG=INFO to see NCCL's log",
+                this.oldest_task(),
+                waited.as_secs_f64()
+            )
+        };
+        if self.tasks.unfinished.is_empty() {
+            self.tasks.waiting_since = None;
+        } else if waited >= self.policy.stall_timeout {
+            return Err(error!(Stalled, "the job has stalled: {}", report(self)));
+        } else if waited >= self.policy.stall_warning && !has_warned {
+            self.tasks.waiting_since = Some((since, true));
+            node.warn(report(self));
+        }
+        Ok(())
+    }
+
+    /// Describes this member and its oldest unfinished task, for an error or a warning.
+    fn oldest_task(&self) -> String {
+        let who = self.layout.describe(self.me);
+        match self.tasks.unfinished.values().next() {
+            Some(Unfinished::Batch(_, batch)) => {
+                format!("on the GPU of {who}, {}", batch.descriptor)
+            }
+            Some(Unfinished::Comm(ranks)) => format!("on {who}, the NCCL communicator of {ranks}"),
+            Some(Unfinished::CopySend(_)) => format!("on the GPU of {who}, the copy of a send"),
+            None => format!("on the GPU of {who}"),
+        }
+    }
+}
+
+/// Gives the NCCL thread a reference to each operation's buffers. If the caller has dropped its handle,
+/// that reference is the last one. The buffers are then freed by the NCCL thread, at a time when
+/// freeing device memory cannot deadlock.
+fn drop_when_idle(operations: &[Operation], bytes: usize) -> ToNcclThread {
+    let references = operations.iter().map(|it| (it.completion.clone(), it.launch.clone()));
+    ToNcclThread::DropWhenIdle(Box::new(references.collect::<Vec<_>>()), bytes)
+}
+
+fn stream_sync(operation: &Operation) -> Arc<StreamSync> {
+    let operands = operation.launch.as_ref().expect("its tensors are on a device").payload.clone();
+    (operands as Arc<dyn std::any::Any + Send + Sync>).downcast().expect("this backend accepted it")
+}

@@ -1,0 +1,23 @@
+//! The thread that launches every NCCL call and every kernel. Each member has one, which serves all of
+//! the member's devices.
+//!
+//! The thread keeps three rules, from which `docs/gpu.md` shows that it cannot deadlock:
+//!
+//! 1. It runs tasks in the global order, and launches a task on all local devices before it launches
+//!    the next task on any.
+//! 2. It creates communicators, allocates, loads kernels and frees only while none of its kernels is
+//!    queued or running on any local device.
+//! 3. It waits only by polling, in `NcclThread::wait_until`, so it can always abort.
+
+mod communicators;
+mod copies;
+mod handle;
+mod launch;
+mod main_loop;
+mod messages;
+mod results;
+mod state;
+
+pub(super) use self::handle::NcclThreadHandle;
+pub(super) use self::messages::{FromNcclThread, Task, ToNcclThread};
+pub(super) use self::state::LaunchLock;

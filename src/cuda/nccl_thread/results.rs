@@ -1,0 +1,59 @@
+//! Gets the memory for those results of a batch whose size was not known at submission.
+
+use proto::{Batch, Item, Rank};
+
+use super::state::NcclThread;
+use crate::buffer::Output;
+use crate::collective::outputs_of;
+use crate::cuda::device::{Allocation, ResultMemory, Stream};
+use crate::cuda::plan::Addresses;
+use crate::cuda::stream_sync::StreamSync;
+use crate::error::{Result, error};
+
+impl NcclThread {
+    /// Returns the shapes of an operation's results, and its addresses with every output filled in.
+    /// New memory is left with `operation`. It is ready for the kernels that `stream` gets next.
+    pub fn prepare_results(
+        &mut self,
+        (batch, item): (&Batch, &Item),
+        (rank, stream): (Rank, &Stream),
+        operation: &StreamSync,
+    ) -> Result<(Vec<Output>, Vec<Addresses>)> {
+        let (outputs, mut addresses): (Vec<_>, _) =
+            (outputs_of(batch, item, rank).collect(), operation.addresses());
+        let is_missing =
+            |&at: &usize| addresses[at].output.is_none() && !item.signature().0.keeps_shape();
+        let missing: Vec<_> = (0..outputs.len()).filter(is_missing).collect();
+        if !missing.is_empty() {
+            let bytes = |&at: &usize| {
+                outputs[at].shape.iter().product::<usize>() * item.signature().1[at].dtype.size()
+            };
+            let results = self.allocate(operation, missing.iter().map(bytes).collect(), stream)?;
+            for (index, (address, owner)) in missing.into_iter().zip(results) {
+                addresses[index].output = Some(address);
+                operation.keep_result(index, owner);
+            }
+        }
+        Ok((outputs, addresses))
+    }
+
+    fn allocate(
+        &mut self,
+        operation: &StreamSync,
+        sizes: Vec<usize>,
+        stream: &Stream,
+    ) -> Result<Vec<ResultMemory>> {
+        if let Some(caller) = &operation.allocator {
+            // The allocator may wait for the batches in flight. They have been launched on all local
+            // devices, so they end by themselves.
+            let thread = caller.clone().start(sizes.clone())?;
+            self.wait_until(|_| Ok(thread.is_finished()))?;
+            let answer = thread.join().map_err(|_| error!(System, "the allocator has panicked"))?;
+            if let Some(allocated) = answer? {
+                return stream.wait(&allocated.is_unused).map(|()| allocated.results);
+            }
+        }
+        self.wait_until_idle()?;
+        sizes.into_iter().map(|bytes| Allocation::for_result(stream, bytes)).collect()
+    }
+}

@@ -1,0 +1,85 @@
+//! How the thread that holds the progress lock runs the event loop, and how that thread waits and sleeps.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use sync::{Driven, Ended, Role, SleepFlag, SleepState};
+
+use super::EventLoop;
+use crate::error::error;
+
+impl Driven for EventLoop {
+    /// This never unwinds, because a blocking caller must not return while its buffer is in use.
+    fn progress(&mut self) -> Result<bool, Ended> {
+        let moved = catch_unwind(AssertUnwindSafe(|| self.pass())).unwrap_or_else(|_| {
+            let cause = error!(System, "the engine of rank {} panicked", self.first_rank);
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                self.node.abort(cause.0.clone());
+                self.transmit()
+            }));
+            Err(self.fail(&cause))
+        })?;
+        if moved {
+            self.backoff.reset();
+        }
+        Ok(moved)
+    }
+
+    fn sleep_flag(&self) -> SleepFlag<'_> {
+        self.shared.notifier.sleep_flag()
+    }
+
+    fn sleep_state(&self) -> SleepState {
+        let is_closing = self.active_ranks.is_empty();
+        let expects_news =
+            is_closing || self.recorder.is_draining() || self.node.is_holding_decisions();
+        match self.is_idle() && self.is_flushed() && !expects_news {
+            true => SleepState::Idle,
+            false => SleepState::Waiting,
+        }
+    }
+
+    fn is_moving_data(&self) -> bool {
+        self.host_backlog() > 0
+    }
+
+    fn until_tick(&self) -> Duration {
+        self.clock.until_tick()
+    }
+
+    fn begin(&mut self, role: Role) {
+        self.backoff.reset();
+        if role == Role::Background {
+            return self.poll_sockets(Duration::ZERO);
+        }
+        // Every TCP segment is news. On one host, no wake-up comes until this caller sleeps.
+        self.must_suspend_background = self.spans_hosts;
+        self.backoff.avoid_busy_cpu(&self.shared.notifier);
+    }
+
+    fn back_off(&mut self, role: Role) -> bool {
+        let keeps_polling = self.backoff.pause(role, self.clock.now());
+        if !keeps_polling && role == Role::Caller {
+            self.suspend_background();
+        }
+        keeps_polling
+    }
+
+    fn sleep(&mut self, deadline: Option<Instant>) {
+        let left = deadline.map_or(Duration::MAX, |end| end.duration_since(Instant::now()));
+        self.poll_sockets(left.min(self.until_tick()));
+        self.backoff.avoid_busy_cpu(&self.shared.notifier);
+    }
+
+    fn end(&mut self) {
+        if std::mem::take(&mut self.is_background_suspended)
+            && let Err(why) = self.shared.background_poller.suspend(false)
+        {
+            self.abort_for_poller(&why);
+        }
+    }
+
+    fn wake(&self) {
+        self.shared.notifier.wake();
+    }
+}

@@ -1,0 +1,59 @@
+//! What the event loop does last, when the job has finished or failed.
+
+use std::time::{Duration, Instant};
+
+use sync::Ended;
+
+use super::EventLoop;
+use crate::error::Error;
+use crate::telemetry::{LauncherReport, WarningQueue};
+
+/// How long a failing member keeps trying to send the cause to its neighbours.
+const ABORT_FLUSH_TIME: Duration = Duration::from_millis(300);
+
+impl EventLoop {
+    pub(super) fn finish(&self) -> Ended {
+        self.send_summary();
+        Ended
+    }
+
+    /// Passes the cause on to the neighbours, and then fails this member's operations.
+    pub(super) fn handle_failure(&mut self, cause: Error) -> Ended {
+        if self.executors.iter().any(|it| self.node.hung_ranks().contains(it.rank)) {
+            self.shared.inbox.failure_origin.record_hang(cause.clone());
+        }
+        // The message with the cause may be queued behind others on a full link.
+        let deadline = Instant::now() + ABORT_FLUSH_TIME;
+        while !self.is_flushed() && Instant::now() < deadline {
+            self.poll_sockets(Duration::from_millis(1));
+            self.transmit();
+        }
+        self.fail(&cause)
+    }
+
+    fn send_summary(&self) {
+        let usages = self.executors.iter().map(|it| (it.rank, it.metrics.total_usage())).collect();
+        self.shared
+            .inbox
+            .failure_origin
+            .launcher
+            .send(LauncherReport::Summary(self.job_id.clone(), usages));
+    }
+
+    /// Ends every operation with `cause`. A caller may exit as soon as it has the error, so whatever must
+    /// be reported or written comes first.
+    pub(super) fn fail(&mut self, cause: &Error) -> Ended {
+        self.recorder.write_failure(cause, &mut self.executors, &self.node, &self.clock);
+        self.warnings = WarningQueue::default();
+        self.send_summary();
+        let inbox = &self.shared.inbox;
+        inbox.fail(cause);
+        // An executor must not give a send's memory back while a device can still begin to copy it.
+        if let Some(mut devices) = self.devices.take_if(|devices| devices.status().is_copying) {
+            devices.fail(inbox, cause);
+        }
+        self.executors.iter_mut().for_each(|executor| executor.fail(inbox, cause));
+        self.devices.iter_mut().for_each(|devices| devices.fail(inbox, cause));
+        Ended
+    }
+}

@@ -1,0 +1,167 @@
+//! Measures where one rank's time goes, for its statistics, its reports and its part of the timeline.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use proto::{Descriptor, Name, Negotiation, Rank, RankReport, Trace, Usage};
+
+use super::flight_recorder::FlightRecorder;
+use crate::telemetry::Stats;
+
+/// What a report calls recent lasts between once and twice this time.
+const RECENT: Duration = Duration::from_secs(5);
+/// How many of a rank's last operations a report has.
+const REPORTED: usize = 16;
+
+/// The measurement of a decision that is being carried out.
+pub(crate) struct OpenSpan {
+    operations: usize,
+    bytes: Option<usize>,
+    /// The span starts at this time, or when the span before it ends if that is later.
+    decided: Instant,
+    trace: Option<Box<Trace>>,
+}
+
+pub(crate) struct Metrics {
+    rank: Rank,
+    stats: Arc<Mutex<Stats>>,
+    /// The start of the job, from which the timeline counts.
+    job_start: Instant,
+    open_spans: usize,
+    /// Only the time since then counts as waiting for another rank, since data was moving before.
+    last_span_end: Instant,
+    recorder: FlightRecorder,
+    /// Two earlier states of the statistics. What has been added since the first counts as recent.
+    earlier: [Stats; 2],
+    pub is_recording: bool,
+    pub open_traces: usize,
+    /// Finished traces, which the event loop passes on.
+    pub traces: Vec<Trace>,
+}
+
+impl Metrics {
+    pub fn new(rank: Rank, stats: Arc<Mutex<Stats>>, job_start: Instant) -> Self {
+        let (open_spans, recorder, is_recording, open_traces, traces) = Default::default();
+        let (last_span_end, earlier) = (job_start, [(); 2].map(|()| stats.lock().clone()));
+        Self {
+            rank,
+            stats,
+            job_start,
+            open_spans,
+            last_span_end,
+            recorder,
+            earlier,
+            is_recording,
+            open_traces,
+            traces,
+        }
+    }
+
+    /// Starts a span. `operations` gives each operation's descriptor, the time of its submission, and the
+    /// rank that came last.
+    pub fn open<'a>(
+        &mut self,
+        bytes: Option<usize>,
+        operations: impl ExactSizeIterator<Item = (&'a Arc<Descriptor>, Instant, Rank)> + Clone,
+        now: Instant,
+    ) -> OpenSpan {
+        if self.open_spans == 0
+            && let Some((descriptor, submitted, last)) = operations.clone().next()
+        {
+            let late =
+                (!matches!(descriptor.key.name, Name::Join | Name::Transfer(_))).then_some(last);
+            self.stats.lock().add_wait(late, now - submitted.max(self.last_span_end));
+        }
+        operations.clone().for_each(|(descriptor, ..)| self.recorder.record(descriptor, now));
+        self.open_spans += 1;
+        self.open_traces += usize::from(self.is_recording);
+        let trace = self.is_recording.then(|| {
+            let operations = operations.clone().map(|(descriptor, submitted, last)| Negotiation {
+                descriptor: descriptor.clone(),
+                submitted: self.time(submitted),
+                last,
+            });
+            let (operations, decided) = (operations.collect(), self.time(now));
+            Box::new(Trace { rank: self.rank, bytes, decided, started: 0, ended: 0, operations })
+        });
+        OpenSpan { operations: operations.len(), bytes, decided: now, trace }
+    }
+
+    /// Ends a span. This must come before the operations get their results, so that a caller who has a
+    /// result finds it in the statistics.
+    pub fn close(&mut self, OpenSpan { operations, bytes, decided, trace }: OpenSpan) {
+        let now = Instant::now();
+        self.open_spans -= 1;
+        let started = decided.max(std::mem::replace(&mut self.last_span_end, now));
+        let mut stats = self.stats.lock();
+        stats.set_elapsed(now - self.job_start);
+        if let Some(bytes) = bytes {
+            stats.add_batch(operations, bytes, now - started);
+        }
+        if let Some(trace) = trace {
+            self.open_traces -= 1;
+            self.traces.push(Trace {
+                started: self.time(started),
+                ended: self.time(now),
+                ..*trace
+            });
+        }
+    }
+
+    /// Ends a span whose batch has failed. The span is then in the timeline, but not in the statistics.
+    pub fn close_trace(&mut self, span: OpenSpan) {
+        let (started, ended) =
+            (self.time(span.decided.max(self.last_span_end)), self.time(Instant::now()));
+        self.traces.extend(span.trace.map(|trace| Trace { started, ended, ..*trace }));
+    }
+
+    /// Counts an eager operation that has just ended.
+    pub fn add_eager(&mut self, descriptor: &Arc<Descriptor>, bytes: usize, started: Instant) {
+        self.last_span_end = Instant::now();
+        self.recorder.record(descriptor, started);
+        let mut stats = self.stats.lock();
+        stats.set_elapsed(self.last_span_end - self.job_start);
+        stats.add_batch(1, bytes, self.last_span_end - started);
+    }
+
+    /// Moves the start of the recent period on. The period stands still while no operation ends, so the
+    /// report of a job that is stuck still shows how the job ran before.
+    pub fn handle_tick(&mut self) {
+        let stats = self.stats.lock();
+        if stats.elapsed() >= self.earlier[1].elapsed() + RECENT {
+            self.earlier.swap(0, 1);
+            self.earlier[1].clone_from(&stats);
+        }
+    }
+
+    pub fn total_usage(&self) -> Usage {
+        self.stats.lock().usage(self.rank)
+    }
+
+    /// The part of the rank's report that is about its past.
+    pub fn report(&self) -> RankReport {
+        let recent = self.stats.lock().since(&self.earlier[0]).usage(self.rank);
+        RankReport {
+            rank: self.rank,
+            done: self.recorder.last(REPORTED),
+            idle: self.last_span_end.elapsed(),
+            step: self.recorder.step(self.job_start + self.earlier[0].elapsed()),
+            total: self.total_usage(),
+            recent,
+            ..RankReport::default()
+        }
+    }
+
+    /// Counts operations that were given shared buffers, but have copied them.
+    pub fn add_fallbacks(&self, count: usize) {
+        if count > 0 {
+            self.stats.lock().add_fallbacks(count);
+        }
+    }
+
+    /// The time of a moment in the timeline.
+    pub fn time(&self, moment: Instant) -> u64 {
+        (moment - self.job_start).as_nanos() as u64
+    }
+}

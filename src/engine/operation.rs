@@ -1,0 +1,67 @@
+//! An operation on its way through the engine, from its submission to its result.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use proto::Descriptor;
+
+use super::{Completion, DeviceLaunch, Reply};
+use crate::collective::Operands;
+use crate::error::Result;
+use crate::sys::{Access, SharedBlock};
+
+/// The default is a call that was refused. It takes its round, but nobody waits for it.
+#[derive(Default)]
+pub(crate) struct Operation {
+    /// The event loop sets this, so that a report can name the operation while it waits.
+    pub descriptor: Option<Arc<Descriptor>>,
+    /// The tensors, if they are in host memory.
+    pub operands: Operands,
+    /// The tensors, if they are on a device.
+    pub launch: Option<DeviceLaunch>,
+    pub completion: Option<Arc<Completion>>,
+    /// Runs just before the caller can see the result, even if the caller has dropped its handle.
+    pub on_finish: Option<OnFinish>,
+    /// The shared buffers whose offsets the request gives to the other ranks.
+    pub exposed: Vec<(Arc<SharedBlock>, Access)>,
+}
+
+type OnFinish = Box<dyn FnOnce(&Result<Reply>) + Send>;
+
+impl Operation {
+    /// Takes the shared buffers away from peers that may still use them after the job has failed.
+    ///
+    /// # Safety
+    ///
+    /// No batch of this member may be running the operation.
+    #[allow(unsafe_code)]
+    pub(super) unsafe fn quarantine(&self) {
+        // SAFETY: the buffers are still lent to the engine, so only a batch could be using them.
+        self.exposed.iter().for_each(|(block, access)| unsafe { block.quarantine(*access) });
+    }
+
+    /// Whether a caller is waiting for the operation, or for its launch on a device.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.launch.as_ref().is_some_and(|launch| launch.waiters.load(Relaxed) > 0)
+            || self.completion.as_ref().is_some_and(|done| done.waiters.load(Relaxed) > 0)
+    }
+
+    /// Releases a caller that waits only until the operation has been queued on its device.
+    pub fn announce_launch(&self) {
+        if let Some(launch) = &self.launch {
+            launch.complete(Ok(Reply::DONE));
+        }
+    }
+
+    pub fn finish(self, result: Result<Reply>) {
+        self.announce_launch();
+        let Self { operands, completion, on_finish, exposed, .. } = self;
+        drop((operands, exposed));
+        if let Some(on_finish) = on_finish {
+            on_finish(&result);
+        }
+        if let Some(completion) = completion {
+            completion.complete(result);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The outer loop of local SGD.
+//!
+//! Each parameter has two sets of weights. The *local* weights are the front's own, and the inner
+//! optimizer updates them. The *global* weights are the same on all ranks, and the outer optimizer
+//! updates them. They lie in host memory, where all the parameters of one type form a [`Group`].
+
+mod convert;
+mod eight_bits;
+mod group;
+mod mean;
+
+use self::group::Group;
+use super::front::{DType, Front, Parameter, State};
+use super::source::Source;
+use super::{Checkpoint, StoredCheckpoint, Strategy};
+use crate::{Communicator, Result};
+
+pub(super) struct LocalSgd {
+    /// The groups of f32, f16 and bf16, which all compute in f32.
+    single: Vec<Group<f32>>,
+    double: Vec<Group<f64>>,
+    overlaps: bool,
+    /// Whether the ranks' changes of the previous period have been sent, and not yet applied.
+    is_exchanging: bool,
+}
+
+/// Runs `$body` for each group, whatever its type.
+macro_rules! for_each_group {
+    ($group:ident in $this:ident.$iter:ident() => $body:expr) => {{
+        for $group in $this.single.$iter() {
+            $body;
+        }
+        for $group in $this.double.$iter() {
+            $body;
+        }
+    }};
+}
+
+impl LocalSgd {
+    /// Takes the front's present weights as the global weights.
+    pub fn new(
+        model: &str,
+        parameters: &[Parameter],
+        front: &impl Front,
+        strategy: Strategy,
+    ) -> Result<Self> {
+        let (mut single, mut double) = (Vec::new(), Vec::new());
+        for dtype in [DType::F32, DType::F16, DType::Bf16] {
+            single.extend(Group::new(model, dtype, parameters, front, strategy)?);
+        }
+        double.extend(Group::new(model, DType::F64, parameters, front, strategy)?);
+        Ok(Self { single, double, overlaps: strategy.overlaps, is_exchanging: false })
+    }
+
+    pub fn is_exchanging(&self) -> bool {
+        self.is_exchanging
+    }
+
+    /// Moves an overlapped exchange on, without blocking.
+    pub fn poll(&mut self, comm: &Communicator) -> Result<()> {
+        for_each_group!(group in self.iter_mut() => group.poll(comm)?);
+        Ok(())
+    }
+
+    /// Ends a period in which `divisor` ranks took a local step, and sets the local weights for the
+    /// next one. Returns how many outer steps it has made, which is 0 or 1.
+    pub fn end_period(
+        &mut self,
+        comm: &Communicator,
+        front: &mut impl Front,
+        divisor: u64,
+    ) -> Result<u64> {
+        for_each_group!(group in self.iter_mut() => group.end_period(comm, front, divisor)?);
+        let was_exchanging = self.is_exchanging;
+        self.is_exchanging = self.overlaps && divisor > 0;
+        Ok(u64::from(if self.overlaps { was_exchanging } else { divisor > 0 }))
+    }
+
+    /// Gives all ranks the global weights and the outer optimizer of `root`, and goes on from them.
+    pub fn broadcast(
+        &mut self,
+        comm: &Communicator,
+        root: usize,
+        front: &mut impl Front,
+    ) -> Result<()> {
+        for_each_group!(group in self.iter_mut() => group.broadcast(comm, root, front)?);
+        Ok(())
+    }
+
+    /// Returns a trained parameter's global weights, its count of updates, and its outer momentum.
+    pub fn tensors(&self, index: usize) -> [Source<'_>; 3] {
+        let mut found = None;
+        for_each_group!(group in self.iter() => found = found.or_else(|| group.tensors(index)));
+        found.expect("a trained parameter holds floats")
+    }
+
+    /// Takes a parameter's local weights as its global weights, and `state` as its count of updates and
+    /// its outer momentum.
+    pub fn load(
+        &mut self,
+        index: usize,
+        front: &impl Front,
+        state: &[(State, Source<'_>)],
+    ) -> Result<()> {
+        for_each_group!(group in self.iter_mut() => group.load(index, front, state)?);
+        Ok(())
+    }
+
+    pub fn save_residuals<'a>(&'a self, checkpoint: &mut Checkpoint<'a>, rank: usize) {
+        for_each_group!(group in self.iter() => group.save_residual(checkpoint, rank));
+    }
+
+    /// Replaces this rank's residuals. If the stored ones do not fit, it fails and changes nothing.
+    pub fn load_residuals(
+        &mut self,
+        stored: &StoredCheckpoint,
+        rank: usize,
+        size: usize,
+    ) -> Result<()> {
+        for_each_group!(group in self.iter() => group.stored_residuals(stored)?);
+        for_each_group!(group in self.iter_mut() => group.load_residual(stored, rank, size)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! Random programs of collectives and transfers, and a model that knows the results they must give.
+//!
+//! Real ranks run a program. All inputs follow from the program's seed, so each rank can work out
+//! the inputs of the other ranks, and from them its own results, without any communication.
+
+mod memory;
+mod operation;
+mod value;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use ringfuse::{Communicator, Result, UNNAMED};
+
+pub use self::memory::{Host, Memory};
+use self::operation::{Call, Check, Operation};
+pub use self::value::Value;
+
+/// A training loop in which ranks take different numbers of steps, and join after each epoch.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// The number of ranks.
+    pub size: usize,
+    /// The fusion threshold in bytes.
+    pub threshold: usize,
+    /// Whether each rank is in the program's one process set.
+    in_set: Vec<bool>,
+    /// For each epoch, how many steps each rank takes before it joins.
+    epochs: Vec<Vec<usize>>,
+    /// The operations that each step submits.
+    operations: Vec<Operation>,
+    /// If true, all ranks make blocking calls in the same order. If false, each rank makes
+    /// asynchronous calls in a random order of its own.
+    blocking: bool,
+    seed: u64,
+}
+
+/// Generates programs whose number of ranks lies in `sizes`.
+#[inline]
+pub fn programs(sizes: std::ops::RangeInclusive<usize>) -> impl Strategy<Value = Program> {
+    sizes.prop_flat_map(|size| {
+        let steps = prop_oneof![Just(vec![2; size]), vec(0..=3_usize, size)];
+        let threshold = select(&[0, 100, 10_000, 16 << 20][..]);
+        (
+            threshold,
+            vec(prop::bool::weighted(0.7), size),
+            vec(steps, 1..=2),
+            vec(operation::any(), 1..8),
+            any::<bool>(),
+            any::<u64>(),
+        )
+            .prop_map(move |(threshold, in_set, epochs, operations, blocking, seed)| {
+                Program { size, threshold, in_set, epochs, operations, blocking, seed }
+            })
+    })
+}
+
+impl Program {
+    /// Runs this rank's part of the program with all tensors in host memory.
+    // Examples are built with this crate. Inlining leaves the model's many instances to the tests.
+    #[inline]
+    pub fn run_on_host(&self, comm: &Communicator) -> Result<()> {
+        self.run(comm, |operation, call| operation.submit(call, &Host))
+    }
+
+    /// Runs this rank's part of the program, and panics at a wrong result. `submit` must call
+    /// `Operation::submit`, and chooses the memory for it.
+    pub fn run(
+        &self,
+        world: &Communicator,
+        submit: impl Fn(&Operation, &Call<'_>) -> Check,
+    ) -> Result<()> {
+        let rank = world.rank();
+        let everyone: Vec<usize> = (0..self.size).collect();
+        let set_ranks: Vec<usize> = (0..self.size).filter(|&rank| self.in_set[rank]).collect();
+        let set = self.in_set[rank].then(|| world.process_set(set_ranks.clone())).transpose()?;
+        let mut rng = fastrand::Rng::with_seed(self.seed ^ rank as u64);
+        let is_unnamed = |index: usize| self.seed >> index & 1 == 1;
+        for (epoch, steps) in self.epochs.iter().enumerate() {
+            for step in 0..steps[rank] {
+                let mut order: Vec<_> = self.operations.iter().enumerate().collect();
+                if !self.blocking {
+                    rng.shuffle(&mut order);
+                    // Unnamed calls must keep their order, but named ones may come between them.
+                    let mut unnamed =
+                        self.operations.iter().enumerate().filter(|it| is_unnamed(it.0));
+                    for place in order.iter_mut().filter(|it| is_unnamed(it.0)) {
+                        *place = unnamed.next().unwrap();
+                    }
+                }
+                let mut checks = Vec::new();
+                for (index, operation) in order {
+                    let (comm, ranks) = if operation.on_set {
+                        (set.as_ref(), &set_ranks)
+                    } else {
+                        (Some(world), &everyone)
+                    };
+                    let Some(comm) = comm else { continue };
+                    let active = ranks.iter().map(|&rank| steps[rank] > step).collect();
+                    let seed = self.seed ^ ((epoch * 1000 + step * 100 + index) as u64) << 8;
+                    let call = Call {
+                        comm,
+                        name: if is_unnamed(index) { UNNAMED.into() } else { index.to_string() },
+                        active,
+                        seed,
+                        blocking: self.blocking,
+                    };
+                    checks.push(submit(operation, &call));
+                }
+                rng.shuffle(&mut checks);
+                checks.into_iter().for_each(|check| check());
+            }
+            let last = world.join()?.last_rank();
+            if self.operations.iter().any(|operation| !operation.on_set && operation.always_runs())
+                && steps.iter().any(|&steps| steps > 0)
+            {
+                assert_eq!(Some(&steps[last]), steps.iter().max(), "the last rank took every step");
+            }
+        }
+        Ok(())
+    }
+}
