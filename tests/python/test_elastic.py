@@ -172,6 +172,7 @@ def test_an_error_that_comes_back_in_every_attempt_is_not_retried_for_ever(fault
 
         train(hvd.elastic.ObjectState())
 
+    # When rank 0 gives up, any other ranks are below the minimum and wait out the start timeout.
     size = 3 if fault == "removed set" else 1
     options = f"--min-ranks {size}"
     output = run(size, ranks, options, status=1, FAULT=fault, RINGFUSE_START_TIMEOUT="30s")
