@@ -18,6 +18,7 @@ class Communicator:
     rank: int
     size: int
     hosts: list[int]
+    def row_share(self, rows: int) -> tuple[int, int]: ...
     def submit(
         self,
         call: tuple[str, str, object],

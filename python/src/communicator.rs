@@ -53,6 +53,12 @@ impl Communicator {
         (0..self.0.size()).filter_map(|rank| self.0.host_of(rank)).collect()
     }
 
+    /// The first row and the number of rows that this rank gets from a reducescatter of `rows` rows.
+    fn row_share(&self, rows: usize) -> (usize, usize) {
+        let share = erased::row_share(rows, self.0.rank(), self.0.size());
+        (share.start, share.len())
+    }
+
     /// Starts an operation. `call` is the name, the operation and its arguments.
     ///
     /// `outputs` is empty or has one tensor for each input, and `owner` keeps the

@@ -15,6 +15,7 @@ pub use super::pending::Launched;
 use super::{Communicator, Pending};
 use crate::buffer::Shared;
 pub use crate::buffer::{Location, Output, RawTensor, RawTensors, Storage, overlapping};
+pub use crate::collective::row_share;
 use crate::engine::{Completion, Operation};
 use crate::error::Result;
 pub use crate::sys::SharedBlock;

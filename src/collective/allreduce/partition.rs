@@ -110,7 +110,7 @@ pub(super) enum Shares<'a> {
 
 /// The rows that `rank` gets when `rows` rows are divided among `size` ranks. The first
 /// `rows % size` ranks get one row more than the others.
-pub(crate) fn row_share(rows: usize, rank: usize, size: usize) -> Range<usize> {
+pub fn row_share(rows: usize, rank: usize, size: usize) -> Range<usize> {
     let start = |rank: usize| rank * (rows / size) + rank.min(rows % size);
     start(rank)..start(rank + 1)
 }

@@ -78,9 +78,8 @@ def run_allgather(
 
 def own_share(tensor: Tensor, process_set: ProcessSet) -> Tensor:
     """This rank's rows of the tensor, as a reducescatter divides them."""
-    comm = communicator(process_set)
-    rank, (rows, longer) = comm.rank, divmod(len(tensor), comm.size)
-    return tensor.narrow(0, rank * rows + min(rank, longer), rows + (rank < longer))
+    first, count = communicator(process_set).row_share(len(tensor))
+    return tensor.narrow(0, first, count)
 
 
 @collective("allgather")

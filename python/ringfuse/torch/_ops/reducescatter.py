@@ -117,7 +117,7 @@ def _run(
 
     def new_share(input: Tensor) -> Tensor:
         # A scalar has no rows, and the engine refuses it.
-        rows = [total // comm.size + (comm.rank < total % comm.size) for total in input.shape[:1]]
+        rows = [comm.row_share(total)[1] for total in input.shape[:1]]
         return input.new_empty((*rows, *input.shape[1:]))
 
     def finish(_: object) -> Any:
