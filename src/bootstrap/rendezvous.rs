@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use proto::{Rank, RankSet};
+use proto::{NETWORK_FAULT, Rank, RankSet, closed_after_silence};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -106,14 +106,17 @@ impl Rendezvous {
         let (peers, timeout) = (self.peers.borrow(), self.peer_timeout);
         let has_died =
             |peer: &&FramedConn| peer.is_closed && peer.failure.is_none() && !self.is_ending.get();
-        if let Some(FramedConn { who, .. }) = peers.values().find(has_died) {
-            return Some(error!(Startup, "{who} has crashed or exited while the job was starting"));
+        if let Some(FramedConn { who, silent_for, .. }) = peers.values().find(has_died) {
+            return Some(match closed_after_silence(who, *silent_for, timeout) {
+                Some(text) => error!(Startup, "{text}, or the network to it {NETWORK_FAULT}"),
+                None => error!(Startup, "{who} has crashed or exited while the job was starting"),
+            });
         }
         peers.values().find_map(|peer @ FramedConn { who, .. }| match &peer.failure {
             None if !peer.is_closed && peer.silent_for > timeout => Some(error!(
                 Startup,
                 "{who} has been unresponsive for {timeout:?} (RINGFUSE_PEER_TIMEOUT) while the job \
-                 was starting: the process is stopped or starved, or the network to it is down"
+                 was starting: the process is stopped or starved, or the network to it {NETWORK_FAULT}"
             )),
             failure => failure.clone(),
         })

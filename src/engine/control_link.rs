@@ -1,5 +1,6 @@
 //! The link to this member's parent or to one of its children, as a stream of control messages.
 
+use std::io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
 use std::io::{IoSlice, IoSliceMut};
 
 use proto::{Decoder, Encoder, Message};
@@ -12,6 +13,8 @@ pub(super) enum Incoming {
     Message(Message),
     Invalid(String),
     Closed,
+    /// The kernel has given up on the connection, which by default takes it about 15 minutes.
+    Lost,
 }
 
 #[derive(Default)]
@@ -31,6 +34,11 @@ pub(super) struct ControlLink {
 
 impl ControlLink {
     pub fn new(link: Link) -> Self {
+        // If this link gets stuck, the other end misses the heartbeats and reports that. This end must
+        // keep reading to get the report.
+        if let Link::Socket(socket) = &link {
+            socket.ignore_reachability();
+        }
         Self { link: Some(link), ..Self::default() }
     }
 
@@ -45,6 +53,11 @@ impl ControlLink {
                 Ok(count) => {
                     self.filled += count;
                     self.decode(&mut handle).err().map(Incoming::Invalid)
+                }
+                Err(why)
+                    if matches!(why.kind(), TimedOut | HostUnreachable | NetworkUnreachable) =>
+                {
+                    Some(Incoming::Lost)
                 }
                 Err(_) => Some(Incoming::Closed),
             };

@@ -64,7 +64,7 @@ impl Poller {
 
     /// Stops watching `socket`. Closing it is not enough while a forked child holds a copy.
     pub fn deregister(&self, socket: impl AsFd) {
-        self.connections.lock().remove(&socket.as_fd().as_raw_fd());
+        self.ignore_reachability(&socket);
         self.sockets.lock().remove(&socket.as_fd().as_raw_fd());
         let _ = epoll::delete(&self.epoll, socket);
     }
@@ -72,6 +72,11 @@ impl Poller {
     /// Includes a registered TCP socket in [`find_unreachable`](Self::find_unreachable).
     pub fn monitor_reachability(&self, socket: impl AsFd, ends: Option<[usize; 2]>) {
         self.connections.lock().entry(socket.as_fd().as_raw_fd()).or_default().ends = ends;
+    }
+
+    /// Leaves a socket out of [`find_unreachable`](Self::find_unreachable).
+    pub fn ignore_reachability(&self, socket: impl AsFd) {
+        self.connections.lock().remove(&socket.as_fd().as_raw_fd());
     }
 
     /// Marks the connections on which the other host's kernel has not answered for the peer

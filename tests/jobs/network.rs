@@ -163,6 +163,62 @@ fn lost_large_packets_fail_all_ranks_with_both_ends_and_a_hint_at_the_mtu() {
     }
 }
 
+/// The values of a small allreduce travel on the control link, and get stuck on their way to rank 1.
+/// The cut keeps rank 1's error from arriving, so rank 0 must find the cause by itself.
+#[test]
+fn a_stuck_control_link_is_not_reported_as_a_crash() {
+    let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut).map(Arc::new) else { return };
+    let (network, timeout) = (hosts.clone(), Duration::from_secs(2));
+    let results =
+        job_on_hosts(&hosts, Config::new().peer_timeout(timeout), vec![0, 1], move |comm| {
+            std::thread::scope(|scope| {
+                if comm.rank() == 1 {
+                    network.lose_large_packets(1);
+                    scope.spawn(|| {
+                        std::thread::sleep(timeout * 2 / 3);
+                        network.cut(1, &[0]);
+                    });
+                }
+                (0..).try_for_each(|_| comm.allreduce("x", &mut [1.0_f32; 300], ReduceOp::Sum))
+            })
+        });
+    for error in results.into_iter().map(Result::unwrap_err) {
+        assert_mentions(error, &["unresponsive", "rank 0 (", "rank 1 (", "MTU"]);
+    }
+}
+
+#[test]
+fn a_control_link_that_the_kernel_gives_up_is_not_reported_as_a_crash() {
+    let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut).map(Arc::new) else { return };
+    // The kernel of host 0 now gives up after 3 s.
+    hosts.on(0, || std::fs::write("/proc/sys/net/ipv4/tcp_retries2", "3").unwrap());
+    let (network, config) = (hosts.clone(), Config::new().peer_timeout(Duration::MAX));
+    let results = job_on_hosts(&hosts, config, vec![0, 1], move |comm| {
+        if comm.rank() == 1 {
+            network.lose_large_packets(1);
+        }
+        (0..).try_for_each(|_| comm.allreduce("x", &mut [1.0_f32; 300], ReduceOp::Sum))
+    });
+    for (result, what) in results.into_iter().zip(["has lost its connection", "s of silence"]) {
+        assert_mentions(result.unwrap_err(), &[what, "rank 0 (", "rank 1 (", "MTU"]);
+    }
+}
+
+/// The table of all ranks is the first large message of a job.
+#[test]
+fn lost_large_packets_at_start_up_fail_all_ranks_with_a_hint_at_the_mtu() {
+    let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut).map(Arc::new) else { return };
+    hosts.lose_large_packets(1);
+    let config = Config::new().peer_timeout(Duration::from_secs(2));
+    let placement = (0..16).map(|rank| rank.min(1)).collect();
+    for error in
+        job_on_hosts(&hosts, config, placement, |_| Ok(())).into_iter().map(Result::unwrap_err)
+    {
+        assert_eq!(error.kind(), ErrorKind::Startup, "{error}");
+        assert_mentions(error, &["rank 0 (", "MTU"]);
+    }
+}
+
 #[test]
 fn without_a_peer_timeout_a_transfer_that_stands_still_ends_at_the_stall_timeout() {
     let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut).map(Arc::new) else { return };

@@ -41,6 +41,7 @@ mod reduce_op;
 mod relay;
 mod report;
 mod round;
+mod silence;
 mod stall;
 mod tensor_name;
 mod trace;
@@ -64,6 +65,7 @@ pub use self::reduce_op::{Compression, Divisor, ReduceOp, ReduceOptions};
 pub use self::report::{
     Activity, CoordinatorReport, OpenOperation, Purpose, Query, QueryId, RankReport, Report, Usage,
 };
+pub use self::silence::{NETWORK_FAULT, closed_after_silence};
 pub use self::stall::{Diagnosis, RankReports, Stall, long_wait};
 pub use self::tensor_name::TensorName;
 pub use self::trace::{Negotiation, Trace};

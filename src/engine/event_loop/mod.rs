@@ -228,7 +228,8 @@ impl EventLoop {
                 match incoming {
                     Incoming::Message(message) => self.node.handle_message(index, message, now),
                     Incoming::Invalid(why) => self.node.handle_bad_message(index, &why),
-                    Incoming::Closed => self.node.handle_link_closed(index),
+                    Incoming::Closed => self.node.handle_link_closed(index, now),
+                    Incoming::Lost => self.node.handle_link_lost(index),
                 }
             });
         }

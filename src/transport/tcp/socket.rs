@@ -77,6 +77,11 @@ impl Socket {
         Ok(rustix::net::getsockname(self)?.try_into()?)
     }
 
+    /// Exempts this socket from the peer timeout. The kernel's own timeout still applies.
+    pub fn ignore_reachability(&self) {
+        self.poller.ignore_reachability(self);
+    }
+
     pub fn has_hung_up(&self) -> bool {
         self.readiness.hung_up.load(Relaxed)
     }

@@ -12,8 +12,9 @@ use crate::back_pressure::Paced;
 use crate::coordinator::{Alarm, Coordinator};
 use crate::relay::Relay;
 use crate::{
-    Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, Name, NcclComm,
-    Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace, failure,
+    Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, NETWORK_FAULT,
+    Name, NcclComm, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
+    closed_after_silence, failure,
 };
 
 /// What a node asks its engine to do.
@@ -311,19 +312,47 @@ impl Node {
     }
 
     /// Says that the link has closed, after all its messages have been handled.
-    pub fn handle_link_closed(&mut self, link: usize) {
+    pub fn handle_link_closed(&mut self, link: usize, now: Duration) {
         if !std::mem::take(&mut self.neighbours[link].open) {
             return;
         }
         if self.phase == Phase::Closing {
             return self.end(Event::Finished);
         }
-        let who = self.layout.describe(self.neighbours[link].member);
-        self.abort(failure!(
-            PeerLost,
-            "{who} has crashed, or exited without closing its communicator. If ranks have different \
-             numbers of batches, call join() on every rank after its last one"
-        ));
+        let Neighbour { member, last_heard, .. } = self.neighbours[link];
+        let who = self.layout.describe(member);
+        self.abort(match closed_after_silence(&who, now - last_heard, self.policy.peer_timeout) {
+            Some(text) => failure!(PeerLost, "{text}{}", self.network_hint(member)),
+            None => failure!(
+                PeerLost,
+                "{who} has crashed, or exited without closing its communicator. If ranks have different \
+                 numbers of batches, call join() on every rank after its last one"
+            ),
+        });
+    }
+
+    /// Says that the kernel has given up on the link, because its packets do not arrive.
+    pub fn handle_link_lost(&mut self, link: usize) {
+        if std::mem::take(&mut self.neighbours[link].open) {
+            let [ours, theirs] =
+                [self.me, self.neighbours[link].member].map(|it| self.layout.describe(it));
+            self.abort(failure!(
+                PeerLost,
+                "{ours} has lost its connection to {theirs}: the network between them {NETWORK_FAULT}"
+            ));
+        }
+    }
+
+    /// Continues a sentence on why `member` is silent. It is empty if that member is on this host.
+    fn network_hint(&self, member: MemberId) -> String {
+        let members = self.layout.members();
+        match members[member].host == members[self.me].host {
+            true => String::new(),
+            false => format!(
+                ", or the network from it to {} {NETWORK_FAULT}",
+                self.layout.describe(self.me)
+            ),
+        }
     }
 
     pub fn handle_tick(&mut self, now: Duration) {
@@ -336,14 +365,8 @@ impl Node {
             .iter()
             .find(|neighbour| neighbour.open && now - neighbour.last_heard > timeout)
         {
-            let (who, members) = (self.layout.describe(silent.member), self.layout.members());
-            let network = match members[silent.member].host == members[self.me].host {
-                true => String::new(),
-                false => format!(
-                    ", or the network from it to {} is down or loses large packets (check the MTU)",
-                    self.layout.describe(self.me)
-                ),
-            };
+            let (who, network) =
+                (self.layout.describe(silent.member), self.network_hint(silent.member));
             return self.abort(failure!(
                 PeerLost,
                 "{who} has been unresponsive for {timeout:?} (RINGFUSE_PEER_TIMEOUT): the process is \

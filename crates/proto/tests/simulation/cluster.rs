@@ -258,7 +258,7 @@ impl Cluster {
         wire.arrived = rest.to_vec();
         let closes = wire.in_flight.is_empty() && std::mem::take(&mut wire.closing);
         if closes {
-            node.handle_link_closed(link);
+            node.handle_link_closed(link, self.now);
         }
         bytes > 0 || closes
     }

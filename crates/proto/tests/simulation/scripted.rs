@@ -2,7 +2,7 @@
 
 use ringfuse_proto::{Decision, Descriptor, Kind, LeaveCause, Name, SetId, Signature};
 
-use super::cluster::{Cluster, POLICY};
+use super::cluster::{Cluster, POLICY, State};
 use super::{sum, tensor};
 
 /// The names in each batch that rank 0 has been given.
@@ -154,4 +154,23 @@ fn an_nccl_comm_is_created_once_serves_while_ranks_join_and_is_destroyed_when_on
         batches(&cluster),
         ["Create([0, 0, 0]) ranks 0-2", "a", "b", "join", "Destroy ranks 0-2"]
     );
+}
+
+#[test]
+fn a_link_that_closes_after_a_silence_is_reported_with_that_silence() {
+    let stopped = "after 5.0 s of silence: the process has crashed, or was stopped or starved";
+    for (member, seconds, ending) in [
+        (1, 5, stopped),
+        (2, 5, "loses large packets (check the MTU)"),
+        (2, 0, "call join() on every rank after its last one"),
+    ] {
+        let mut cluster = Cluster::of(3);
+        cluster.pass(2);
+        cluster.states[member] = State::Frozen;
+        cluster.pass(seconds);
+        cluster.kill(member);
+        cluster.settle();
+        let State::Ended(Err(cause)) = &cluster.states[0] else { panic!("rank 0 has not failed") };
+        assert!(cause.message.ends_with(ending), "{}", cause.message);
+    }
 }
