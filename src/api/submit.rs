@@ -126,27 +126,26 @@ impl Communicator {
         args: RankArgs,
         operation: Operation,
     ) -> Result<()> {
-        let envelope =
-            self.envelope(call.kind).map_err(|why| error!(InvalidArgument, "{call}: {why}"))?;
-        let key = Key { set: self.state().id, name: Name::Transfer(envelope) };
+        let name = self.name_of_transfer(call.kind);
+        let name = name.map_err(|why| error!(InvalidArgument, "{call}: {why}"))?;
+        let key = Key { set: self.state().id, name };
         let request = Request::new(self.global_rank(), Descriptor { key, signature }.into(), args);
         self.engine().driver.submit(self.state(), request, operation)
     }
 
-    fn envelope(&self, kind: Kind) -> Result<Envelope, String> {
+    fn name_of_transfer(&self, kind: Kind) -> Result<Name, String> {
         let (me, size) = (self.global_rank(), self.size());
-        let peer = |rank: usize| match self.0.ranks.nth(rank) {
-            None => Err(format!("rank {rank} is out of range for a communicator of size {size}")),
-            Some(peer) if peer == me => Err(format!("rank {rank} is this rank itself")),
-            Some(peer) => Ok(peer),
+        let peer = |rank: usize| {
+            let out_of_range =
+                || format!("rank {rank} is out of range for a communicator of size {size}");
+            self.0.ranks.nth(rank).ok_or_else(out_of_range)
         };
         match kind {
-            Kind::Send { to, tag } => Ok(Envelope { to: peer(to)?, tag, from: Some(me) }),
-            Kind::Receive { from: None, .. } if size == 1 => {
-                Err("the communicator has no other rank".to_owned())
+            Kind::Send { to, tag } => {
+                Ok(Name::Send(Envelope { to: peer(to)?, tag, from: Some(me) }))
             }
             Kind::Receive { from, tag } => {
-                Ok(Envelope { to: me, tag, from: from.map(peer).transpose()? })
+                Ok(Name::Receive(Envelope { to: me, tag, from: from.map(peer).transpose()? }))
             }
             _ => unreachable!("a collective has a name"),
         }

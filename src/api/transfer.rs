@@ -13,8 +13,8 @@ use crate::error::Result;
 /// These concern only two ranks. A receive takes the oldest tensor that its source has sent to this rank
 /// on this communicator with the same `tag`, so tensors with one tag arrive in the order in which they
 /// were sent. If several receives could take a tensor, the oldest does. Any number of sends and receives
-/// may be in flight, and they are independent of the order of the collectives. A rank cannot send to
-/// itself.
+/// may be in flight, and they are independent of the order of the collectives. A rank may send to
+/// itself, as it does at a periodic boundary in a job of one rank.
 ///
 /// **Waiting.** A send or receive may wait for any time without counting as a stall. If all ranks are
 /// waiting, a warning says who waits for whom. [`close`](Self::close) waits until each send and receive

@@ -69,8 +69,8 @@ impl Metrics {
         if self.open_spans == 0
             && let Some((descriptor, submitted, last)) = operations.clone().next()
         {
-            let late =
-                (!matches!(descriptor.key.name, Name::Join | Name::Transfer(_))).then_some(last);
+            let name = &descriptor.key.name;
+            let late = (*name != Name::Join && !name.is_transfer()).then_some(last);
             self.stats.lock().add_wait(late, now - submitted.max(self.last_span_end));
         }
         operations.clone().for_each(|(descriptor, ..)| self.recorder.record(descriptor, now));

@@ -140,3 +140,19 @@ fn reductions_that_are_larger_than_the_fusion_buffer_are_exact() {
     })
     .run_ok(2);
 }
+
+#[test]
+fn a_rank_may_send_to_itself_before_or_after_it_starts_the_receive() {
+    Job::new(|| {
+        let (comm, gpu) = (ringfuse::init()?, Gpu::new(process_index()));
+        let (rank, mut values) = (comm.rank(), gpu.store(&[1_u32, 2, 3, 4]));
+        comm.send(&values, rank, 0)?;
+        gpu.0.memset_zeros(&mut values).unwrap();
+        comm.receive(&mut values, rank, 0)?;
+        let receive = comm.receive_async(gpu.store(&[0_u32; 4]), rank, 0);
+        comm.send(&values, rank, 0)?;
+        assert_eq!(Gpu::load(&receive.wait()?.0), [1, 2, 3, 4]);
+        comm.close()
+    })
+    .run_ok(2);
+}

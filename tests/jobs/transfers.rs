@@ -101,16 +101,31 @@ fn a_mismatch_or_a_refusal_uses_up_one_send_and_one_receive() {
 }
 
 #[test]
-fn a_peer_must_be_another_rank_of_the_communicator() {
+fn a_peer_must_be_a_rank_of_the_communicator() {
     job(Config::new(), 1, |comm| {
-        assert_mentions(
-            comm.send(&1, 0, 3).unwrap_err(),
-            &["send with tag 3: rank 0 is this rank"],
-        );
+        assert_mentions(comm.send(&1, 1, 3).unwrap_err(), &["send with tag 3: rank 1 is out of"]);
         assert_mentions(comm.receive(&mut 1, 1, 0).unwrap_err(), &["rank 1 is out of range"]);
-        assert_mentions(comm.receive(&mut 1, None, 0).unwrap_err(), &["has no other rank"]);
         Ok(())
     });
+}
+
+#[test]
+fn a_rank_may_send_to_itself_before_or_after_it_starts_the_receive() {
+    for size in [1, 3] {
+        on_each_transport(size, |comm| {
+            let (rank, mut values) = (comm.rank(), vec![7_u32; 300_000]);
+            comm.send(&values, rank, 0)?;
+            values.fill(0);
+            assert_eq!(comm.receive(&mut values, rank, 0)?, rank);
+            assert!(values == [7; 300_000]);
+
+            let receives = [Some(rank), None].map(|from| comm.receive_async(vec![0; 2], from, 1));
+            comm.send(&[1, 2], rank, 1).and_then(|()| comm.send(&[3, 4], rank, 1))?;
+            let [first, second] = receives.map(|it| it.wait());
+            assert_eq!([first?, second?], [(vec![1, 2], rank), (vec![3, 4], rank)]);
+            comm.barrier()
+        });
+    }
 }
 
 #[test]

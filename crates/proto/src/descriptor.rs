@@ -31,11 +31,19 @@ pub enum Name {
     Join,
     /// The creation of a process set of these ranks. Only these ranks take part.
     Set(RankSet),
-    /// A send or a receive. These have no rounds: the coordinator matches them in pairs.
-    Transfer(Envelope),
+    /// Sends and receives have no rounds: the coordinator matches them in pairs.
+    Send(Envelope),
+    Receive(Envelope),
 }
 
-/// What matches a send with a receive. The ranks are those of the whole job, and they differ.
+impl Name {
+    /// Whether this is the name of a send or a receive.
+    pub fn is_transfer(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::Receive(_))
+    }
+}
+
+/// What matches a send with a receive. The ranks are those of the whole job, and may be the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Envelope {
     pub to: Rank,
@@ -260,10 +268,8 @@ impl fmt::Display for Descriptor {
             (Name::Barrier, _) => f.write_str("barrier"),
             (Name::Join, _) => f.write_str("join"),
             (Name::Set(ranks), _) => write!(f, "process_set of {ranks}"),
-            (Name::Transfer(envelope), Signature::Tensors { kind, .. }) => {
-                write!(f, "{kind} {envelope}")
-            }
-            (Name::Transfer(envelope), _) => write!(f, "transfer {envelope}"),
+            (Name::Send(envelope), _) => write!(f, "send {envelope}"),
+            (Name::Receive(envelope), _) => write!(f, "receive {envelope}"),
         }
     }
 }

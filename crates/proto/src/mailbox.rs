@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Descriptor, Envelope, Rank, Request};
+use crate::{Descriptor, Envelope, Name, Rank, Request};
 
 /// A send or a receive.
 pub(crate) struct Posted {
@@ -33,18 +33,17 @@ pub(crate) struct Mailbox {
 
 impl Mailbox {
     /// Returns a send and a receive if the request completes such a pair, and else keeps the request.
-    pub fn post(
-        &mut self,
-        envelope: Envelope,
-        request: Request,
-        now: Duration,
-    ) -> Option<[Posted; 2]> {
+    pub fn post(&mut self, request: Request, now: Duration) -> Option<[Posted; 2]> {
         let Request { rank, descriptor, args, .. } = request;
+        let (envelope, is_receive) = match descriptor.key.name {
+            Name::Send(envelope) => (envelope, false),
+            Name::Receive(envelope) => (envelope, true),
+            _ => unreachable!("a collective has a round"),
+        };
         let device = args.first().and_then(|(_, args)| args.device);
         let posted = Posted { rank, descriptor, device, since: now, order: self.posted };
         self.posted += 1;
         let from = |from| Envelope { from, ..envelope };
-        let is_receive = rank == envelope.to;
         let (ours, theirs) = match is_receive {
             true => (&mut self.receives, &mut self.sends),
             false => (&mut self.sends, &mut self.receives),
@@ -73,19 +72,24 @@ impl Mailbox {
         taken.flat_map(|(_, sends)| sends).collect()
     }
 
-    /// The envelopes of the receives.
-    pub fn awaited(&self) -> Vec<Envelope> {
-        self.receives.keys().copied().collect()
+    /// The names of the receives.
+    pub fn awaited(&self) -> Vec<Name> {
+        self.receives.keys().copied().map(Name::Receive).collect()
     }
 
-    /// Removes the requests that have this envelope. They are all sends, or all receives.
-    pub fn take(&mut self, envelope: &Envelope) -> VecDeque<Posted> {
-        self.receives.remove(envelope).or_else(|| self.sends.remove(envelope)).unwrap_or_default()
+    /// Removes the requests that have this name.
+    pub fn take(&mut self, name: &Name) -> VecDeque<Posted> {
+        let taken = match name {
+            Name::Send(envelope) => self.sends.remove(envelope),
+            Name::Receive(envelope) => self.receives.remove(envelope),
+            _ => None,
+        };
+        taken.unwrap_or_default()
     }
 
-    /// The oldest request of each envelope.
-    pub fn open(&self) -> impl Iterator<Item = (&Envelope, &Posted)> {
-        self.sends.iter().chain(&self.receives).map(|(envelope, queue)| (envelope, &queue[0]))
+    /// The oldest request of each name.
+    pub fn open(&self) -> impl Iterator<Item = &Posted> {
+        self.sends.values().chain(self.receives.values()).map(|queue| &queue[0])
     }
 }
 

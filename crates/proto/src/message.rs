@@ -110,6 +110,7 @@ pub struct Batch {
     pub set: RankSet,
     /// The ranks of the set that have submitted the operations. The others have joined, unless the
     /// batch consists of transfers. Those are all between the same two ranks, in either direction.
+    /// A rank's transfer to itself is a batch of its own, with two items: the send, then the receive.
     pub contributors: RankSet,
     /// `None` for tensors in host memory.
     pub nccl_comm: Option<NcclComm>,
@@ -121,7 +122,7 @@ pub struct Batch {
 /// One operation of a batch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Item {
-    /// For a transfer, this is the descriptor of the receive.
+    /// For a transfer between two ranks, this is the descriptor of the receive.
     #[serde(skip, default = "Descriptor::placeholder")]
     pub descriptor: Arc<Descriptor>,
     /// The [`RankArgs::rows`] of all contributors, concatenated in rank order.
@@ -196,10 +197,10 @@ impl Item {
         }
     }
 
-    /// The rank that receives, if the item is a transfer.
+    /// The rank that receives, if the item has the descriptor of a receive.
     pub fn receiver(&self) -> Option<Rank> {
         match self.descriptor.key.name {
-            Name::Transfer(envelope) => Some(envelope.to),
+            Name::Receive(envelope) => Some(envelope.to),
             _ => None,
         }
     }
@@ -208,8 +209,8 @@ impl Item {
     #[inline]
     pub fn key_for(&self, rank: Rank) -> Cow<'_, Key> {
         match &self.descriptor.key {
-            &Key { set, name: Name::Transfer(envelope) } if envelope.to != rank => {
-                let name = Name::Transfer(Envelope { from: Some(rank), ..envelope });
+            &Key { set, name: Name::Receive(envelope) } if envelope.to != rank => {
+                let name = Name::Send(Envelope { from: Some(rank), ..envelope });
                 Cow::Owned(Key { set, name })
             }
             key => Cow::Borrowed(key),
@@ -239,9 +240,9 @@ impl Batch {
         self.nccl_comm.as_ref().map_or(&self.contributors, |comm| &comm.ranks)
     }
 
-    /// In a batch of transfers, the rank at the other end from `rank`.
+    /// In a batch of transfers, the rank at the other end from `rank`, which may be `rank` itself.
     pub fn peer_of(&self, rank: Rank) -> Rank {
-        self.contributors.iter().find(|&other| other != rank).expect("a transfer has two ranks")
+        self.contributors.iter().find(|&other| other != rank).unwrap_or(rank)
     }
 }
 

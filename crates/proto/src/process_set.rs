@@ -102,9 +102,9 @@ impl ProcessSet {
         let (name, rank) = (&request.descriptor.key.name, request.rank);
         let is_name_valid = match *name {
             Name::Set(ref ranks) => self.ranks.includes(ranks),
-            Name::Transfer(Envelope { to, from, .. }) => {
-                (to == rank) != (from == Some(rank))
-                    && from.into_iter().chain([to]).all(|rank| self.ranks.contains(rank))
+            Name::Send(Envelope { to, from, .. }) => from == Some(rank) && self.ranks.contains(to),
+            Name::Receive(Envelope { to, from, .. }) => {
+                to == rank && from.is_none_or(|from| self.ranks.contains(from))
             }
             _ => true,
         };
@@ -114,12 +114,16 @@ impl ProcessSet {
             && !self.left.contains(rank)
     }
 
-    /// The ranks that could match a send or receive of `rank`.
-    pub fn peers(&self, envelope: &Envelope, rank: Rank) -> RankSet {
-        match envelope.from {
-            _ if rank != envelope.to => RankSet::single(envelope.to),
-            Some(from) => RankSet::single(from),
-            None => self.ranks.difference(&RankSet::single(rank)),
+    /// The ranks that a send or receive waits for. A receive from any rank can take a send of its own
+    /// rank too, but waits for one only if the set has no other rank.
+    pub fn peers(&self, name: &Name) -> RankSet {
+        match *name {
+            Name::Send(Envelope { to, .. }) => RankSet::single(to),
+            Name::Receive(Envelope { from: Some(from), .. }) => RankSet::single(from),
+            Name::Receive(Envelope { to, .. }) if self.ranks.len() > 1 => {
+                self.ranks.difference(&RankSet::single(to))
+            }
+            _ => self.ranks.clone(),
         }
     }
 
@@ -190,7 +194,7 @@ impl ProcessSet {
     /// Whether an operation that `rank` has submitted is still waiting for others.
     pub fn has_request_of(&self, rank: Rank) -> bool {
         self.rounds.values().any(|rounds| rounds.first.arrived.contains(rank))
-            || self.mailbox.open().any(|(_, posted)| posted.rank == rank)
+            || self.mailbox.open().any(|posted| posted.rank == rank)
     }
 
     /// Records who contributed to an operation, for [`last_rank`](Self::last_rank).

@@ -47,7 +47,7 @@ impl Relay {
         let key = &request.descriptor.key;
         match key.name {
             Name::Tensor(_) | Name::Unnamed | Name::Barrier => {}
-            Name::Set(_) | Name::Transfer(_) => return send(request),
+            Name::Set(_) | Name::Send(_) | Name::Receive(_) => return send(request),
             Name::Join => {
                 self.joins.push((key.set, request.rank));
                 self.joined.insert(request.rank);

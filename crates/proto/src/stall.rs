@@ -78,16 +78,15 @@ impl<'a> Diagnosis<'a> {
         layout: &'a Layout,
         reports: &'a RankReports,
     ) -> Option<Self> {
-        let is_round = |it: &&OpenOperation| !matches!(it.key.name, Name::Transfer(_));
+        let is_round = |it: &&OpenOperation| !it.key.name.is_transfer();
         let is_stalled =
             |it: &&OpenOperation| it.waited >= limit && (limit.is_zero() || is_round(it));
         let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
         open.iter().filter(is_stalled).for_each(|operation| missing.add(&operation.missing));
         // A rank that polls a receive looks as if it were computing, but it may be waiting for a hung rank.
         let is_held_up = |it: &&OpenOperation| match it.key.name {
-            Name::Transfer(envelope) => {
-                it.waiting.contains(envelope.to) && it.missing.intersects(&missing)
-            }
+            Name::Receive(_) => it.missing.intersects(&missing),
+            Name::Send(_) => false,
             _ => true,
         };
         open.iter().filter(is_held_up).for_each(|operation| waiting.add(&operation.waiting));

@@ -85,10 +85,14 @@ pub(crate) fn transfer(send: &Posted, receive: &Posted) -> Result<usize, Failure
     };
     let (sent, expected) = (tensor(send)?, tensor(receive)?);
     let memory = |it: &Posted| if it.device.is_some() { "GPU memory" } else { "host memory" };
+    // An NCCL communicator has one GPU for each rank.
+    let changes_own_gpu = send.rank == receive.rank && send.device != receive.device;
     let [sent, expected] = if (sent.dtype, sent.bytes()) != (expected.dtype, expected.bytes()) {
         [sent, expected].map(|tensor| tensor.to_string())
     } else if memory(send) != memory(receive) {
         [send, receive].map(|it| memory(it).to_owned())
+    } else if let (true, Some((from, to))) = (changes_own_gpu, send.device.zip(receive.device)) {
+        [from, to].map(|device| format!("memory of GPU {device}"))
     } else {
         return Ok(sent.bytes());
     };

@@ -273,9 +273,9 @@ impl<'a> Run<'a> {
         collective::alltoall(context, &outgoing, &mut incoming).await
     }
 
-    /// Runs the sends and receives between two ranks, in both directions at once.
+    /// Runs the sends and receives between two ranks, in both directions at once, or from a rank to itself.
     async fn transfer(self, context: Context<'_>, operands: &mut [Operands]) -> Result<()> {
-        let peer = 1 - context.topology.me;
+        let peer = self.index_of(self.batch.set.position(self.batch.peer_of(self.rank)));
         let (mut outgoing, mut incoming) = (self.per_participant(), self.per_participant());
         for (item, Operands { tensors, outputs, .. }) in self.batch.items.iter().zip(operands) {
             outputs.extend(outputs_of(self.batch, item, self.rank));
@@ -287,10 +287,10 @@ impl<'a> Run<'a> {
         collective::alltoall(context, &outgoing, &mut incoming).await
     }
 
-    /// The index among the participants of a root, which is a rank within the process set.
-    fn index_of(self, root: usize) -> usize {
+    /// The index among the participants of a root or a peer, which is a rank within the process set.
+    fn index_of(self, rank: usize) -> usize {
         let mut positions = self.participants.positions.iter();
-        positions.position(|&position| position == root).expect("a root contributes")
+        positions.position(|&position| position == rank).expect("a root or a peer contributes")
     }
 
     fn reduction(self, item: &Item, dtype: DType) -> Reduction {

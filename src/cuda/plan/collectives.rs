@@ -308,7 +308,13 @@ impl Planner<'_> {
         self.exchange(|tensor, from, _| if from == root { tensor.meta.bytes() } else { 0 })
     }
 
-    fn transfer(self) -> Vec<Step> {
+    fn transfer(mut self) -> Vec<Step> {
+        if let ([send, receive], 1) = (self.tensors, self.ranks.len()) {
+            let mut copy_to_self = Pass::new(self.wire.encode);
+            copy_to_self.add(send.input, receive.output, send.meta.bytes());
+            self.direct.before.push(copy_to_self);
+            return vec![self.direct];
+        }
         self.exchange(|tensor, from, to| {
             if from != to && tensor.item.receiver() == Some(to) { tensor.meta.bytes() } else { 0 }
         })

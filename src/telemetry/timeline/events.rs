@@ -139,7 +139,7 @@ impl Events {
             Some(Name::Barrier) => "(barrier)".to_owned(),
             Some(Name::Join) => "(join)".to_owned(),
             Some(Name::Set(ranks)) => format!("(process set of {ranks})"),
-            Some(Name::Transfer(envelope)) => format!("({envelope})"),
+            Some(Name::Send(envelope) | Name::Receive(envelope)) => format!("({envelope})"),
         };
         if let Some(Key { set: SetId(set @ 1..), .. }) = key {
             name += &format!(" (in process set {set})");

@@ -335,13 +335,13 @@ impl Operation {
         Box::new(move || assert!(M::load(waiting().unwrap().1.get_ref()) == expected))
     }
 
-    /// Each rank sends a few tensors with one tag to each of some other ranks. Blocking ranks all send
+    /// Each rank sends a few tensors with one tag to each of some ranks, itself too. Blocking ranks all send
     /// before they receive. Some ranks receive from any rank, and the others also from joined ranks.
     fn transfer<T: Value, M: Memory>(&self, call: &Call<'_>, memory: &M) -> Check {
         let (comm, rank, tag, (rows, width)) =
             (call.comm, call.comm.rank(), call.seed, self.tensors[0]);
         let tensors = |from: usize, to: usize| {
-            let is_sent = from != to && call.active[from] && call.active[to];
+            let is_sent = call.active[from] && call.active[to];
             let count = if is_sent { call.random([6, from, to]) as usize % 3 } else { 0 };
             (0..count).map(move |index| call.values::<T>(from, 3 * to + index, rows * width))
         };

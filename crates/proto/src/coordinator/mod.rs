@@ -74,8 +74,8 @@ impl Coordinator {
             let sets = self.with_subsets(*id, |set| set.ranks.contains(rank));
             sets.iter().for_each(|&set| self.set(set).join(Join { rank, on: *id, at: now }));
             self.close_all(&sets, now);
-        } else if let Name::Transfer(envelope) = *name {
-            self.post(envelope, request, now);
+        } else if name.is_transfer() {
+            self.post(request, now);
             self.release_nccl_comms(*id);
         } else if let Some(closed) = set.add(request, now) {
             // A request is in one round only. So a further round can have closed only if it lacks a rank.
@@ -167,8 +167,8 @@ impl Coordinator {
             self.close_rounds(&descriptor.key, now);
         }
         for &id in sets {
-            for envelope in self.sets[&id].mailbox.awaited() {
-                self.fail_if_unmatchable(id, &envelope, envelope.to);
+            for name in self.sets[&id].mailbox.awaited() {
+                self.fail_if_unmatchable(id, &name);
             }
         }
         // A join ends after everything that was completed without its ranks: the rounds above, and the
@@ -254,7 +254,7 @@ impl Coordinator {
             &round.arrived,
         )?;
         match name {
-            Name::Transfer(_) => unreachable!("a transfer has no round"),
+            Name::Send(_) | Name::Receive(_) => unreachable!("a transfer has no round"),
             Name::Barrier | Name::Join => Ok(Some(Outcome::BarrierPassed)),
             Name::Set(ranks) => {
                 self.newest_set.0 += 1;

@@ -83,12 +83,14 @@ impl Coordinator {
                 let (name, title) = (&round.descriptor.key.name, round.descriptor.title());
                 add(name, title, round.arrived.clone(), missing, round.since);
             }
-            for (envelope, posted) in set.mailbox.open() {
-                let other = if posted.rank == envelope.to { "send" } else { "receive" };
-                let title = format!("a {other} with tag {}", envelope.tag);
-                let (waiting, missing) =
-                    (RankSet::single(posted.rank), set.peers(envelope, posted.rank));
-                add(&posted.descriptor.key.name, title, waiting, missing, posted.since);
+            for posted in set.mailbox.open() {
+                let name = &posted.descriptor.key.name;
+                let title = match name {
+                    Name::Send(envelope) => format!("a receive with tag {}", envelope.tag),
+                    Name::Receive(envelope) => format!("a send with tag {}", envelope.tag),
+                    _ => unreachable!("a mailbox has only transfers"),
+                };
+                add(name, title, RankSet::single(posted.rank), set.peers(name), posted.since);
             }
             if let Some((waiting, since)) = self.joining(set) {
                 add(&Name::Join, "join".to_owned(), waiting, set.not_joined(), since);

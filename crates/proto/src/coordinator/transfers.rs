@@ -10,17 +10,17 @@ use super::Coordinator;
 use crate::mailbox::Posted;
 use crate::phrases::abridge;
 use crate::{
-    Decision, Envelope, Failure, Item, Outcome, Rank, RankSet, Request, SetId, failure, validate,
+    Batch, Decision, Failure, Item, Name, Outcome, Rank, RankSet, Request, SetId, failure, validate,
 };
 
 impl Coordinator {
-    pub(super) fn post(&mut self, envelope: Envelope, request: Request, now: Duration) {
+    pub(super) fn post(&mut self, request: Request, now: Duration) {
         let (rank, descriptor) = (request.rank, request.descriptor.clone());
-        let id = descriptor.key.set;
+        let (id, name) = (descriptor.key.set, &descriptor.key.name);
         let set = self.sets.get_mut(&id).expect("the set has admitted the request");
-        if let Some([send, receive]) = set.mailbox.post(envelope, request, now) {
+        if let Some([send, receive]) = set.mailbox.post(request, now) {
             self.decide_transfer(send, receive, now);
-        } else if !self.fail_if_unmatchable(id, &envelope, rank) && rank != envelope.to {
+        } else if !self.fail_if_unmatchable(id, name) && matches!(name, Name::Send(_)) {
             let (ranks, outcome) = (RankSet::single(rank), Outcome::SendQueued);
             self.decisions.push(Decision::Control { ranks, descriptor, outcome, last: rank });
         }
@@ -36,33 +36,33 @@ impl Coordinator {
             }
         };
         let (id, ranks) = (send.descriptor.key.set, RankSet::from_iter([send.rank, receive.rank]));
-        let in_rank_order =
-            if send.rank < receive.rank { [&send, &receive] } else { [&receive, &send] };
-        let devices: Option<Vec<u16>> = in_rank_order.iter().map(|it| it.device).collect();
+        let device_of = |rank| if rank == send.rank { send.device } else { receive.device };
+        let devices: Option<Vec<u16>> = ranks.iter().map(device_of).collect();
         let order = |comm, command| self.decisions.push(Decision::NcclComm(comm, command));
         let nccl_comm = devices.map(|it| self.nccl_comms.choose(id, &ranks, it, true, order));
-        let item = Item::new(receive.descriptor, self.last);
-        self.decisions.fuse(&self.sets[&id].ranks, ranks, nccl_comm, item, bytes);
+        let (set, item) = (&self.sets[&id].ranks, Item::new(receive.descriptor, self.last));
+        if send.rank == receive.rank {
+            let items = [Item::new(send.descriptor, self.last), item].into_iter().collect();
+            let batch = Batch { set: set.clone(), contributors: ranks, nccl_comm, items, bytes };
+            self.decisions.push(Decision::Run(Box::new(batch)));
+        } else {
+            self.decisions.fuse(set, ranks, nccl_comm, item, bytes);
+        }
     }
 
-    /// Fails the unmatched requests of `rank` with this envelope if no rank is left to match them, and
+    /// Fails the unmatched requests of this name if no rank is left to match them, and
     /// returns whether it has.
     ///
     /// A joined rank can send nothing before the receiver has joined too, so a receive does not wait for
     /// it. A send to a joined rank stays queued, because it keeps nobody from joining.
-    pub(super) fn fail_if_unmatchable(
-        &mut self,
-        id: SetId,
-        envelope: &Envelope,
-        rank: Rank,
-    ) -> bool {
+    pub(super) fn fail_if_unmatchable(&mut self, id: SetId, name: &Name) -> bool {
         let set = self.sets.get_mut(&id).expect("a set outlives its requests");
-        let peers = set.peers(envelope, rank);
+        let (peers, is_send) = (set.peers(name), matches!(name, Name::Send(_)));
         let present = peers.difference(&set.left);
-        if !present.is_empty() && (rank != envelope.to || present.intersects(&set.not_joined())) {
+        if !present.is_empty() && (is_send || present.intersects(&set.not_joined())) {
             return false;
         }
-        for posted in set.mailbox.take(envelope) {
+        for posted in set.mailbox.take(name) {
             let error = match present.is_empty() {
                 true => self.peer_has_left(&posted, &peers),
                 false => failure!(

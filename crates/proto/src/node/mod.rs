@@ -478,6 +478,6 @@ fn upward(request: Request) -> Transmit {
     // submit something. A join, a transfer or an operation on a subset may complete without them, and is urgent.
     let key = &request.descriptor.key;
     let urgent = key.set != SetId::WORLD
-        || matches!(key.name, Name::Join | Name::Set(_) | Name::Transfer(_));
+        || matches!(key.name, Name::Join | Name::Set(_) | Name::Send(_) | Name::Receive(_));
     Transmit { link: PARENT, message: Message::Request(request), urgent }
 }

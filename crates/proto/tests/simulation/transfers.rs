@@ -11,27 +11,25 @@ use ringfuse_proto::{
 use super::cluster::{Cluster, POLICY, State};
 use super::{sum, tensor};
 
-fn transfer(kind: Kind, envelope: Envelope) -> Arc<Descriptor> {
+fn transfer(kind: Kind, name: Name) -> Arc<Descriptor> {
     let signature = tensor(SetId::WORLD, "", kind, &[1]).signature.clone();
-    Arc::new(Descriptor {
-        key: Key { set: SetId::WORLD, name: Name::Transfer(envelope) },
-        signature,
-    })
+    Arc::new(Descriptor { key: Key { set: SetId::WORLD, name }, signature })
 }
 
 fn send(from: Rank, to: Rank, tag: u64) -> Arc<Descriptor> {
-    transfer(Kind::Send { to, tag }, Envelope { to, tag, from: Some(from) })
+    transfer(Kind::Send { to, tag }, Name::Send(Envelope { to, tag, from: Some(from) }))
 }
 
 fn receive(from: Option<Rank>, to: Rank, tag: u64) -> Arc<Descriptor> {
-    transfer(Kind::Receive { from, tag }, Envelope { to, tag, from })
+    transfer(Kind::Receive { from, tag }, Name::Receive(Envelope { to, tag, from }))
 }
 
 /// What became of a rank's requests, which are known by their places in its script.
 #[derive(Default)]
 struct Answers {
-    /// For each peer and direction, the requests in the order in which their data moves.
-    moved: BTreeMap<(Rank, Rank), Vec<usize>>,
+    /// For each peer, the sends in the order in which their data moves.
+    sent: BTreeMap<Rank, Vec<usize>>,
+    received: BTreeMap<Rank, Vec<usize>>,
     failed: Vec<usize>,
     unanswered: usize,
 }
@@ -55,9 +53,12 @@ fn answers(rank: Rank, script: &[Arc<Descriptor>], decisions: &[Decision]) -> An
             Decision::Run(batch) => {
                 for item in &batch.items {
                     let place = take(&item.key_for(rank));
-                    if let Some(to) = item.receiver() {
-                        answers.moved.entry((batch.peer_of(to), to)).or_default().push(place);
-                    }
+                    let moved = match script[place].key.name {
+                        Name::Send(_) => &mut answers.sent,
+                        Name::Receive(_) => &mut answers.received,
+                        _ => continue,
+                    };
+                    moved.entry(batch.peer_of(rank)).or_default().push(place);
                 }
             }
             Decision::NcclComm(..) => unreachable!("no tensor is on a device"),
@@ -77,7 +78,7 @@ fn every_schedule_matches_transfers_in_order_and_leaves_none_that_could_match() 
         let size = cluster.layout.size();
         let mut script = |rank| {
             let mut request = |_| {
-                let (peer, tag) = ((rank + rng.usize(1..size)) % size, rng.u64(..2));
+                let (peer, tag) = (rng.usize(..size), rng.u64(..2));
                 match rng.usize(..7) {
                     0..3 => send(rank, peer, tag),
                     3 | 4 => receive(Some(peer), rank, tag),
@@ -112,12 +113,12 @@ fn every_schedule_matches_transfers_in_order_and_leaves_none_that_could_match() 
             (0..size).map(|it| answers(it, &scripts[it], &cluster.decided[it])).collect();
         assert!(all.iter().all(|answers| answers.unanswered == 0), "seed {seed}");
         let envelope = |rank: Rank, place: usize| match scripts[rank][place].key.name {
-            Name::Transfer(envelope) => Some(envelope),
+            Name::Send(envelope) | Name::Receive(envelope) => Some(envelope),
             _ => None,
         };
         for (from, to) in (0..size).flat_map(|from| (0..size).map(move |to| (from, to))) {
-            let [sends, receives] = [from, to]
-                .map(|rank| all[rank].moved.get(&(from, to)).cloned().unwrap_or_default());
+            let [sends, receives] = [all[from].sent.get(&to), all[to].received.get(&from)]
+                .map(|places| places.cloned().unwrap_or_default());
             assert_eq!(sends.len(), receives.len(), "seed {seed}");
             matched += sends.len();
             for tag in 0..2 {
