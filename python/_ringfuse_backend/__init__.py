@@ -15,15 +15,20 @@ def register() -> None:
         backends = sys.modules["torch.distributed"].Backend
         if "ringfuse" not in backends.backend_list:
             backends.register_backend("ringfuse", _create, True, ["cpu", "cuda"])
-            backends._plugins = _Plugins(backends._plugins)
+            if not _has_python_backends():
+                backends._plugins = _Plugins(backends._plugins)
     except Exception:
         pass
+
+
+def _has_python_backends() -> bool:
+    return hasattr(sys.modules["torch.distributed"], "BackendBase")
 
 
 class _Plugins(dict[str, object]):
     """PyTorch's table of backends, in which ours can be looked up but is not listed.
 
-    If that table lists any backend, a group made with "cpu:gloo" gets no default backend.
+    In older releases, if that table lists any backend, a group made with "cpu:gloo" gets no default backend.
     """
 
     def keys(self) -> list[str]:  # type: ignore[override]
@@ -31,6 +36,10 @@ class _Plugins(dict[str, object]):
 
 
 def _create(options: object, _: object) -> object:
-    from ringfuse.torch._c10d.process_group import create
+    if _has_python_backends():
+        from ringfuse.torch._c10d import backend
 
-    return create(options)
+        return backend.create(options)
+    from ringfuse.torch._c10d import process_group
+
+    return process_group.create(options)

@@ -10,12 +10,12 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyString;
-use ringfuse::erased::{self, Call, Kind, Location};
+use ringfuse::erased::{self, Call, Kind, Location, Parts, Shape};
 use ringfuse::{Compression, Divisor, ErrorKind, ReduceOp, ReduceOptions, UNNAMED};
 
 use crate::dlpack::Bytes;
 use crate::error::{RefusedError, exception};
-use crate::handle::{Handle, wait};
+use crate::handle::{Handle, Submitted, duration, wait};
 use crate::shared;
 use crate::tensors::{Tensor, on_gpu, raw_tensors};
 
@@ -33,29 +33,58 @@ pub fn set_round_owed(is_owed: bool) -> bool {
 }
 
 #[pyclass(frozen)]
-pub struct Communicator(pub Arc<ringfuse::Communicator>);
+pub struct Communicator {
+    comm: Arc<ringfuse::Communicator>,
+    /// How long each collective may take. Without this, only the job's stall timeout applies.
+    timeout: Mutex<Option<Duration>>,
+}
+
+/// The shapes that a rank sends, and those that it expects.
+type PartShapes = (Vec<Vec<usize>>, Vec<Vec<usize>>);
+
+impl Communicator {
+    pub fn new(comm: Arc<ringfuse::Communicator>) -> Self {
+        Self { comm, timeout: Mutex::new(None) }
+    }
+
+    fn handle_of(
+        &self,
+        submitted: ringfuse::Result<Submitted>,
+        timeout: Option<Duration>,
+        will_wait: bool,
+    ) -> PyResult<Handle> {
+        let pending = submitted.map_err(|why| match why.kind() {
+            ErrorKind::InvalidArgument => RefusedError::new_err(why.to_string()),
+            _ => exception(why),
+        })?;
+        if let Some(timeout) = timeout.filter(|_| !pending.is_done()) {
+            erased::progress_to_end(&pending).set_timeout(timeout);
+        }
+        Ok(Handle::new(pending, will_wait, self.comm.clone()))
+    }
+}
 
 #[pymethods]
 impl Communicator {
     #[getter]
     fn rank(&self) -> usize {
-        self.0.rank()
+        self.comm.rank()
     }
 
     #[getter]
     fn size(&self) -> usize {
-        self.0.size()
+        self.comm.size()
     }
 
     /// For each rank, the number of its host.
     #[getter]
     fn hosts(&self) -> Vec<usize> {
-        (0..self.0.size()).filter_map(|rank| self.0.host_of(rank)).collect()
+        (0..self.comm.size()).filter_map(|rank| self.comm.host_of(rank)).collect()
     }
 
     /// The first row and the number of rows that this rank gets from a reducescatter of `rows` rows.
     fn row_share(&self, rows: usize) -> (usize, usize) {
-        let share = erased::row_share(rows, self.0.rank(), self.0.size());
+        let share = erased::row_share(rows, self.comm.rank(), self.comm.size());
         (share.start, share.len())
     }
 
@@ -64,6 +93,8 @@ impl Communicator {
     /// `outputs` is empty or has one tensor for each input, and `owner` keeps the
     /// memory of all those tensors alive. For tensors on a GPU, `gpu` is the device, its stream, and
     /// the function that allocates results.
+    #[pyo3(signature = (call, inputs, outputs, owner, gpu, will_wait, parts = None))]
+    #[allow(clippy::too_many_arguments)]
     fn submit(
         &self,
         call: (PyBackedStr, PyBackedStr, Bound<'_, PyAny>),
@@ -72,6 +103,7 @@ impl Communicator {
         owner: Py<PyAny>,
         gpu: Option<(usize, usize, Py<PyAny>)>,
         will_wait: bool,
+        parts: Option<PartShapes>,
     ) -> PyResult<Handle> {
         let (name, operation, arguments) = call;
         let kind = kind_of(&operation, &arguments)?;
@@ -79,25 +111,34 @@ impl Communicator {
             Kind::Alltoall => arguments.extract()?,
             _ => None,
         };
-        let orders_stream = gpu.is_some() && !will_wait;
+        let shapes = |shapes: Vec<Vec<usize>>| shapes.into_iter().map(Shape::from).collect();
+        let parts = parts.map(|(sent, due)| Parts { sent: shapes(sent), expected: shapes(due) });
         let location = gpu.map_or(Ok(Location::Host), on_gpu)?;
-        let tensors = raw_tensors(inputs, outputs, &location, kind, self.0.rank())?;
-        let call = Call { name: &name, kind, splits: splits.as_deref() };
+        let tensors = raw_tensors(inputs, outputs, &location, kind, self.comm.rank())?;
+        let call = Call { name: &name, kind, splits: splits.as_deref(), parts: parts.as_ref() };
         // From here on the library takes the round, even if it refuses the call.
         set_round_owed(false);
-        match erased::submit(&self.0, call, tensors, owner, will_wait) {
-            Ok(pending) => Ok(Handle {
-                pending: Mutex::new(Some(pending)),
-                orders_stream,
-                will_wait,
-                origin: Default::default(),
-                _comm: self.0.clone(),
-            }),
-            Err(why) if why.kind() == ErrorKind::InvalidArgument => {
-                Err(RefusedError::new_err(why.to_string()))
-            }
-            Err(why) => Err(exception(why)),
-        }
+        let submitted = erased::submit(&self.comm, call, tensors, owner, will_wait);
+        // A receive may be started long before its send, so its timeout begins only with a wait.
+        let timeout = self.timeout.lock().filter(|_| !kind.is_transfer());
+        self.handle_of(submitted, timeout, will_wait)
+    }
+
+    /// Starts a barrier that matches by its order, as the unnamed collectives do.
+    fn unnamed_barrier(&self, py: Python<'_>, will_wait: bool) -> PyResult<Handle> {
+        set_round_owed(false);
+        let submitted = erased::unnamed_barrier(&self.comm, py.None(), will_wait);
+        self.handle_of(submitted, *self.timeout.lock(), will_wait)
+    }
+
+    /// Gives each later collective so many seconds, after which the communicator fails.
+    fn set_timeout(&self, seconds: f64) {
+        *self.timeout.lock() = Some(duration(seconds));
+    }
+
+    /// Leaves without waiting. The operations that need this rank fail, with the `error` if there is one.
+    fn leave(&self, error: Option<&str>) {
+        erased::leave(&self.comm, error);
     }
 
     /// Takes the round of a call that has failed before `submit`. A barrier has `None` for a name.
@@ -106,8 +147,8 @@ impl Communicator {
     /// mean that the job is over, or that the name is in use and the call therefore has no round.
     fn refuse(&self, name: Option<&str>, reason: &Bound<'_, PyString>) {
         let _ = match name {
-            Some(name) => self.0.refuse(name, &reason.to_string_lossy()),
-            None => erased::refuse_barrier(&self.0, &reason.to_string_lossy()),
+            Some(name) => self.comm.refuse(name, &reason.to_string_lossy()),
+            None => erased::refuse_barrier(&self.comm, &reason.to_string_lossy()),
         };
     }
 
@@ -119,31 +160,42 @@ impl Communicator {
         reason: &Bound<'_, PyString>,
     ) {
         if let Ok(kind) = kind_of(operation, &arguments) {
-            let _ = erased::refuse(&self.0, Call::new(UNNAMED, kind), &reason.to_string_lossy());
+            let _ = erased::refuse(&self.comm, Call::new(UNNAMED, kind), &reason.to_string_lossy());
         }
     }
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
         set_round_owed(false);
-        wait(py, &Mutex::new(Some(self.0.barrier_async())))
+        wait(py, self.comm.barrier_async())
     }
 
     fn join(&self, py: Python<'_>) -> PyResult<usize> {
-        wait(py, &Mutex::new(Some(self.0.join_async()))).map(|joined| joined.last_rank())
+        wait(py, self.comm.join_async()).map(|joined| joined.last_rank())
     }
 
-    fn process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Self> {
-        wait(py, &Mutex::new(Some(self.0.process_set_async(ranks)))).map(|set| Self(set.into()))
+    /// If the other ranks do not make this call within `seconds`, this communicator fails.
+    #[pyo3(signature = (ranks, seconds = None))]
+    fn process_set(
+        &self,
+        py: Python<'_>,
+        ranks: Vec<usize>,
+        seconds: Option<f64>,
+    ) -> PyResult<Self> {
+        let pending = self.comm.process_set_async(ranks);
+        if let Some(seconds) = seconds {
+            erased::progress_to_end(&pending).set_timeout(duration(seconds));
+        }
+        wait(py, pending).map(|set| Self::new(set.into()))
     }
 
     /// A DLPack capsule of so many zero bytes in a shared buffer.
     fn shared_buffer(&self, len: usize) -> PyResult<Bytes> {
-        shared::allocate(&self.0, len).map_err(exception)
+        shared::allocate(&self.comm, len).map_err(exception)
     }
 
     /// The fields of Python's `Stats`, in their order.
     fn stats(&self) -> (u64, u64, u64, u64, f64, Vec<f64>, f64, f64) {
-        let stats = self.0.stats();
+        let stats = self.comm.stats();
         let waits = stats.waited_for().iter().map(Duration::as_secs_f64).collect();
         let [transfer, compute, wait] =
             [stats.transfer_time(), stats.compute_time(), stats.wait_time()]
@@ -161,11 +213,11 @@ impl Communicator {
     }
 
     fn start_timeline(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        py.detach(|| self.0.start_timeline(path)).map_err(exception)
+        py.detach(|| self.comm.start_timeline(path)).map_err(exception)
     }
 
     fn stop_timeline(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.stop_timeline()).map_err(exception)
+        py.detach(|| self.comm.stop_timeline()).map_err(exception)
     }
 }
 

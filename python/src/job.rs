@@ -1,12 +1,11 @@
 //! Starts and leaves jobs. A process that exits without leaving its jobs leaves them too.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
@@ -16,7 +15,8 @@ use ringfuse::{Config, elastic, erased};
 
 use crate::communicator::Communicator;
 use crate::error::{exception, kind_named};
-use crate::handle::interruptibly;
+use crate::exit::close_at_exit;
+use crate::handle::{duration, interruptibly};
 
 /// The jobs that are open, in the order in which they were started. No Python object owns a job, because
 /// the interpreter would drop it at exit. Dropping a job waits for the other ranks, which is right only if this rank has succeeded.
@@ -41,7 +41,6 @@ impl OpenJob {
 
 /// Each key of `settings` is the name of a method of [`Config`]. A value of `None` sets nothing.
 fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
-    let time = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
     settings.iter().try_fold(
         Config::new().stack_source(crate::stacks::take),
         |config, (key, value)| {
@@ -54,8 +53,8 @@ fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
                 "secret" => config.secret(value.extract::<String>()?),
                 "timeline" => config.timeline(value.extract::<PathBuf>()?),
                 "fusion_threshold" => config.fusion_threshold(value.extract()?),
-                "stall_warning" => config.stall_warning(time(value.extract()?)),
-                "stall_timeout" => config.stall_timeout(time(value.extract()?)),
+                "stall_warning" => config.stall_warning(duration(value.extract()?)),
+                "stall_timeout" => config.stall_timeout(duration(value.extract()?)),
                 other => return Err(PyValueError::new_err(format!("there is no setting {other}"))),
             })
         },
@@ -70,7 +69,7 @@ pub struct Job(AtomicU64);
 
 impl Job {
     fn open(&self, open_job: OpenJob) -> Communicator {
-        let comm = Communicator(open_job.comm.clone());
+        let comm = Communicator::new(open_job.comm.clone());
         let before = OPEN.lock().insert(self.0.load(Relaxed), open_job);
         drop(before);
         comm
@@ -107,15 +106,41 @@ impl Job {
         Ok(self.open(open_job))
     }
 
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
+    /// If the other ranks still need this one after `seconds`, the job fails.
+    #[pyo3(signature = (seconds = None))]
+    fn close(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
         let Some(open_job) = OPEN.lock().remove(&self.0.load(Relaxed)) else { return Ok(()) };
         let comm = open_job.comm.clone();
         let close = move || {
-            open_job.close();
+            let (comm, (closing, closed)) = (open_job.comm.clone(), channel::<()>());
+            std::thread::scope(|scope| {
+                if let Some(limit) = seconds.map(duration) {
+                    scope.spawn(move || {
+                        if closed.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+                            comm.abort("it has left after an error");
+                        }
+                    });
+                }
+                open_job.close();
+                drop(closing);
+            });
             Ok(())
         };
         interruptibly(py, close)
             .inspect_err(|_| comm.abort("it was interrupted while it shut down"))
+    }
+
+    /// Leaves because of an error, and waits for nobody. The job stays open, since others may still need
+    /// this rank as their coordinator, and the exit status will tell whether to wait for them. The
+    /// result stands for the job from now on.
+    fn leave(&self, py: Python<'_>, error: &str) -> Self {
+        let key = self.0.swap(0, Relaxed);
+        let left = OPEN.lock().get_mut(&key).map(|it| (it.elastic.take(), it.comm.clone()));
+        if let Some((elastic, comm)) = left {
+            erased::leave(&comm, Some(error));
+            py.detach(|| drop(elastic));
+        }
+        Self(key.into())
     }
 
     fn abort(&self, reason: &str) {
@@ -188,30 +213,18 @@ pub fn open_jobs() -> Vec<Job> {
     OPEN.lock().keys().map(|&key| Job(key.into())).collect()
 }
 
-/// Registers an exit handler with glibc, because Python's exit handlers are not told the exit status.
-///
-/// Python calls this again when it begins to exit. glibc runs the latest handler first, so the job is
-/// closed before CUDA's handlers run, however late the program has started CUDA.
-#[pyfunction]
-pub fn close_at_exit() {
-    unsafe extern "C" {
-        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    }
-    extern "C" fn close(status: c_int, _: *mut c_void) {
-        let open = OPEN.try_lock().map(|mut open| std::mem::take(&mut *open));
-        for open_job in open.into_iter().flat_map(BTreeMap::into_values) {
-            if status == 0 {
-                open_job.close();
-            } else {
-                // After a failure the communicator is not closed, since that would wait for the other
-                // ranks. Leaving an elastic job waits for nobody, and tells other hosts of the exit.
-                drop(open_job.elastic);
-                std::mem::forget(open_job.comm);
-            }
+/// Leaves all open jobs as the process exits. It waits for the other ranks only if it `has_succeeded`.
+pub fn leave_all(has_succeeded: bool) {
+    let open = OPEN.try_lock().map(|mut open| std::mem::take(&mut *open));
+    for open_job in open.into_iter().flat_map(BTreeMap::into_values) {
+        if has_succeeded {
+            open_job.close();
+        } else {
+            // Leaving an elastic job waits for nobody, and tells other hosts of the exit.
+            drop(open_job.elastic);
+            std::mem::forget(open_job.comm);
         }
     }
-    // SAFETY: the handler has the declared type, and Python never unloads an extension.
-    unsafe { on_exit(close, std::ptr::null_mut()) };
 }
 
 /// The address and secret with which the other ranks reach rank 0. It must live until the job starts.

@@ -7,10 +7,13 @@ mod allocator;
 mod communicator;
 mod dlpack;
 mod error;
+mod exit;
 mod handle;
 mod job;
+mod memory_claims;
 mod shared;
 mod stacks;
+mod tasks;
 mod tensors;
 mod unconfirmed;
 mod warnings;
@@ -26,11 +29,12 @@ mod _native {
     use crate::{
         allocator::stop_allocators,
         communicator::{Communicator, set_round_owed},
+        exit::{check_at_exit, close_at_exit, fail_at_exit},
         handle::Handle,
-        job::{
-            Invitation, Job, RetryPolicy, close_at_exit, launcher_size_and_start_timeout, open_jobs,
-        },
+        job::{Invitation, Job, RetryPolicy, launcher_size_and_start_timeout, open_jobs},
+        memory_claims::MemoryClaims,
         stacks::offer_stacks,
+        tasks::TaskQueue,
         tensors::overlapping,
         unconfirmed::{confirm, forget_unconfirmed},
         warnings::Warnings,

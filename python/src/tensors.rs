@@ -16,7 +16,8 @@ use crate::allocator::PythonAllocator;
 use crate::error::{HorovodInternalError, exception};
 use crate::shared;
 
-/// The name of a tensor's element type, its address and its shape.
+/// The name of a tensor's element type, its address and its shape. A type that the engine lacks is
+/// written as in `complex f32` or `bool as u8`.
 ///
 /// The package's Python code vouches that the tensor is contiguous and aligned, and keeps it alive.
 /// Users are told to leave a tensor alone while it is in flight.
@@ -36,15 +37,20 @@ pub fn raw_tensors(
         // A complex number travels as its two parts. A scalar stays one where the collective needs
         // rows, so that the engine refuses it.
         let part = dtype.strip_prefix("complex ");
+        let (alias, carrier) = dtype.split_once(" as ").unzip();
         shape.extend(part.filter(|_| keeps_shape || !shape.is_empty()).map(|_| 2));
-        let dtype = element_type(part.unwrap_or(&dtype))?;
+        let dtype = element_type(part.or(carrier).unwrap_or(&dtype))?;
         let start = std::ptr::with_exposed_provenance_mut(address);
         let location = match location {
             Location::Host => shared::location_of(address),
             device => device.clone(),
         };
         // SAFETY: see `Tensor`.
-        PyResult::Ok(unsafe { RawTensor::new(dtype, &shape, start, location, is_writable) })
+        let tensor = unsafe { RawTensor::new(dtype, &shape, start, location, is_writable) };
+        PyResult::Ok(match alias {
+            Some(alias) => tensor.with_alias(alias),
+            None => tensor,
+        })
     };
     let mut outputs = outputs.into_iter();
     let with_output = |input| match outputs.next() {

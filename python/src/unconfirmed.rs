@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use ringfuse::erased::Launched;
+use ringfuse::erased::Progress;
 
 use crate::error::exception;
 
@@ -13,15 +13,15 @@ use crate::error::exception;
 pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The oldest comes first. One that has failed stays. The lock is taken only under the GIL.
-static UNCONFIRMED: Mutex<VecDeque<Launched>> = Mutex::new(VecDeque::new());
+static UNCONFIRMED: Mutex<VecDeque<Progress>> = Mutex::new(VecDeque::new());
 
-pub fn add(operation: Launched) {
+pub fn add(operation: Progress) {
     let mut operations = UNCONFIRMED.lock();
     operations.push_back(operation);
     drop_confirmed(&mut operations);
 }
 
-fn drop_confirmed(operations: &mut VecDeque<Launched>) {
+fn drop_confirmed(operations: &mut VecDeque<Progress>) {
     while operations.pop_front_if(|it| it.outcome() == Some(Ok(()))).is_some() {}
 }
 

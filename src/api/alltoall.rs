@@ -86,5 +86,5 @@ impl Communicator {
 }
 
 fn call<'a>(name: &'a str, splits: Option<&'a [usize]>) -> Call<'a> {
-    Call { name, kind: Kind::Alltoall, splits }
+    Call { splits, ..Call::new(name, Kind::Alltoall) }
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use proto::{Compression, Kind, RankArgs, ReduceOp, ReduceOptions, Signature, TensorMeta, limits};
+use proto::{
+    Compression, Kind, Parts, RankArgs, ReduceOp, ReduceOptions, Signature, TensorMeta, limits,
+};
 
 use crate::buffer::{RawTensor, overlapping_in};
 use crate::collective::row_share;
@@ -39,12 +41,14 @@ pub struct Call<'a> {
     pub kind: Kind,
     /// The rows that an alltoall sends to each rank, unless they are divided evenly.
     pub splits: Option<&'a [usize]>,
+    /// What the caller of a ragged collective sends and expects, if it says so.
+    pub parts: Option<&'a Parts>,
 }
 
 impl<'a> Call<'a> {
-    /// A call with no splits.
+    /// A call with no splits or parts.
     pub fn new(name: &'a str, kind: Kind) -> Self {
-        Self { name, kind, splits: None }
+        Self { name, kind, splits: None, parts: None }
     }
 
     /// What the `rank` of a communicator of `size` tells the coordinator, or why it refuses the call.
@@ -74,6 +78,7 @@ impl<'a> Call<'a> {
         if self.kind == Kind::Alltoall {
             args.rows = self.split(args.rows[0], size)?;
         }
+        args.parts = self.parts.cloned().map(Box::new);
         let on_device = tensors.first().is_some_and(|tensor| tensor.regions.input.is_on_device());
         Ok((Signature::Tensors { kind: self.kind, tensors: metas, on_device }, args))
     }
@@ -123,7 +128,7 @@ impl<'a> Call<'a> {
     }
 
     fn check_input(&self, tensor: &RawTensor<'_>) -> Result<(), String> {
-        let TensorMeta { dtype, shape } = &tensor.meta;
+        let TensorMeta { dtype, shape, .. } = &tensor.meta;
         // The shape of a scatter's tensor is that of its result.
         let input = match (self.kind, &tensor.regions.output) {
             (Kind::Scatter { .. }, Some(output)) => output,
@@ -159,7 +164,7 @@ impl<'a> Call<'a> {
 
     /// The coordinator checks the size of a ragged collective's output.
     fn check_output(&self, tensor: &RawTensor<'_>, rank: usize, size: usize) -> Result<(), String> {
-        let TensorMeta { dtype, shape } = &tensor.meta;
+        let TensorMeta { dtype, shape, .. } = &tensor.meta;
         let row_len = || shape[1..].iter().product::<usize>();
         let overwrites = self.kind.keeps_shape() && self.kind.has_result_on(rank);
         if (overwrites || tensor.regions.output.is_some()) && !tensor.is_writable() {
@@ -235,7 +240,7 @@ pub(super) fn known_result_bytes(signature: &Signature, rank: usize, size: usize
     let Signature::Tensors { kind: Kind::Reducescatter(_), tensors, .. } = signature else {
         return Vec::new();
     };
-    let bytes = |TensorMeta { dtype, shape }: &TensorMeta| {
+    let bytes = |TensorMeta { dtype, shape, .. }: &TensorMeta| {
         row_share(shape[0], rank, size).len() * shape[1..].iter().product::<usize>() * dtype.size()
     };
     tensors.iter().map(bytes).collect()

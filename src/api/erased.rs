@@ -4,14 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
-pub use proto::{DType, Kind};
-use proto::{Descriptor, Key, Name, RankArgs, Request, Signature, limits};
+pub use proto::{DType, Kind, Parts, Shape};
+use proto::{Descriptor, Key, LeaveCause, Name, RankArgs, Request, Signature, limits};
 
 pub use super::call::Call;
-pub use super::pending::Launched;
+pub use super::pending::Progress;
+use super::pending::Submitted;
 use super::{Communicator, Pending};
 use crate::buffer::Shared;
 pub use crate::buffer::{Location, Output, RawTensor, RawTensors, Storage, overlapping};
@@ -49,14 +49,39 @@ pub fn submit<O: Send + 'static>(
     owner: O,
     will_wait: bool,
 ) -> Result<Pending<Vec<Output>, O>> {
-    let (completion, driver) = (Completion::new(Mutex::new(Some(owner))), &comm.engine().driver);
+    let completion = Completion::new(Mutex::new(Some(owner)));
     // SAFETY: the tensors are borrowed forever, or came from `RawTensor::new`, whose contract lasts
     // until the end of the call.
     let submitted = unsafe { comm.submit(call, tensors, completion.clone(), will_wait) }?;
+    Ok(handle_of(comm, completion, submitted, will_wait))
+}
+
+/// Starts a barrier that counts as the communicator's next unnamed call, so that a rank which makes
+/// another call in its place causes a mismatch. `owner` and `will_wait` are as in [`submit`].
+pub fn unnamed_barrier<O: Send + 'static>(
+    comm: &Communicator,
+    owner: O,
+    will_wait: bool,
+) -> Result<Pending<Vec<Output>, O>> {
+    let (completion, state) = (Completion::new(Mutex::new(Some(owner))), comm.state());
+    let (descriptor, driver) =
+        (Descriptor::control(state.id, Name::Unnamed), &comm.engine().driver);
+    let operation = Operation { completion: Some(completion.clone()), ..Operation::default() };
+    driver.submit(state, Request::new(state.rank, descriptor, RankArgs::default()), operation)?;
+    Ok(handle_of(comm, completion, Submitted::default(), will_wait))
+}
+
+fn handle_of<O>(
+    comm: &Communicator,
+    completion: Arc<Completion<Mutex<Option<O>>>>,
+    submitted: Submitted,
+    will_wait: bool,
+) -> Pending<Vec<Output>, O> {
+    let driver = &comm.engine().driver;
     if !will_wait {
         driver.notify();
     }
-    Ok(Pending::new(completion, driver.clone(), Ok(submitted), |reply, _, _| reply.into_outputs()))
+    Pending::new(completion, driver.clone(), Ok(submitted), |reply, _, _| reply.into_outputs())
 }
 
 /// Does for any call what [`Communicator::refuse`] does for a collective. A refused send makes its
@@ -69,14 +94,19 @@ pub fn refuse(comm: &Communicator, call: Call<'_>, reason: &str) -> Result<()> {
 }
 
 /// Blocks until the operation has been launched, and makes the streams of its tensors wait for its end.
-/// If `timeout` runs out first, this returns the handle. An operation on the host is waited for in full.
+/// An operation on the host is waited for in full.
 ///
-/// The results are undefined if the operation fails afterwards, which the [`Launched`] will tell.
-pub fn wait_on_stream<T, B: Send + 'static>(
-    pending: Pending<T, B>,
-    timeout: Duration,
-) -> Result<Result<(T, Launched)>, Pending<T, B>> {
-    pending.wait_for_launch_timeout(timeout)
+/// The results are undefined if the operation fails afterwards, which [`progress_to_end`] will tell.
+pub fn wait_on_stream<T, B>(pending: Pending<T, B>) -> Result<T> {
+    pending.wait_for_launch()
+}
+
+/// Leaves the communicator as [`Communicator::close`] does, but waits for nobody. Operations that need
+/// this rank then fail with a message that gives the `error`, if there is one.
+pub fn leave(comm: &Communicator, error: Option<&str>) {
+    let error = error.map(|it| it[..it.floor_char_boundary(limits::NAME_BYTES)].into());
+    let cause = error.map_or(LeaveCause::Close, LeaveCause::Error);
+    comm.engine().driver.leave_because(comm.state(), cause);
 }
 
 /// The memory of a [shared buffer](Communicator::shared_buffer). A tensor in any part of it may be given
@@ -85,9 +115,14 @@ pub fn shared_block(comm: &Communicator, bytes: usize) -> Result<Arc<SharedBlock
     comm.shared_buffer::<u8>(bytes).map(Shared::into_block)
 }
 
-/// Something to wait on for the operation's end, which leaves the handle with its result.
-pub fn progress_of<T, B: Send + 'static>(pending: &Pending<T, B>) -> Launched {
-    pending.progress()
+/// Something to wait on for the operation's end.
+pub fn progress_to_end<T, B: Send + 'static>(pending: &Pending<T, B>) -> Progress {
+    pending.progress_to_end()
+}
+
+/// Something to wait on for the operation's launch, if its tensors are on a device.
+pub fn progress_to_launch<T, B: Send + 'static>(pending: &Pending<T, B>) -> Option<Progress> {
+    pending.progress_to_launch()
 }
 
 /// Makes the other ranks' next barrier fail, as [`Communicator::refuse`] does for a call on tensors.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -166,43 +166,51 @@ impl<T, B> Pending<T, B> {
 }
 
 impl<T, B: Send + 'static> Pending<T, B> {
-    /// [`wait_for_launch`](Self::wait_for_launch) for at most `timeout`. If that runs out, this returns
-    /// the handle.
-    pub(super) fn wait_for_launch_timeout(
-        self,
-        timeout: Duration,
-    ) -> Result<Result<(T, Launched)>, Self> {
-        let completion: Arc<Completion> = self.completion.clone();
-        let awaited = self.submitted.launch.clone().map_or(completion, |launch| launch);
-        self.driver.wait(&awaited, Instant::now().checked_add(timeout));
-        if !awaited.is_done() {
-            return Err(self);
-        }
-        let launched = self.progress();
-        Ok(self.wait_for_launch().map(|result| (result, launched)))
+    pub(super) fn progress_to_end(&self) -> Progress {
+        Progress { completion: self.completion.clone(), driver: self.driver.clone() }
     }
 
-    pub(super) fn progress(&self) -> Launched {
-        Launched { completion: self.completion.clone(), driver: self.driver.clone() }
+    pub(super) fn progress_to_launch(&self) -> Option<Progress> {
+        Some(Progress { completion: self.submitted.launch.clone()?, driver: self.driver.clone() })
     }
 }
 
-/// An operation whose caller has taken the result, although it may still be running on a device.
+/// An operation's way to its end, or to its launch on a device. Any number of threads can wait for
+/// that at once, and the result stays with the operation's handle.
 #[derive(Clone)]
-pub struct Launched {
+pub struct Progress {
     completion: Arc<Completion>,
     driver: Arc<Driver>,
 }
 
-impl Launched {
-    /// How the operation has ended, or `None` if it is still running.
-    pub fn outcome(&self) -> Option<Result<()>> {
-        self.completion.is_done().then(|| self.completion.error().map_or(Ok(()), Err))
+impl Progress {
+    /// Whether the operation has got there.
+    pub fn is_done(&self) -> bool {
+        self.completion.is_done()
     }
 
-    /// Blocks until the operation has ended on all ranks, or for at most `timeout`.
+    /// How the operation has ended, or `None` if it is still running.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.is_done().then(|| self.completion.error().map_or(Ok(()), Err))
+    }
+
+    /// Blocks until [`is_done`](Self::is_done), or for at most `timeout`.
     pub fn wait(&self, timeout: Duration) {
         self.driver.wait(&self.completion, Instant::now().checked_add(timeout));
+    }
+
+    /// Has `waker` woken once [`is_done`](Self::is_done), in place of any earlier waker. The engine
+    /// may do so on its own thread, so the waker must not block.
+    pub fn register(&self, waker: Waker) {
+        self.completion.register(waker);
+    }
+
+    /// On the way to the end, gives the operation so long from now. If it then still waits for some
+    /// ranks, every open and later operation of its communicator fails on all ranks with
+    /// [`Stalled`](crate::ErrorKind::Stalled). On the job's own communicator, or if data has stopped
+    /// moving, the job fails. The job's stall timeout applies too.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.completion.set_timeout(timeout);
     }
 }
 

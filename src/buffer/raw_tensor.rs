@@ -39,10 +39,16 @@ impl<'a> RawTensor<'a> {
         location: Location,
         is_writable: bool,
     ) -> Self {
-        let meta = TensorMeta { dtype, shape: shape.into() };
+        let meta = TensorMeta::new(dtype, shape);
         let input = Region { start, len: meta.bytes(), is_writable, location };
         let regions = Regions { input, output: None };
         Self { meta, regions, added_dtype: dtype, array_len: 1, borrow: PhantomData }
+    }
+
+    /// Names the elements, if they only travel as their `DType`. The ranks must agree on that name too.
+    pub fn with_alias(mut self, alias: &str) -> Self {
+        self.meta.alias = Some(alias.into());
+        self
     }
 
     /// Has the result written to the memory of `output`, whose shape is ignored.

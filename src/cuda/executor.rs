@@ -20,7 +20,7 @@ use super::nccl_thread::{FromNcclThread, NcclThreadHandle, Task, ToNcclThread};
 use super::stream_sync::StreamSync;
 use crate::engine::{
     Completion, DeviceCopier, DeviceExecutor, DeviceLaunch, DeviceStatus, Executor, Inbox,
-    OpenSpan, Operation, Reply,
+    OpenSpan, Operation, Reply, STUCK_AFTER,
 };
 use crate::error::{Error, Result, error};
 
@@ -253,13 +253,25 @@ impl GpuExecutor {
         };
         if self.tasks.unfinished.is_empty() {
             self.tasks.waiting_since = None;
-        } else if waited >= self.policy.stall_timeout {
+        } else if waited >= self.policy.stall_timeout
+            || (waited >= STUCK_AFTER && self.is_overdue(now))
+        {
             return Err(error!(Stalled, "the job has stalled: {}", report(self)));
         } else if waited >= self.policy.stall_warning && !has_warned {
             self.tasks.waiting_since = Some((since, true));
             node.warn(report(self));
         }
         Ok(())
+    }
+
+    /// Whether an operation has outlasted the timeout that its caller has given it.
+    fn is_overdue(&self, now: Duration) -> bool {
+        self.tasks.unfinished.values().any(|task| match task {
+            Unfinished::Batch(_, batch) => {
+                batch.operations.iter().any(|it| it.expired_timeout(now).is_some())
+            }
+            _ => false,
+        })
     }
 
     /// Describes this member and its oldest unfinished task, for an error or a warning.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use proto::SetId;
@@ -49,6 +49,8 @@ pub(crate) struct Completion<P: ?Sized = dyn Send + Sync> {
 struct State {
     result: Option<Result<Reply>>,
     waker: Option<Waker>,
+    /// The operation's own timeout, and the time at which the engine first saw that.
+    timeout: Option<(Duration, Option<Duration>)>,
 }
 
 impl<P> Completion<P> {
@@ -84,6 +86,30 @@ impl<P: ?Sized> Completion<P> {
         let mut state = self.state.lock();
         state.waker = Some(waker.clone());
         state.result.take()
+    }
+
+    /// Has `waker` woken once the operation is done, which may be at once. It replaces any earlier waker.
+    pub fn register(&self, waker: Waker) {
+        let mut state = self.state.lock();
+        if self.is_done() {
+            drop(state);
+            waker.wake();
+        } else {
+            state.waker = Some(waker);
+        }
+    }
+
+    /// Gives the operation so long from now to end, in place of any earlier timeout.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.state.lock().timeout = Some((timeout, None));
+    }
+
+    /// The operation's timeout, if that has run out. It counts from the first call of this method, on the
+    /// engine's clock, which stands still while the job is suspended.
+    pub fn expired_timeout(&self, now: Duration) -> Option<Duration> {
+        let mut state = self.state.lock();
+        let (timeout, since) = state.timeout.as_mut()?;
+        (now - *since.get_or_insert(now) >= *timeout).then_some(*timeout)
     }
 
     pub fn complete(&self, result: Result<Reply>) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use proto::Request;
+use proto::{LeaveCause, Request};
 use sync::ProgressLock;
 
 use super::event_loop::{EventLoop, SharedState};
@@ -62,7 +62,12 @@ impl Driver {
     }
 
     pub fn leave(&self, set: &SetState) {
-        self.send(|inbox| inbox.leave(set));
+        let cause = if std::thread::panicking() { LeaveCause::Panic } else { LeaveCause::Close };
+        self.leave_because(set, cause);
+    }
+
+    pub fn leave_because(&self, set: &SetState, cause: LeaveCause) {
+        self.send(|inbox| inbox.leave(set, cause));
     }
 
     /// Lets `push` put a command into the inbox, and notifies the engine. A forked child does nothing.

@@ -7,14 +7,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use proto::{Activity, Batch, Descriptor, Key, Outcome, Rank, RankReport};
+use proto::{Activity, Batch, Descriptor, Key, Outcome, Overdue, Rank, RankReport};
 use smallvec::SmallVec;
 
 use super::inbox::Inbox;
 use super::metrics::{Metrics, OpenSpan};
 use super::open_operations::{OpenOperations, Submitted};
 use super::outbox::{DeviceCopier, Outbox};
-use super::{Operation, Reply};
+use super::{Operation, Reply, STUCK_AFTER};
 use crate::collective::{HostBackend, Operands};
 use crate::error::{Error, Result};
 use crate::transport::FuturePoller;
@@ -154,6 +154,18 @@ impl Executor {
     pub fn standstill(&mut self, now: Duration) -> Option<(&Descriptor, Duration)> {
         let (first, _) = self.decided.front().filter(|_| self.batch.is_some())?;
         Some((first.descriptor.as_deref()?, now - *self.still_since.get_or_insert(now)))
+    }
+
+    /// The oldest operation whose own timeout has run out. Must be called at each tick.
+    pub fn overdue(&self, now: Duration) -> Option<Overdue> {
+        let all = self.decided.iter().chain(self.open.iter()).chain(self.outbox.waiting());
+        let expired = all.filter_map(|(it, at)| Some((it, it.expired_timeout(now)?, at)));
+        let is_stuck = self.batch.is_some()
+            && self.still_since.is_some_and(|since| now - since >= STUCK_AFTER);
+        let (operation, timeout, _) = expired.min_by_key(|(.., at)| **at)?;
+        let descriptor = operation.descriptor.as_ref()?;
+        let (key, title) = (descriptor.key.clone(), descriptor.title());
+        Some(Overdue { rank: self.rank, key, title, timeout, is_stuck })
     }
 
     pub fn report(&self) -> RankReport {

@@ -68,14 +68,12 @@ impl Inbox {
         failure.is_none() && set.check_active(descriptor).is_ok() && self.commands.is_empty()
     }
 
-    pub fn leave(&self, set: &SetState) {
+    pub fn leave(&self, set: &SetState, cause: LeaveCause) {
         let failure = self.failure.lock();
         if !set.left.swap(true, Relaxed) && failure.is_none() {
             if set.id == SetId::WORLD {
                 self.failure_origin.record_local();
             }
-            let cause =
-                if std::thread::panicking() { LeaveCause::Panic } else { LeaveCause::Close };
             self.commands.push(Command::Leave(set.rank, set.id, cause));
         }
     }

@@ -40,6 +40,6 @@ pub(crate) use self::executor::Executor;
 pub(crate) use self::inbox::{Inbox, is_in_callback};
 pub(crate) use self::member::Engine;
 pub(crate) use self::metrics::OpenSpan;
-pub(crate) use self::operation::Operation;
+pub(crate) use self::operation::{Operation, STUCK_AFTER};
 pub(crate) use self::outbox::DeviceCopier;
 pub(crate) use self::set_state::SetState;

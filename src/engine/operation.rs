@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use proto::Descriptor;
 
@@ -9,6 +10,9 @@ use super::{Completion, DeviceLaunch, Reply};
 use crate::collective::Operands;
 use crate::error::Result;
 use crate::sys::{Access, SharedBlock};
+
+/// An operation that all ranks have submitted may outlast its timeout, unless nothing moves for this long.
+pub(crate) const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 /// The default is a call that was refused. It takes its round, but nobody waits for it.
 #[derive(Default)]
@@ -44,6 +48,11 @@ impl Operation {
     pub(super) fn is_awaited(&self) -> bool {
         self.launch.as_ref().is_some_and(|launch| launch.waiters.load(Relaxed) > 0)
             || self.completion.as_ref().is_some_and(|done| done.waiters.load(Relaxed) > 0)
+    }
+
+    /// The timeout that the caller has given the operation, if that has run out.
+    pub fn expired_timeout(&self, now: Duration) -> Option<Duration> {
+        self.completion.as_ref()?.expired_timeout(now)
     }
 
     /// Releases a caller that waits only until the operation has been queued on its device.

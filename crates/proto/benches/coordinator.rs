@@ -56,7 +56,7 @@ impl Job {
                 Kind::Allreduce(ringfuse_proto::ReduceOp::Average.into()),
                 ringfuse_proto::DType::F32,
             );
-            let tensors = [TensorMeta { dtype, shape: [512, 256][..].into() }].into();
+            let tensors = [TensorMeta::new(dtype, &[512, 256])].into();
             let signature = Signature::Tensors { kind, tensors, on_device: false };
             Arc::new(Descriptor { key: Key { set: SetId::WORLD, name }, signature })
         };

@@ -172,9 +172,23 @@ impl fmt::Display for Kind {
 pub struct TensorMeta {
     pub dtype: DType,
     pub shape: Shape,
+    /// The caller's name for elements that only travel as `dtype`, such as `bool` as `u8`.
+    pub alias: Option<Arc<str>>,
 }
 
 impl TensorMeta {
+    pub fn new(dtype: DType, shape: &[usize]) -> Self {
+        Self { dtype, shape: shape.into(), alias: None }
+    }
+
+    /// What the caller calls the elements.
+    pub fn type_name(&self) -> &dyn fmt::Display {
+        match &self.alias {
+            Some(alias) => alias,
+            None => &self.dtype,
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         // The other dimensions of an empty tensor may be too large to multiply.
         self.shape.iter().copied().fold(self.dtype.size(), usize::saturating_mul)
@@ -184,14 +198,15 @@ impl TensorMeta {
 /// For example `f32[128, 64]`.
 impl fmt::Display for TensorMeta {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape)
+        write!(f, "{}{:?}", self.type_name(), self.shape)
     }
 }
 
 /// Everything about an operation on which the ranks must agree.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Signature {
-    /// A barrier, a join or a new process set, which the name describes in full.
+    /// A barrier, a join or a new process set, which the name describes in full. An unnamed call with
+    /// this signature is a barrier that has a place among the unnamed calls.
     Control,
     /// One tensor, or a group of tensors.
     Tensors { kind: Kind, tensors: SmallVec<[TensorMeta; 1]>, on_device: bool },
@@ -264,8 +279,8 @@ impl fmt::Display for Descriptor {
             (Name::Tensor(name), Signature::Tensors { kind, .. }) => write!(f, "{kind} {name:?}"),
             (Name::Tensor(name), _) => write!(f, "{name:?}"),
             (Name::Unnamed, Signature::Tensors { kind, .. }) => write!(f, "unnamed {kind}"),
+            (Name::Unnamed, Signature::Control) | (Name::Barrier, _) => f.write_str("barrier"),
             (Name::Unnamed, _) => f.write_str("unnamed call"),
-            (Name::Barrier, _) => f.write_str("barrier"),
             (Name::Join, _) => f.write_str("join"),
             (Name::Set(ranks), _) => write!(f, "process_set of {ranks}"),
             (Name::Send(envelope), _) => write!(f, "send {envelope}"),

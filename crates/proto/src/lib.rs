@@ -55,7 +55,9 @@ pub use self::descriptor::{
 pub use self::dtype::DType;
 pub use self::failure::{ErrorKind, Failure};
 pub use self::layout::{Layout, Member, MemberId};
-pub use self::message::{Batch, Decision, Item, LeaveCause, Message, Outcome, RankArgs, Request};
+pub use self::message::{
+    Batch, Decision, Item, LeaveCause, Message, Outcome, Overdue, Parts, RankArgs, Request,
+};
 pub use self::nccl_comm::{CommCommand, CommEvent, NcclComm, NcclCommId};
 pub use self::node::{Event, Node};
 pub use self::phrases::paragraph;

@@ -87,6 +87,11 @@ impl Mailbox {
         taken.unwrap_or_default()
     }
 
+    pub fn take_all(&mut self) -> Vec<Posted> {
+        let Self { sends, receives, .. } = std::mem::take(self);
+        sends.into_values().chain(receives.into_values()).flatten().collect()
+    }
+
     /// The oldest request of each name.
     pub fn open(&self) -> impl Iterator<Item = &Posted> {
         self.sends.values().chain(self.receives.values()).map(|queue| &queue[0])

@@ -4,13 +4,14 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
     CommCommand, CommEvent, Descriptor, Envelope, Failure, Key, Kind, Name, NcclComm, Query,
-    QueryId, Rank, RankSet, Report, SetId, Signature, TensorMeta, Trace,
+    QueryId, Rank, RankSet, Report, SetId, Shape, Signature, TensorMeta, Trace,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +26,8 @@ pub enum Message {
     },
     /// Travels up, at each tick at which a caller of this rank has long been waiting for a decision.
     Blocked(Rank),
+    /// Travels up, at each tick at which an operation of the rank is past its own timeout.
+    Overdue(Box<Overdue>),
     /// Travels up. The member of this rank has run so many more of the batches that it paces, in host
     /// memory and on devices.
     Ran(Rank, [usize; 2]),
@@ -52,11 +55,25 @@ pub enum Message {
 }
 
 /// Why a rank leaves a process set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LeaveCause {
     Close,
     /// A panic has dropped the set. The job goes on if the program catches the panic.
     Panic,
+    /// The program is handling this error, which the ranks that need this one are told.
+    Error(Arc<str>),
+}
+
+/// An operation that has not ended within the timeout that its caller has given it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Overdue {
+    pub rank: Rank,
+    pub key: Key,
+    /// How a report refers to the operation.
+    pub title: String,
+    pub timeout: Duration,
+    /// Whether the rank is running a batch whose data has stopped moving.
+    pub is_stuck: bool,
 }
 
 /// A rank's statement that it is ready for an operation.
@@ -85,6 +102,17 @@ pub struct RankArgs {
     pub values: Box<[u8]>,
     /// The GPU of the rank's host that holds the tensors.
     pub device: Option<u16>,
+    pub parts: Option<Box<Parts>>,
+}
+
+/// The shapes of a ragged collective's parts, from a front whose callers say what they expect of each
+/// rank. The coordinator compares them, so that a difference fails on all ranks before any data moves.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Parts {
+    /// For each tensor of a gather or allgather, or for each receiver of an alltoall.
+    pub sent: Vec<Shape>,
+    /// For each tensor, what this rank expects of each rank. Empty if it receives nothing.
+    pub expected: Vec<Shape>,
 }
 
 /// One place in the global order. A decision answers the oldest open request of each of its keys.

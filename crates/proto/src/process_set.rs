@@ -2,13 +2,14 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
 use crate::mailbox::Mailbox;
 use crate::round::Round;
-use crate::{Envelope, Name, Rank, RankSet, Request, SetId};
+use crate::{Envelope, Failure, Name, Rank, RankSet, Request, SetId};
 
 pub(crate) struct ProcessSet {
     pub ranks: RankSet,
@@ -20,6 +21,10 @@ pub(crate) struct ProcessSet {
     pub left: RankSet,
     /// The ranks that have left because they panicked.
     pub panicked: RankSet,
+    /// The first rank to leave because of an error, and that error.
+    pub first_error: Option<(Rank, Arc<str>)>,
+    /// The timeout that has ended the set. Every later request fails with it.
+    pub failure: Option<Failure>,
     /// The joins of this set's ranks, in the order in which they came. A join on a set that this set
     /// was made from counts too.
     joins: Vec<Join>,
@@ -70,6 +75,8 @@ impl ProcessSet {
             subsets,
             left,
             panicked,
+            first_error: None,
+            failure: None,
             joins,
             joined,
             latest,
@@ -182,6 +189,12 @@ impl ProcessSet {
             None => entry.remove().first,
         };
         Some(if gone.is_empty() { Closed::Complete(round) } else { Closed::Abandoned(round, gone) })
+    }
+
+    /// Removes all open rounds. Those of one name stay in their order.
+    pub fn take_rounds(&mut self) -> Vec<Round> {
+        let rounds = self.rounds.drain().map(|(_, rounds)| rounds);
+        rounds.flat_map(|Rounds { first, later }| std::iter::once(first).chain(later)).collect()
     }
 
     /// Each name's first round, with the ranks that it waits for.

@@ -78,9 +78,21 @@ impl<'a> Diagnosis<'a> {
         layout: &'a Layout,
         reports: &'a RankReports,
     ) -> Option<Self> {
+        let is_stalled = |it: &&OpenOperation| {
+            it.waited >= limit && (limit.is_zero() || !it.key.name.is_transfer())
+        };
+        Self::of(open, is_stalled, limit, layout, reports)
+    }
+
+    /// Examines the operations that `is_stalled` picks, which have waited for about `limit`.
+    pub(crate) fn of(
+        open: &'a [OpenOperation],
+        is_stalled: impl Fn(&&OpenOperation) -> bool + Copy,
+        limit: Duration,
+        layout: &'a Layout,
+        reports: &'a RankReports,
+    ) -> Option<Self> {
         let is_round = |it: &&OpenOperation| !it.key.name.is_transfer();
-        let is_stalled =
-            |it: &&OpenOperation| it.waited >= limit && (limit.is_zero() || is_round(it));
         let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
         open.iter().filter(is_stalled).for_each(|operation| missing.add(&operation.missing));
         // A rank that polls a receive looks as if it were computing, but it may be waiting for a hung rank.

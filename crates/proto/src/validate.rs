@@ -48,18 +48,18 @@ fn contrast(a: &Signature, b: &Signature) -> [String; 2] {
 /// what follows depends on them.
 fn aspects(signature: &Signature) -> Box<dyn Iterator<Item = String> + '_> {
     let Signature::Tensors { kind, tensors, on_device } = signature else {
-        return Box::new(std::iter::empty());
+        return Box::new(std::iter::once("called barrier".to_owned()));
     };
     let count = match tensors.len() {
         1 => "sent 1 tensor".to_owned(),
         count => format!("sent {count} tensors"),
     };
-    let shapes = tensors.iter().enumerate().map(move |(index, TensorMeta { dtype, shape })| {
+    let shapes = tensors.iter().enumerate().map(move |(index, tensor)| {
         let rows = kind.is_ragged().then(|| "_".to_owned());
         let dimensions: Vec<_> =
-            rows.into_iter().chain(shape.iter().map(usize::to_string)).collect();
+            rows.into_iter().chain(tensor.shape.iter().map(usize::to_string)).collect();
         let place = if tensors.len() > 1 { format!(" as tensor {index}") } else { String::new() };
-        format!("sent {dtype}[{}]{place}", dimensions.join(", "))
+        format!("sent {}[{}]{place}", tensor.type_name(), dimensions.join(", "))
     });
     let options = kind.options().into_iter().flat_map(|options| {
         [
@@ -85,9 +85,10 @@ pub(crate) fn transfer(send: &Posted, receive: &Posted) -> Result<usize, Failure
     };
     let (sent, expected) = (tensor(send)?, tensor(receive)?);
     let memory = |it: &Posted| if it.device.is_some() { "GPU memory" } else { "host memory" };
+    let is_same_type = sent.dtype == expected.dtype && sent.alias == expected.alias;
     // An NCCL communicator has one GPU for each rank.
     let changes_own_gpu = send.rank == receive.rank && send.device != receive.device;
-    let [sent, expected] = if (sent.dtype, sent.bytes()) != (expected.dtype, expected.bytes()) {
+    let [sent, expected] = if !is_same_type || sent.bytes() != expected.bytes() {
         [sent, expected].map(|tensor| tensor.to_string())
     } else if memory(send) != memory(receive) {
         [send, receive].map(|it| memory(it).to_owned())
@@ -165,7 +166,7 @@ pub(crate) fn size(item: &Item) -> Result<usize, Failure> {
         ));
     }
     let mut total = 0_usize;
-    for (index, TensorMeta { dtype, shape }) in tensors.iter().enumerate() {
+    for (index, TensorMeta { dtype, shape, .. }) in tensors.iter().enumerate() {
         let counts = item.rows.iter().copied().skip(index).step_by(tensors.len());
         let rows = if kind.is_ragged() { counts.fold(0, usize::saturating_add) } else { 1 };
         let bytes = shape.iter().copied().chain([dtype.size()]).fold(rows, usize::saturating_mul);
@@ -200,4 +201,33 @@ pub(crate) fn capacities(item: &Item, round: &Round, set: &RankSet) -> Result<()
         }
     }
     Ok(())
+}
+
+/// Checks that each rank sends the [`Parts`](crate::Parts) that the receivers expect of it.
+pub(crate) fn parts(round: &Round, kind: &Kind, set: &RankSet) -> Result<(), Failure> {
+    let given = || round.args.iter().filter_map(|(rank, args)| Some((*rank, args.parts.as_ref()?)));
+    for (to, receiver) in given() {
+        for (tensor, expected) in receiver.expected.chunks_exact(set.len()).enumerate() {
+            let index = if *kind == Kind::Alltoall { set.position(to) } else { tensor };
+            for (from, sender) in given() {
+                let pair = sender.sent.get(index).zip(expected.get(set.position(from)));
+                if let Some((sent, expected)) = pair.filter(|(a, b)| !is_same_shape(a, b)) {
+                    return Err(failure!(
+                        Mismatch,
+                        "{}: rank {from} sent the shape {sent:?} but rank {to} expected {expected:?}",
+                        round.descriptor
+                    ));
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Dimensions of length 1 do not count, and a flat tensor stands for any shape with its elements.
+fn is_same_shape(a: &[usize], b: &[usize]) -> bool {
+    let [a, b] = [a, b].map(|shape| shape.iter().copied().filter(|&length| length != 1));
+    let [a_len, b_len] = [&a, &b].map(|shape| shape.clone().fold(1, usize::saturating_mul));
+    let is_flat = a.clone().count() <= 1 || b.clone().count() <= 1;
+    a_len == b_len && (a_len == 0 || is_flat || a.eq(b))
 }

@@ -53,6 +53,7 @@ from ._runtime.capabilities import (
     nccl_built,
     rocm_built,
 )
+from ._runtime.handles import poll, synchronize
 from ._runtime.job import (
     cross_rank,
     cross_size,
@@ -67,7 +68,6 @@ from ._runtime.job import (
     start_timeline,
     stop_timeline,
 )
-from ._runtime.operations import poll, synchronize
 from ._runtime.process_sets import ProcessSet, global_process_set
 from ._runtime.set_changes import add_process_set, remove_process_set
 from ._runtime.shared import shared_tensor

@@ -12,7 +12,7 @@ from .._native import set_round_owed
 from ._ops.allgather import run_allgather
 from ._ops.allreduce import run_allreduce
 from ._ops.reduction import Sum
-from ._runtime.guard import UNNAMED, collective
+from ._runtime.guard import collective
 from ._runtime.process_sets import global_process_set, world
 
 
@@ -61,7 +61,7 @@ class SyncBatchNorm(_BatchNorm):
         if input.numel():
             own[0] = input.numel() // input.shape[1]
             own[2], own[1] = torch.var_mean(precise, _other_dims(input), correction=0)
-        [(gathered, _)] = run_allgather([own[None]], UNNAMED, global_process_set, is_blocking=True)
+        [(gathered, _)] = run_allgather([own[None]], None, global_process_set, is_blocking=True)
         counts, means, variances = gathered.unbind(1)
         count = counts.sum(0)
         weights = counts / count.clamp(min=1)

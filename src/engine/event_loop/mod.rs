@@ -278,6 +278,9 @@ impl EventLoop {
             }
         }
         self.node.handle_tick(now);
+        for overdue in self.executors.iter().filter_map(|it| it.overdue(now)) {
+            self.node.report_overdue(overdue.into(), now);
+        }
         let result = self.watchdog.check(&mut self.executors, &self.poller, &mut self.node, now);
         self.handle_result(result.map(|()| false), now);
     }

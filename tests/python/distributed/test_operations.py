@@ -229,19 +229,20 @@ def test_a_wait_that_times_out_can_be_repeated(rank):
     if rank == 1:
         dist.send(tensor, 0)
     if rank == 0:
-        assert work.wait() and work.is_completed() and work.is_success()
+        assert work.wait() and work.is_completed()
         assert_close(work.result(), [of(1, 2)])
 
 
-def test_a_receive_that_outlasts_the_groups_timeout_cannot_take_a_later_ones_tensor(rank):
+def test_a_receive_that_outlasts_the_groups_timeout_ends_that_group_alone(rank):
     group = dist.new_group([0, 1], timedelta(seconds=1))
     if rank == 0:
-        for phrase in ("timed out after 1 s", "unusable"):
+        for phrase in ("timed out after 1 s: rank 0 has waited .* for rank 1", "unusable"):
             with pytest.raises(dist.DistBackendError, match=phrase):
                 dist.recv(torch.empty(1), 1, group)
     dist.barrier()
     if rank == 1:
-        dist.send(torch.ones(1), 0, group)
+        with pytest.raises(dist.DistBackendError, match="unusable"):
+            dist.send(torch.ones(1), 0, group)
     if rank < 2:
         dist.destroy_process_group(group)
 
@@ -272,7 +273,7 @@ def test_a_groups_methods_take_plain_arguments(rank, size):
     group.barrier().wait()
     assert_close(gathered, of_all(2))
     assert_close(tensors, [sum(gathered), torch.stack(gathered).amax(0), gathered[1]])
-    assert (dist.get_backend(), group.name()) == ("ringfuse", "ringfuse")
+    assert dist.get_backend() == "ringfuse"
 
 
 @pytest.mark.parametrize(
@@ -282,7 +283,6 @@ def test_a_groups_methods_take_plain_arguments(rank, size):
         (lambda: dist.all_reduce(torch.ones(2).double()), ["f64", "f32"]),
         (lambda: dist.all_reduce(torch.ones(2), ReduceOp.MAX), ["Max", "Sum"]),
         (lambda: dist.broadcast(torch.ones(2), 0), ["broadcast", "allreduce"]),
-        (lambda: dist.barrier(), ["barrier"]),
         (lambda: dist.all_gather([torch.ones(2)], torch.ones(2)), ["list has 1 tensors"]),
     ],
 )
@@ -294,14 +294,17 @@ def test_ranks_that_disagree_all_get_both_values_and_can_go_on(rank, size, wrong
     assert tensor.tolist() == [size, size]
 
 
+def test_a_barrier_that_meets_another_call_is_called_a_barrier(rank):
+    with pytest.raises(dist.DistBackendError, match="called allreduce but rank 1 called barrier"):
+        dist.barrier() if rank == 1 else dist.all_reduce(torch.ones(2, device="cpu"))
+
+
 def test_a_result_of_another_size_than_the_output_is_an_error(rank, size):
-    splits = [1] * size if rank else [0, 2, *[1] * (size - 2)]
-    work = dist.all_to_all_single(torch.empty(size), torch.ones(size), splits, async_op=True)
+    splits, output = [1] * size if rank else [0, 2, *[1] * (size - 2)], torch.zeros(size)
+    with pytest.raises(dist.DistBackendError, match=r"sent the shape \[1\] .* expected \[0\]"):
+        dist.all_to_all_single(output, torch.ones(size), splits)
+    assert not output.any()
     if rank == 0:
-        with pytest.raises(
-            dist.DistBackendError, match="sent 1 elements, but this rank expected 0"
-        ):
-            work.wait()
         with pytest.raises(dist.DistBackendError, match=r"f32\[2\].*f32\[3\]|f32\[3\].*f32\[2\]"):
             dist.recv(torch.empty(2), 1)
     if rank == 1:

@@ -18,7 +18,7 @@ use crate::process_set::{Closed, Join, ProcessSet};
 use crate::round::Round;
 use crate::{
     Backlog, CommCommand, Decision, Descriptor, Failure, Key, Layout, LeaveCause, Name, Outcome,
-    Policy, Rank, RankSet, Request, SetId, failure, validate,
+    Policy, Rank, RankSet, Request, SetId, Signature, failure, validate,
 };
 
 pub(crate) struct Coordinator {
@@ -70,7 +70,9 @@ impl Coordinator {
                 "rank {rank} sent {descriptor} for a process set that it is not in"
             ));
         };
-        if *name == Name::Join {
+        if let Some(cause) = set.failure.clone() {
+            self.end(request.ranks(), request.descriptor, Outcome::Failed(cause));
+        } else if *name == Name::Join {
             let sets = self.with_subsets(*id, |set| set.ranks.contains(rank));
             sets.iter().for_each(|&set| self.set(set).join(Join { rank, on: *id, at: now }));
             self.close_all(&sets, now);
@@ -98,16 +100,40 @@ impl Coordinator {
         now: Duration,
     ) -> Option<String> {
         self.last = rank;
-        if let (Some(set), LeaveCause::Panic) = (self.sets.get_mut(&id), cause) {
+        if let (Some(set), LeaveCause::Panic) = (self.sets.get_mut(&id), &cause) {
             set.panicked.insert(rank);
         }
         // A set can be made after its ranks have left its parent, and is then forgotten only here.
         let is_affected = |set: &ProcessSet| set.id == id || !set.left.contains(rank);
         let sets = self.with_subsets(id, |set| set.ranks.contains(rank) && is_affected(set));
-        sets.iter().for_each(|&set| self.set(set).left.insert(rank));
+        for &id in &sets {
+            let set = self.set(id);
+            set.left.insert(rank);
+            if let LeaveCause::Error(error) = &cause {
+                set.first_error.get_or_insert((rank, error.clone()));
+            }
+        }
         let warning = self.fail_sends_to(rank, id, &sets);
         self.close_all(&sets, now);
         warning
+    }
+
+    /// Fails every open and every later operation of a process set. The other sets go on.
+    pub fn fail_set(&mut self, id: SetId, cause: Failure, now: Duration) {
+        let Some(set) = self.sets.get_mut(&id) else { return };
+        let failed = Outcome::Failed(set.failure.insert(cause).clone());
+        let (rounds, transfers) = (set.take_rounds(), set.mailbox.take_all());
+        if let Some((ranks, _)) = set.joining() {
+            self.end_join(id, ranks, failed.clone(), now);
+        }
+        for round in rounds {
+            self.end(round.arrived, round.descriptor, failed.clone());
+        }
+        for posted in transfers {
+            self.end_transfer(posted, failed.clone());
+        }
+        self.release_nccl_comms(id);
+        self.note_progress(now);
     }
 
     /// Notes an operation that all ranks of the job have run without negotiating it.
@@ -201,10 +227,14 @@ impl Coordinator {
         }
     }
 
-    fn end_join(&mut self, id: SetId, ranks: RankSet, outcome: Outcome, now: Duration) {
-        let descriptor = Descriptor::control(id, Name::Join);
-        self.note_progress(now);
+    /// Answers the requests of `ranks` with an outcome that moves no data.
+    fn end(&mut self, ranks: RankSet, descriptor: Arc<Descriptor>, outcome: Outcome) {
         self.decisions.push(Decision::Control { ranks, descriptor, outcome, last: self.last });
+    }
+
+    fn end_join(&mut self, id: SetId, ranks: RankSet, outcome: Outcome, now: Duration) {
+        self.note_progress(now);
+        self.end(ranks, Descriptor::control(id, Name::Join), outcome);
         self.with_subsets(id, |_| true).into_iter().for_each(|set| self.set(set).end_join_on(id));
     }
 
@@ -233,12 +263,7 @@ impl Coordinator {
                 Err(error) => (Outcome::Failed(error), round),
             },
         };
-        self.decisions.push(Decision::Control {
-            ranks: round.arrived,
-            descriptor: round.descriptor,
-            outcome,
-            last: self.last,
-        });
+        self.end(round.arrived, round.descriptor, outcome);
     }
 
     /// Validates a complete round. Queues its data for a batch, or returns its outcome if it has none.
@@ -256,6 +281,9 @@ impl Coordinator {
         match name {
             Name::Send(_) | Name::Receive(_) => unreachable!("a transfer has no round"),
             Name::Barrier | Name::Join => Ok(Some(Outcome::BarrierPassed)),
+            Name::Unnamed if round.descriptor.signature == Signature::Control => {
+                Ok(Some(Outcome::BarrierPassed))
+            }
             Name::Set(ranks) => {
                 self.newest_set.0 += 1;
                 let subset = set.subset(self.newest_set, ranks.clone());
@@ -264,6 +292,7 @@ impl Coordinator {
             }
             Name::Tensor(_) | Name::Unnamed => {
                 let bytes = validate::size(&item)?;
+                validate::parts(round, item.signature().0, &set.ranks)?;
                 validate::capacities(&item, round, &set.ranks)?;
                 set.note_contributors(&round.arrived);
                 let order = |comm, command| self.decisions.push(Decision::NcclComm(comm, command));
@@ -279,26 +308,32 @@ impl Coordinator {
 
     fn abandoned(&self, descriptor: &Descriptor, gone: &RankSet) -> Failure {
         let id = descriptor.key.set;
-        let advice = match self.panicked_among(id, gone).is_empty() {
-            true => {
+        let advice = match self.describe_fault(id, gone) {
+            Some(_) => "",
+            None => {
                 ". If ranks have different numbers of batches, call join() on every rank after its last one"
             }
-            false => "",
         };
         let departure = self.describe_departure(id, gone);
         failure!(PeerExited, "{descriptor} cannot finish: {departure}{advice}")
     }
 
-    fn panicked_among(&self, id: SetId, gone: &RankSet) -> RankSet {
-        self.sets.get(&id).map(|set| set.panicked.intersection(gone)).unwrap_or_default()
+    /// Names those of `gone` that have left because of a panic or an error, if there are any.
+    fn describe_fault(&self, id: SetId, gone: &RankSet) -> Option<String> {
+        let set = self.sets.get(&id)?;
+        let panicked = set.panicked.intersection(gone);
+        if !panicked.is_empty() {
+            return Some(format!("{} panicked", self.layout.describe_ranks(&panicked)));
+        }
+        let (rank, error) = set.first_error.as_ref().filter(|(rank, _)| gone.contains(*rank))?;
+        Some(format!("{} has left after an error: {error}", self.layout.describe_rank(*rank)))
     }
 
-    /// For example `rank 3 (node-b, pid 4711) has exited`. If some ranks have panicked, only those are
-    /// named, because the others may have left as a result.
+    /// For example `rank 3 (node-b, pid 4711) has exited`. If some ranks have left because of a fault,
+    /// only those are named, because the others may have left as a result.
     fn describe_departure(&self, id: SetId, gone: &RankSet) -> String {
-        let panicked = self.panicked_among(id, gone);
-        if !panicked.is_empty() {
-            return format!("{} panicked", self.layout.describe_ranks(&panicked));
+        if let Some(fault) = self.describe_fault(id, gone) {
+            return fault;
         }
         let exited = self.sets.get(&SetId::WORLD).is_none_or(|world| world.left.intersects(gone));
         let what = if exited { "exited" } else { "closed this process set" };

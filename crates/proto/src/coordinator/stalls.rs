@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Coordinator;
 use crate::process_set::ProcessSet;
-use crate::{CoordinatorReport, Key, Name, OpenOperation, Rank, RankSet, SetId};
+use crate::{CoordinatorReport, Key, Name, OpenOperation, Overdue, Rank, RankSet, SetId};
 
 /// If nothing has been decided for this long and every rank is blocked, the job looks deadlocked.
 /// That is only a warning, because another thread of some rank may yet submit something.
@@ -13,11 +13,13 @@ const DEADLOCK_TIME: Duration = Duration::from_millis(750);
 const REPORTED: usize = 1000;
 
 /// Why a stall report is due.
-#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Alarm {
     Deadlock,
     Warning,
+    /// The job's stall timeout has run out.
     Timeout,
+    /// The timeout of one operation has run out.
+    Overdue(Box<Overdue>),
 }
 
 impl Coordinator {
@@ -61,13 +63,14 @@ impl Coordinator {
     }
 
     /// How long an operation must have waited to be in the report for this alarm.
-    pub fn limit_for(&self, alarm: Alarm) -> Duration {
+    pub fn limit_for(&self, alarm: &Alarm) -> Duration {
         match alarm {
             Alarm::Deadlock if self.is_deadlock_known => Duration::ZERO,
             // A round has closed since the alarm, so there is nothing to report.
             Alarm::Deadlock => Duration::MAX,
             Alarm::Warning => self.policy.stall_warning,
             Alarm::Timeout => self.policy.stall_timeout,
+            Alarm::Overdue(overdue) => overdue.timeout,
         }
     }
 

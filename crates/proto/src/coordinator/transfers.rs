@@ -21,8 +21,7 @@ impl Coordinator {
         if let Some([send, receive]) = set.mailbox.post(request, now) {
             self.decide_transfer(send, receive, now);
         } else if !self.fail_if_unmatchable(id, name) && matches!(name, Name::Send(_)) {
-            let (ranks, outcome) = (RankSet::single(rank), Outcome::SendQueued);
-            self.decisions.push(Decision::Control { ranks, descriptor, outcome, last: rank });
+            self.end(RankSet::single(rank), descriptor, Outcome::SendQueued);
         }
     }
 
@@ -31,8 +30,8 @@ impl Coordinator {
         let bytes = match validate::transfer(&send, &receive) {
             Ok(bytes) => bytes,
             Err(error) => {
-                self.end(send, Outcome::SendDropped);
-                return self.end(receive, Outcome::Failed(error));
+                self.end_transfer(send, Outcome::SendDropped);
+                return self.end_transfer(receive, Outcome::Failed(error));
             }
         };
         let (id, ranks) = (send.descriptor.key.set, RankSet::from_iter([send.rank, receive.rank]));
@@ -72,7 +71,7 @@ impl Coordinator {
                     present.verb("has", "have")
                 ),
             };
-            self.end(posted, Outcome::Failed(error));
+            self.end_transfer(posted, Outcome::Failed(error));
         }
         true
     }
@@ -94,7 +93,7 @@ impl Coordinator {
         });
         for send in lost {
             let error = self.peer_has_left(&send, &gone);
-            self.end(send, Outcome::Failed(error));
+            self.end_transfer(send, Outcome::Failed(error));
         }
         warning
     }
@@ -108,8 +107,7 @@ impl Coordinator {
         )
     }
 
-    fn end(&mut self, Posted { rank, descriptor, .. }: Posted, outcome: Outcome) {
-        let ranks = RankSet::single(rank);
-        self.decisions.push(Decision::Control { ranks, descriptor, outcome, last: self.last });
+    pub(super) fn end_transfer(&mut self, posted: Posted, outcome: Outcome) {
+        self.end(RankSet::single(posted.rank), posted.descriptor, outcome);
     }
 }

@@ -2,18 +2,20 @@
 //! have died or fallen silent, and ends the member when no other member needs it.
 
 mod queries;
+mod stalls;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::stalls::PendingReport;
 use crate::back_pressure::Paced;
-use crate::coordinator::{Alarm, Coordinator};
+use crate::coordinator::Coordinator;
 use crate::relay::Relay;
 use crate::{
     Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, NETWORK_FAULT,
-    Name, NcclComm, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
+    Name, NcclComm, Policy, Query, Rank, RankSet, Report, Request, SetId, Trace,
     closed_after_silence, failure,
 };
 
@@ -68,15 +70,6 @@ enum Phase {
     /// The member is waiting for its parent to answer a goodbye.
     Closing,
     Ended,
-}
-
-/// A stall report that waits for the ranks' answers.
-struct PendingReport {
-    alarm: Alarm,
-    number: u64,
-    deadline: Duration,
-    asked: RankSet,
-    answers: RankReports,
 }
 
 pub struct Node {
@@ -281,6 +274,9 @@ impl Node {
             }
             Message::Decision(decision) if from_parent => self.distribute(decision),
             Message::Blocked(rank) if neighbour.subtree.contains(rank) => self.blocked(rank, now),
+            Message::Overdue(overdue) if neighbour.subtree.contains(overdue.rank) => {
+                self.report_overdue(overdue, now)
+            }
             Message::Ran(rank, ran) if neighbour.subtree.contains(rank) => {
                 self.report_batches(rank, ran)
             }

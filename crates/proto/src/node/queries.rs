@@ -1,18 +1,9 @@
-//! How a node passes on queries and their answers, and how member 0 turns the answers into a stall report.
+//! How a node passes on queries and their answers.
 
 use std::time::Duration;
 
-use super::{Event, Node, PARENT, PendingReport, Phase};
-use crate::coordinator::Alarm;
-use crate::{
-    Diagnosis, Message, OpenOperation, Purpose, Query, QueryId, RankReports, RankSet, Report,
-    failure, paragraph,
-};
-
-/// A stall report goes without the answers that take longer than this.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
-/// At most this many missing ranks are asked where they stand.
-const LOCATED: usize = 8;
+use super::{Event, Node, PARENT, Phase};
+use crate::{Message, OpenOperation, Purpose, Query, QueryId, RankSet, Report};
 
 impl Node {
     /// Asks the members of `ranks` for their reports, which come as [`Event::Answered`] with the number
@@ -33,11 +24,6 @@ impl Node {
     /// Every operation that waits for some rank. Only member 0 knows of any.
     pub fn open_operations(&self, now: Duration) -> Vec<OpenOperation> {
         self.coordinator.iter().flat_map(|coordinator| coordinator.open_operations(now)).collect()
-    }
-
-    /// The ranks whose hang has failed the job. They are known before [`Event::Failed`].
-    pub fn hung_ranks(&self) -> &RankSet {
-        &self.hung
     }
 
     /// Passes a query to each link that leads to some of its ranks, except the link that brought it.
@@ -78,78 +64,6 @@ impl Node {
             self.finish_stall_report(now);
         } else {
             self.events.push_back(Event::Answered(id.number, report));
-        }
-    }
-
-    /// Tells all members below this one which ranks have hung.
-    pub(super) fn announce_hung(&mut self, ranks: RankSet) {
-        self.child_links().for_each(|link| self.send(link, Message::Hung(ranks.clone()), true));
-        self.hung = ranks;
-    }
-
-    /// On member 0, asks all ranks for their reports when a stall report becomes due.
-    pub(super) fn check_stalls(&mut self, now: Duration) {
-        self.finish_stall_report(now);
-        let Some(coordinator) = self.coordinator.as_mut().filter(|_| self.pending_report.is_none())
-        else {
-            return;
-        };
-        let Some(alarm) = coordinator.check_stalls(now) else { return };
-        let (asked, limit) = (coordinator.active_ranks(), coordinator.limit_for(alarm));
-        let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
-        for operation in coordinator.open_operations(now).iter().filter(|it| it.waited >= limit) {
-            missing.add(&operation.missing);
-            waiting.add(&operation.waiting);
-        }
-        let (outside, inside) = (missing.difference(&waiting), missing.intersection(&waiting));
-        let missing = outside.iter().chain(inside.iter()).take(LOCATED).collect();
-        let number = self.ask(asked.clone(), Purpose::Stall { missing });
-        let (deadline, answers) = (now + ANSWER_TIMEOUT, RankReports::new());
-        self.pending_report =
-            Some(Box::new(PendingReport { alarm, number, deadline, asked, answers }));
-    }
-
-    /// Gives the warning or fails the job, once all ranks have answered or their time is up. If the
-    /// missing ranks have come meanwhile, nothing happens.
-    fn finish_stall_report(&mut self, now: Duration) {
-        let is_due =
-            |it: &mut Box<PendingReport>| it.answers.len() == it.asked.len() || now >= it.deadline;
-        let (Some(pending), Some(coordinator)) =
-            (self.pending_report.take_if(is_due), &self.coordinator)
-        else {
-            return;
-        };
-        let (open, limit) =
-            (coordinator.open_operations(now), coordinator.limit_for(pending.alarm));
-        let Some(diagnosis) = Diagnosis::new(&open, limit, &self.layout, &pending.answers) else {
-            return;
-        };
-        let (mut sentences, hung) = (diagnosis.sentences(), diagnosis.hung);
-        let silent = pending.asked.difference(&pending.answers.keys().copied().collect());
-        if !silent.is_empty() {
-            sentences.push(format!(
-                "no answer has come from {silent}, so a process is stopped or cut off"
-            ));
-        }
-        match pending.alarm {
-            Alarm::Deadlock => {
-                let text = format!("every rank is waiting for another: {}", paragraph(&sentences));
-                self.events.push_back(Event::Warning(text));
-            }
-            Alarm::Warning => self.events.push_back(Event::Warning(paragraph(&sentences))),
-            Alarm::Timeout => {
-                if !hung.is_empty() {
-                    sentences.push(
-                        "if such a wait is expected, raise RINGFUSE_STALL_TIMEOUT".to_owned(),
-                    );
-                }
-                let mut cause = failure!(Stalled, "the job has stalled: {}", paragraph(&sentences));
-                if self.policy.is_elastic && !hung.is_empty() {
-                    cause.kind = crate::ErrorKind::PeerLost;
-                }
-                self.announce_hung(hung);
-                self.abort(cause);
-            }
         }
     }
 }

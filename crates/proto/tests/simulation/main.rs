@@ -6,6 +6,7 @@ mod formats;
 mod scripted;
 mod seeded;
 mod stalls;
+mod timeouts;
 mod transfers;
 mod wire_checks;
 
@@ -16,7 +17,7 @@ use ringfuse_proto::{DType, Descriptor, Key, Kind, Name, ReduceOp, SetId, Signat
 fn tensor(set: SetId, name: &str, kind: Kind, shape: &[usize]) -> Arc<Descriptor> {
     let signature = Signature::Tensors {
         kind,
-        tensors: [TensorMeta { dtype: DType::U8, shape: shape.into() }].into(),
+        tensors: [TensorMeta::new(DType::U8, shape)].into(),
         on_device: false,
     };
     Arc::new(Descriptor {

@@ -1,5 +1,6 @@
 """The backend "ringfuse" of torch.distributed, whose C++ side PyTorch calls c10d.
 
-`process_group` has the methods that PyTorch calls. `operations` turns their arguments into calls to
-the engine, and `work` has the handles and futures that they return.
+PyTorch calls one of two adapters: `backend`, or `process_group` on older releases. Both have the
+`methods`, which make calls on a `group`. `operations` turns PyTorch's arguments into the engine's,
+`calls` keeps calls in order, and `work` has the handles and futures that PyTorch gets back.
 """

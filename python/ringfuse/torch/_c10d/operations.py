@@ -2,7 +2,7 @@
 
 Each function submits one call. It returns an `Operation`, or anything else if the call
 `is_blocking`. The engine compares the ranks' shapes and types. The checks here are those that only
-PyTorch's conventions call for, such as one output for each rank.
+PyTorch's conventions call for, such as one output for each rank. A call that fails changes nothing.
 """
 
 from __future__ import annotations
@@ -15,8 +15,6 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from .._ops.allreduce import run_allreduce, run_single
-from .._ops.broadcast import run_broadcast
 from .._ops.reduction import (
     Average,
     BitAnd,
@@ -31,9 +29,10 @@ from .._ops.reduction import (
 )
 from .._ops.sparse_allreduce import start_sparse_allreduce
 from .._runtime.guard import UNNAMED
-from .._runtime.operations import Operation, submit
-from .._runtime.process_sets import ProcessSet, communicator
-from .._runtime.tensors import Tensors, copy, prepare, write_back
+from .._runtime.operations import Operation, submit, submit_ready
+from .._runtime.tensors import Tensors, copy, is_ready, overwrite, prepare, separate, write_back
+from .errors import ArgumentError
+from .order import Order
 
 _BITWISE = {"BAND": BitAnd, "BOR": BitOr, "BXOR": BitXor}
 _BY_NAME = {"SUM": Sum, "PREMUL_SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, **_BITWISE}
@@ -45,192 +44,226 @@ _BOOL_OPS = {Sum: Max, Product: Min}
 Pairs = list[tuple[Tensor, list[int]]]
 
 
-def _reduction(tensors: Tensors, op: Any) -> tuple[Tensors, ReduceOptions, Any]:
-    """The tensors as the engine takes them, its options, and PREMUL_SUM's factor or None."""
-    kind = int(op.op)
-    ours, factor = _OPS[kind], op.__getstate__()[1] if kind == _PREMUL_SUM else None
-    if tensors and tensors[0].dtype is torch.bool and ours != Average:
-        tensors, ours = [each.view(torch.uint8) for each in tensors], _BOOL_OPS.get(ours, ours)
-    return tensors, (ours, 1.0, 1.0, 0), factor
-
-
-def allreduce(ranks: ProcessSet, is_blocking: bool, tensors: Tensors, op: Any) -> Any:
-    tensors, options, factor = _reduction(tensors, op)
-    if factor is not None:
-        # Ranks may have different factors, whereas the engine's scales are the same on all.
-        for tensor in tensors:
-            tensor.detach().mul_(factor)
+def only(tensors: Tensors) -> Tensor:
     if len(tensors) != 1:
-        return run_allreduce(tensors, None, options, ranks, True, is_blocking)
-    [tensor] = tensors
+        raise ValueError(f"ringfuse takes one tensor from each process, not {len(tensors)}")
+    return tensors[0]
+
+
+def _terms(tensors: Tensors, op: Any) -> tuple[list[Tensor], ReduceOptions]:
+    """This rank's terms of a reduction, from `prepare`, and the engine's options."""
+    kind, terms = int(op.op), prepare(tensors)
+    ours = _OPS[kind]
+    if kind == _PREMUL_SUM:
+        if not all(each.is_floating_point() or each.is_complex() for each in terms):
+            raise ValueError(f"PREMUL_SUM needs floats, but the tensor is {terms[0].dtype}")
+        # Ranks may have different factors, whereas the engine's scales are the same on all.
+        factor = op.__getstate__()[1]
+        terms = [
+            copy(each).mul_(factor if isinstance(factor, float) else factor.view(()))
+            for each in terms
+        ]
+    if all(each.dtype is torch.bool for each in terms) and ours != Average:
+        ours = _BOOL_OPS.get(ours, ours)
+    else:
+        check_types(terms, ours)
+    return terms, (ours, 1.0, 1.0, 0)
+
+
+def allreduce_one(order: Order, is_blocking: bool, tensors: Tensors, op: Any) -> Any:
+    tensor, kind = only(tensors), int(op.op)
+    if is_ready(tensor) and kind != _PREMUL_SUM:
+        call = UNNAMED, "allreduce", (_OPS[kind], 1.0, 1.0, 0)
+        return submit_ready(order.comm, call, tensor, tensor, is_blocking)
     if not tensor.is_sparse:
-        return run_single(tensor, None, options, ranks, True, is_blocking)
-    gathering = start_sparse_allreduce(tensor.coalesce(), None, options[0], ranks)
+        return allreduce(order, is_blocking, tensors, op)
+    if kind == _PREMUL_SUM:
+        raise ValueError("PREMUL_SUM takes no sparse tensor")
 
-    def finish() -> None:
-        with torch.no_grad():
-            tensor.copy_(gathering.wait().coalesce())
+    def finish(total: Tensor) -> None:
+        overwrite(tensor, total.coalesce())
 
-    return Operation(gathering.handle, finish)
+    gathering = start_sparse_allreduce(order.comm, tensor.coalesce(), None, _OPS[kind], finish)
+    return gathering.wait() if is_blocking else gathering
 
 
-def reduce(ranks: ProcessSet, is_blocking: bool, tensor: Tensor, op: Any, root: int) -> Any:
-    [tensor], options, factor = _reduction([tensor], op)
-    comm, [own] = communicator(ranks), prepare([tensor if factor is None else tensor * factor])
-    check_types([own], options[0])
+def allreduce(order: Order, is_blocking: bool, tensors: Tensors, op: Any) -> Any:
+    terms, options = _terms(tensors, op)
+    terms, call = separate(terms), (UNNAMED, "allreduce", options)
+    return submit(order.comm, call, terms, [], is_blocking, _writing_back(tensors, terms))
 
-    def finish(_: Pairs) -> None:
-        if comm.rank == root:
-            write_back(tensor, own)
 
-    return submit(comm, (UNNAMED, "reduce", (options, root)), [own], [], is_blocking, finish)
+def reduce(order: Order, is_blocking: bool, tensors: Tensors, op: Any, root: int) -> Any:
+    terms, options = _terms([only(tensors)], op)
+    finish = _writing_back(tensors if order.rank == root else [], terms)
+    call = UNNAMED, "reduce", (options, order.position(root))
+    return submit(order.comm, call, terms, [], is_blocking, finish)
 
 
 def reduce_scatter_single(
-    ranks: ProcessSet, is_blocking: bool, outputs: Tensors, inputs: Tensors, op: Any
+    order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensors, op: Any
 ) -> Any:
     """Each input has one output's worth of elements for each rank."""
-    comm = communicator(ranks)
-    _check_parts("input", inputs, "output", outputs, comm.size)
-    outputs = _reduction(outputs, op)[0]
-    inputs, options, factor = _reduction(inputs, op)
-    inputs = prepare(inputs if factor is None else [each * factor for each in inputs])
-    check_types(inputs, options[0])
-    rows = [whole.view(comm.size, *part.shape) for whole, part in zip(inputs, outputs)]
-    targets = [_apart_from(inputs, each) for each in prepare(outputs)]
+    _check_parts("input", inputs, "output", outputs, order.size)
+    terms, options = _terms(inputs, op)
+    rows = [whole.view(order.size, *part.shape) for whole, part in zip(terms, outputs)]
+    if order.is_shuffled:
+        rows = [torch.stack(order.in_set_order(each.unbind())) for each in rows]
+    targets = [_apart_from(rows, each) for each in prepare(outputs)]
     call = UNNAMED, "reducescatter", options
-    return submit(comm, call, rows, targets, is_blocking, _writing_back(outputs, targets))
+    return submit(order.comm, call, rows, targets, is_blocking, _writing_back(outputs, targets))
 
 
 def reduce_scatter(
-    ranks: ProcessSet, is_blocking: bool, output: Tensor, inputs: Tensors, op: Any
+    order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensors, op: Any
 ) -> Any:
-    comm = communicator(ranks)
-    _check_list("input", inputs, comm.size, comm.rank, output)
+    output = only(outputs)
+    _check_list("input", inputs, order.size, order.rank, output)
     if len({each.shape for each in inputs}) == 1:
-        return reduce_scatter_single(ranks, is_blocking, [output], [torch.stack([*inputs])], op)
+        return reduce_scatter_single(
+            order, is_blocking, outputs, [torch.stack(prepare(inputs))], op
+        )
     # The engine's shares are even. So uneven ones are reduced in full, and each rank keeps its own.
-    copies = [copy(each) for each in inputs]
-    reducing = allreduce(ranks, False, copies, op)
-
-    def finish() -> None:
-        reducing.wait()
-        _fill(output, copies[comm.rank])
-
-    return Operation(reducing.handle, finish)
+    terms, options = _terms(prepare(inputs, must_copy=True), op)
+    call, own = (UNNAMED, "allreduce", options), terms[order.rank]
+    return submit(order.comm, call, terms, [], is_blocking, lambda _: _fill(output, own))
 
 
-def broadcast(ranks: ProcessSet, is_blocking: bool, tensor: Tensor, root: int) -> Any:
-    return run_broadcast(tensor, root, None, ranks, True, is_blocking)
+def broadcast(order: Order, is_blocking: bool, tensors: Tensors, root: int) -> Any:
+    targets, call = prepare([only(tensors)]), (UNNAMED, "broadcast", order.position(root))
+    finish = _writing_back([] if order.rank == root else tensors, targets)
+    return submit(order.comm, call, targets, [], is_blocking, finish)
 
 
-def all_gather_single(
-    ranks: ProcessSet, is_blocking: bool, outputs: Tensors, inputs: Tensors
+def gather_single(
+    order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensors, root: int | None
 ) -> Any:
-    comm = communicator(ranks)
-    _check_parts("output", outputs, "input", inputs, comm.size)
-    targets = prepare(outputs)
+    """Gathers each input into its output, on the root or, if that is None, on all ranks."""
+    if root in (None, order.rank):
+        _check_parts("output", outputs, "input", inputs, order.size)
+        targets = prepare(outputs)
+    else:
+        outputs, targets = [], []
     # FSDP's input is a view of its output.
     rows = [_apart_from(targets, each)[None] for each in prepare(inputs)]
-    call = UNNAMED, "allgather", None
-    return submit(comm, call, rows, targets, is_blocking, _writing_back(outputs, targets))
+
+    def finish(_: Pairs) -> None:
+        for output, target, own in zip(outputs, targets, rows):
+            if order.is_shuffled:
+                parts = target.view(order.size, own.numel()).unbind()
+                _fill(output, torch.stack(order.in_group_order(parts)))
+            else:
+                write_back(output, target)
+
+    return submit(order.comm, _gather_call(order, root), rows, targets, is_blocking, finish)
 
 
 def gather(
-    ranks: ProcessSet,
-    is_blocking: bool,
-    lists: Sequence[Tensors],
-    inputs: Tensors,
-    root: int | None,
+    order: Order, is_blocking: bool, lists: Sequence[Tensors], inputs: Tensors, root: int | None
 ) -> Any:
     """Gathers each input into its list, on the root or, if that is None, on all ranks."""
-    comm, rows = communicator(ranks), prepare(inputs)
-    if root in (None, comm.rank):
+    rows = prepare(inputs)
+    if root in (None, order.rank):
         if len(lists) != len(inputs):
             raise ValueError(f"there are {len(inputs)} inputs but {len(lists)} lists of outputs")
         for outputs, own in zip(lists, inputs):
-            _check_list("output", outputs, comm.size, comm.rank, own)
-    # With even shapes the engine can compare them. Only a gather's root knows whether they are
-    # even.
+            _check_list("output", outputs, order.size, order.rank, own)
+        lists = list(map(order.in_set_order, lists))
+    else:
+        lists = []
+    sent, expected = [each.shape for each in rows], [it.shape for each in lists for it in each]
+    # With even shapes the engine compares the inputs, which costs less than comparing what every
+    # rank expects of every other. Only a gather's root knows whether they are even.
     is_even = root is None and all(len({each.shape for each in it}) == 1 for it in lists)
+    parts = None if is_even and expected[:: order.size] == sent else (sent, expected)
     rows = [each[None] if is_even else each.view(-1) for each in rows]
 
     def finish(pairs: Pairs) -> None:
         for outputs, (gathered, counts) in zip(lists, pairs):
-            _fill_from_ranks(outputs, gathered.split(counts))
+            _fill_each(outputs, gathered.split(counts))
 
-    call = (UNNAMED, "allgather", None) if root is None else (UNNAMED, "gather", root)
-    return submit(comm, call, rows, [], is_blocking, finish)
+    return submit(order.comm, _gather_call(order, root), rows, [], is_blocking, finish, parts)
 
 
-def scatter(
-    ranks: ProcessSet, is_blocking: bool, output: Tensor, inputs: Tensors, root: int
-) -> Any:
-    comm, targets = communicator(ranks), prepare([output])
-    call, finish = (UNNAMED, "scatter", root), _writing_back([output], targets)
-    if comm.rank != root:
-        return submit(comm, call, targets, [], is_blocking, finish)
-    _check_list("input", inputs, comm.size, root, output)
-    whole = torch.stack(prepare(inputs))
-    return submit(comm, call, [whole], targets, is_blocking, finish)
+def _gather_call(order: Order, root: int | None) -> tuple[str, str, int | None]:
+    if root is None:
+        return UNNAMED, "allgather", None
+    return UNNAMED, "gather", order.position(root)
+
+
+def scatter(order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensors, root: int) -> Any:
+    targets = prepare([only(outputs)])
+    call, finish = (UNNAMED, "scatter", order.position(root)), _writing_back(outputs, targets)
+    if order.rank != root:
+        return submit(order.comm, call, targets, [], is_blocking, finish)
+    _check_list("input", inputs, order.size, root, outputs[0])
+    whole = torch.stack(order.in_set_order(prepare(inputs)))
+    return submit(order.comm, call, [whole], targets, is_blocking, finish)
 
 
 def all_to_all_single(
-    ranks: ProcessSet,
+    order: Order,
     is_blocking: bool,
     output: Tensor,
     input: Tensor,
-    output_splits: Sequence[int],
-    input_splits: Sequence[int],
+    output_splits: list[int],
+    input_splits: list[int],
 ) -> Any:
-    comm, [own] = communicator(ranks), prepare([input])
+    sent, expected = _splits(input, input_splits, order), _splits(output, output_splits, order)
+    [own] = prepare([input])
+    if order.is_shuffled:
+        return all_to_all(order, is_blocking, output.detach().split(expected), own.split(sent))
     target = _apart_from([own], prepare([output])[0])
-    rows = output_splits or [len(output) // comm.size] * comm.size
-    if len(rows) != comm.size or sum(rows) != len(output):
-        raise ValueError(
-            f"the splits {rows} do not divide {len(output)} rows among {comm.size} ranks"
-        )
-    expected = [count * math.prod(output.shape[1:]) for count in rows]
-
-    def finish(_: Pairs) -> None:
-        received = [count * math.prod(own.shape[1:]) for count in operation.handle.counts()]
-        _check_received(expected, received)
-        write_back(output, target)
-
-    call = UNNAMED, "alltoall", list(input_splits) or None
-    operation: Operation = submit(comm, call, [own], [target], False, finish)
-    return operation
+    parts = _flat_shapes(own, sent), _flat_shapes(target, expected)
+    finish = _writing_back([output], [target])
+    return submit(
+        order.comm, (UNNAMED, "alltoall", sent), [own], [target], is_blocking, finish, parts
+    )
 
 
-def all_to_all(ranks: ProcessSet, is_blocking: bool, outputs: Tensors, inputs: Tensors) -> Any:
-    comm = communicator(ranks)
-    _check_list("input", inputs, comm.size, comm.rank, None)
-    _check_list("output", outputs, comm.size, comm.rank, inputs[comm.rank])
+def _splits(tensor: Tensor, splits: list[int], order: Order) -> list[int]:
+    """The tensor's rows for each rank."""
+    rows, size = len(tensor), order.size
+    splits = splits or [rows // size] * size
+    if len(splits) != size or sum(splits) != rows or min(splits) < 0:
+        raise ArgumentError(f"the splits {splits} do not divide {rows} rows among {size} ranks")
+    return splits
+
+
+def _flat_shapes(tensor: Tensor, splits: list[int]) -> list[list[int]]:
+    row = math.prod(tensor.shape[1:])
+    return [[count * row] for count in splits]
+
+
+def all_to_all(order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensors) -> Any:
+    _check_list("input", inputs, order.size, order.rank, None)
+    _check_list("output", outputs, order.size, order.rank, inputs[order.rank])
+    outputs, inputs = order.in_set_order(outputs), order.in_set_order(prepare(inputs))
 
     def finish(pairs: Pairs) -> None:
         [(received, counts)] = pairs
-        _fill_from_ranks(outputs, received.split(counts))
+        _fill_each(outputs, received.split(counts))
 
-    whole = torch.cat([each.view(-1) for each in prepare(inputs)])
+    whole = torch.cat([each.view(-1) for each in inputs])
     call = UNNAMED, "alltoall", [each.numel() for each in inputs]
-    return submit(comm, call, [whole], [], is_blocking, finish)
+    parts = [each.shape for each in inputs], [each.shape for each in outputs]
+    return submit(order.comm, call, [whole], [], is_blocking, finish, parts)
 
 
-def barrier(ranks: ProcessSet, is_blocking: bool) -> Any:
-    """The engine's own barrier has no place in the order, so it could not mismatch a call."""
-    nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-    return run_single(nothing, None, (Sum, 1.0, 1.0, 0), ranks, True, is_blocking)
+def barrier(order: Order, is_blocking: bool) -> Any:
+    handle = order.comm.unnamed_barrier(is_blocking)
+    return handle.wait() if is_blocking else Operation(handle, handle.wait)
 
 
 def transfer(
-    ranks: ProcessSet, is_blocking: bool, tensor: Tensor, kind: str, peer: int | None, tag: int
+    order: Order, is_blocking: bool, tensor: Tensor, kind: str, envelope: tuple[int | None, int]
 ) -> Any:
-    """A "send" or a "receive"."""
-    if tag < 0:
-        raise ValueError(f"a tag cannot be negative, as {tag} is")
+    """A "send" or a "receive". `envelope` has the peer within the process set, and the tag."""
+    if envelope[1] < 0:
+        raise ValueError(f"a tag cannot be negative, as {envelope[1]} is")
     own = prepare([tensor])
     finish = _writing_back([tensor] if kind == "receive" else [], own)
-    return submit(communicator(ranks), (UNNAMED, kind, (peer, tag)), own, [], is_blocking, finish)
+    return submit(order.comm, (UNNAMED, kind, envelope), own, [], is_blocking, finish)
 
 
 def _writing_back(tensors: Tensors, targets: Tensors) -> Any:
@@ -249,21 +282,12 @@ def _apart_from(others: Tensors, tensor: Tensor) -> Tensor:
 
 
 def _fill(output: Tensor, values: Tensor) -> None:
-    output.detach().copy_(values.view(output.shape))
+    overwrite(output, values.view(output.shape))
 
 
-def _fill_from_ranks(outputs: Tensors, parts: Tensors) -> None:
-    _check_received([each.numel() for each in outputs], [each.numel() for each in parts])
+def _fill_each(outputs: Tensors, parts: Tensors) -> None:
     for output, part in zip(outputs, parts):
         _fill(output, part)
-
-
-def _check_received(expected: list[int], received: list[int]) -> None:
-    for rank, (ours, theirs) in enumerate(zip(expected, received)):
-        if ours != theirs:
-            raise torch.distributed.DistBackendError(
-                f"rank {rank} of the group sent {theirs} elements, but this rank expected {ours}"
-            )
 
 
 def _check_parts(whole: str, wholes: Tensors, part: str, parts: Tensors, size: int) -> None:

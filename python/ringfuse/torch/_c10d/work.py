@@ -1,10 +1,9 @@
-"""The handle of one call, and the thread that completes the futures of a process group."""
+"""The handle that PyTorch gets for a call, and its futures."""
 
 from __future__ import annotations
 
-import contextlib
-import queue
-import threading
+import functools
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,78 +12,113 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._errors import HorovodInternalError, RefusedError
-from .._runtime.operations import Operation
+from .._runtime import background
+from .._runtime.compiler import outside_graphs
+from .._runtime.event import Event
+from .._runtime.futures import complete, new_promise
+from .callbacks import Turn
+from .calls import Call, seconds_until, with_earlier
+from .errors import GroupTimeoutError, translated
 
 # Before 2.6, C++ does not keep alive a Python object that it has been given as a handle.
 _IS_KEPT_BY_CALLER = torch.__version__ >= "2.6"
 _unclaimed: set[Work] = set()
 
+# The values of PyTorch's `WorkResult`.
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
+_succeeded: Any = torch.futures.Future()
+_succeeded.set_result(_SUCCESS)
 
-class ArgumentError(dist.DistBackendError, ValueError):
-    """This rank's own arguments have been refused. Gloo raises either of the two base classes."""
 
+class Waits:
+    """What the handles of one job's groups share."""
 
-def translated(error: HorovodInternalError) -> Exception:
-    message = str(error)
-    if "u8[0]" in message:
-        message += ". A barrier travels as an allreduce of u8[0]"
-    return (ArgumentError if isinstance(error, RefusedError) else dist.DistBackendError)(message)
+    # The error of the job's latest wait, if that has timed out.
+    timeout: BaseException | None = None
 
 
 class Work(dist.Work):
-    """`operations` is empty if the call has already ended.
+    """Stands for `calls`, which is empty if the call has already ended.
 
-    `timeout` and `on_timeout` are for a plain `wait()`. `on_end` runs after each successful wait.
+    A wait for a collective is also a wait for the earlier ones of its order, and raises the error
+    of one that nobody has waited for. `turns` is None unless the calls are collectives.
     """
 
+    _future: Any = None
+    _outcome: Any = None
+    # This runs at the end of each successful wait.
+    on_success: Callable[[], None] | None = None
+    # After a receive, this gives the sender's rank in the group.
+    source: Callable[[], int] | None = None
+
     def __init__(
-        self,
-        operations: Sequence[Operation],
-        tensors: list[Tensor],
-        completer: Completer | None,
-        timeout: timedelta | None = None,
-        title: str = "the operation",
-        on_end: Callable[[], None] = lambda: None,
-        on_timeout: Callable[[], None] = lambda: None,
+        self, calls: Sequence[Call], tensors: list[Tensor], waits: Waits, turns: list[Turn] | None
     ) -> None:
         super().__init__()
-        self.operations, self._tensors, self._completer = operations, tensors, completer
-        self._timeout, self._title = timeout, title
-        self._on_end, self._on_timeout = on_end, on_timeout
-        self._future: Any = None
+        self.calls, self._tensors, self._waits, self._turns = calls, tensors, waits, turns
         if not _IS_KEPT_BY_CALLER:
             _unclaimed.add(self)
 
+    @outside_graphs
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """On a GPU this makes the current stream wait, and blocks only until the launch."""
+        """On a GPU this makes the current stream wait, and blocks only until the launch.
+
+        If a `timeout` of its own runs out, the call goes on and the wait can be repeated.
+        """
         _unclaimed.discard(self)
-        self._finish(timeout or self._timeout)
-        if self._future is not None and not Completer.is_running_here():
-            self._future.wait()
+        if self.calls:
+            self._finish(timeout.total_seconds() if timeout and timeout > timedelta() else None)
+            if self._future is not None:
+                self._future.wait()
         return True
 
-    def _finish(self, timeout: timedelta | None) -> None:
-        seconds = timeout.total_seconds() if timeout else 0
-        try:
-            for operation in self.operations:
-                if seconds > 0 and not operation.handle.ends_within(seconds):
-                    if timeout is self._timeout:
-                        self._on_timeout()
-                    late = f"{self._title} has timed out after {seconds:g} s"
-                    raise dist.DistBackendError(late)
-                operation.wait()
-            self._on_end()
-        except HorovodInternalError as error:
-            raise translated(error) from None
+    def _finish(self, seconds: float | None) -> None:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        earlier = [each for call in self.calls for each in with_earlier(call.previous)]
+        for call in (*earlier, *self.calls):
+            if seconds is None:
+                call.begin_timeout()
+            if not call.ends_within(seconds_until(deadline)):
+                error = dist.DistBackendError(f"the {call.title} has timed out after {seconds:g} s")
+                if self._turns is not None:
+                    self._waits.timeout = error
+                raise error
+            call.order_current_stream()
+        timeouts = (it.error for it in self.calls if isinstance(it.error, GroupTimeoutError))
+        self._waits.timeout = next(timeouts, None)
+        for call in self.calls:
+            if call.error is not None:
+                # When a group or a job fails, all its calls get the one error.
+                for each in earlier:
+                    each.is_reported |= str(each.error) == str(call.error)
+                call.raise_error()
+        for call in earlier:
+            call.raise_unreported_error()
+        if self.on_success is not None:
+            try:
+                self.on_success()
+            except Exception as error:
+                raise translated(error) from None
 
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    @outside_graphs
     def is_completed(self) -> bool:
-        return all(operation.poll() for operation in self.operations)
+        earlier = (each for call in self.calls for each in with_earlier(call.previous))
+        if not (all(call.poll() for call in self.calls) and all(call.poll() for call in earlier)):
+            return False
+        for call in self.calls:
+            call.order_current_stream()
+        return True
 
-    def exception(self) -> Exception | None:
+    def exception(self) -> BaseException | None:
         try:
             if self.is_completed():
-                self._finish(None)
+                self.wait()
         except Exception as error:
             return error
         return None
@@ -96,74 +130,67 @@ class Work(dist.Work):
         self.wait()
         return self._tensors
 
-    def _source_rank(self) -> int | None:
+    def source_rank(self) -> int:
+        if self.source is None:
+            raise RuntimeError("only the handle of a receive has a source rank")
         self.wait()
-        return self.operations[0].handle.source()
+        return self.source()
 
-    source_rank = _source_rank
+    _source_rank = source_rank
 
+    @outside_graphs
     def get_future(self) -> Any:
+        """A future of the call's tensors."""
         _unclaimed.discard(self)
         if self._future is None:
-            devices = list({tensor.device for tensor in self._tensors if tensor.is_cuda})
-            outcome: Any = torch.futures.Future(devices=devices)
-            # C++ would take an exception for the result, unless a callback raises it.
-            self._future = outcome.then(lambda done: done.value())
-            # A callback may wait for a future of its own, which its thread could never complete.
-            if Completer.is_running_here() or self.is_completed():
-                self.complete(outcome)
+            promise, self._future = new_promise(self._tensors)
+            for call in self.calls:
+                call.is_reported = True
+            if self.is_completed():
+                complete(promise, self._finished_tensors)
             else:
-                # A receive may wait for any time, so it must not hold up other futures.
-                (self._completer or Completer()).add(self, outcome)
+                self._complete_later(promise)
         return self._future
 
-    def complete(self, outcome: Any) -> None:
-        try:
-            self._finish(self._timeout)
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(self._tensors)
+    def _complete_later(self, promise: Any) -> None:
+        task = functools.partial(complete, promise, self._finished_tensors, self.calls[-1].stream)
+        # A receive may wait for any time, so the callbacks of other futures do not wait for it.
+        if self._turns is not None:
+            task = functools.partial(Turn(self._turns).take, task)
+        for call in self.calls:
+            call.hurry()
+        _after_all([call.ended for call in self.calls], lambda: background.run(task))
+
+    def _finished_tensors(self) -> list[Tensor]:
+        if self.calls:
+            self._finish(None)
+        return self._tensors
+
+    @outside_graphs
+    def get_future_result(self) -> Any:
+        """A future of a `WorkResult`. PyTorch's flight recorder asks for it in every call."""
+        if not self.calls:
+            return _succeeded
+        if self._outcome is None:
+            outcome = self._outcome = torch.futures.Future()
+            calls = self.calls
+            _after_all(
+                [it.published for it in calls], lambda: outcome.set_result(_result_of(calls))
+            )
+        return self._outcome
 
 
-class Completer:
-    """Completes futures in order, on a thread that ends when it has been idle for some seconds."""
+def _result_of(calls: Sequence[Call]) -> int:
+    error = next((call.error for call in calls if call.error is not None), None)
+    if error is None:
+        return _SUCCESS
+    return _TIMEOUT if isinstance(error, GroupTimeoutError) else _COMM_ERROR
 
-    _local = threading.local()
 
-    def __init__(self) -> None:
-        self._queue: queue.Queue[tuple[Work, Any]] = queue.Queue()
-        self._lock, self._has_thread = threading.Lock(), False
-
-    @classmethod
-    def is_running_here(cls) -> bool:
-        return hasattr(cls._local, "is_completer")
-
-    def add(self, work: Work, outcome: Any) -> None:
-        with self._lock:
-            self._queue.put((work, outcome))
-            if not self._has_thread:
-                threading.Thread(target=self._run, name="ringfuse-futures", daemon=True).start()
-                self._has_thread = True
-
-    def wait_for_callbacks(self) -> None:
-        """In a backward pass, waits until the earlier futures have run their callbacks.
-
-        A communication hook's callback may make calls of its own, as PowerSGD's does. Calls match
-        by their order, so those must come before the next bucket's call on every rank.
-        """
-        is_in_backward = self._has_thread and torch._C._current_graph_task_id() != -1
-        if is_in_backward and not self.is_running_here():
-            self._queue.join()
-
-    def _run(self) -> None:
-        self._local.is_completer = True
-        while True:
-            with contextlib.suppress(queue.Empty):
-                Work.complete(*self._queue.get(timeout=5))
-                self._queue.task_done()
-                continue
-            with self._lock:
-                if self._queue.empty():
-                    self._has_thread = False
-                    return
+def _after_all(events: list[Event], listener: Callable[[], object]) -> None:
+    while events and events[-1].is_set:
+        events.pop()
+    if events:
+        events.pop().then(lambda: _after_all(events, listener))
+    else:
+        listener()

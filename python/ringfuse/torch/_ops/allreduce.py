@@ -10,17 +10,27 @@ import torch
 from torch import Tensor
 
 from ..._log import warn
-from ..._native import overlapping
 from .._compression import Compression, Compressor
+from .._runtime import operators
+from .._runtime.compiler import is_tracing
 from .._runtime.guard import collective, scoped_name
-from .._runtime.operations import Operation, register, submit
+from .._runtime.handles import register
+from .._runtime.memory import wait_until_free
+from .._runtime.operations import Operation, submit, submit_ready
 from .._runtime.process_sets import ProcessSet, communicator, global_process_set
-from .._runtime.tensors import Tensors, copy, describe, is_ready, prepare, write_back
+from .._runtime.tensors import Tensors, copy, is_ready, prepare, separate, write_back
 from .autograd import attach
-from .reduction import Adasum, ReduceOptions, check_types, reduce_options, with_compression
+from .reduction import (
+    OPTIONS_SCHEMA,
+    Adasum,
+    ReduceOptions,
+    check_types,
+    reduce_options,
+    with_compression,
+)
 
 
-@collective("allreduce")
+@collective("allreduce", is_operator=True)
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
@@ -42,7 +52,7 @@ def allreduce(
     return with_compression([tensor], options, compression, reduce)[0]
 
 
-@collective("allreduce")
+@collective("allreduce", is_operator=True)
 def allreduce_(
     tensor: Tensor,
     average: bool | None = None,
@@ -86,12 +96,11 @@ def allreduce_async_(
 ) -> int:
     """Starts `allreduce_`. Leave the tensor alone until the handle has been synchronized."""
     options = reduce_options(average, op, prescale_factor, postscale_factor)
-    return register(
-        run_single(tensor, name, options, process_set, in_place=True, is_blocking=False)
-    )
+    operation = run_single(tensor, name, options, process_set, in_place=True, is_blocking=False)
+    return register(operation, written=[tensor])
 
 
-@collective("allreduce")
+@collective("allreduce", is_operator=True)
 def grouped_allreduce(
     tensors: Tensors,
     average: bool | None = None,
@@ -108,7 +117,7 @@ def grouped_allreduce(
     return with_compression(tensors, options, compression, reduce)
 
 
-@collective("allreduce")
+@collective("allreduce", is_operator=True)
 def grouped_allreduce_(
     tensors: Tensors,
     average: bool | None = None,
@@ -150,7 +159,9 @@ def grouped_allreduce_async_(
 ) -> int:
     """Starts `grouped_allreduce_`."""
     options = reduce_options(average, op, prescale_factor, postscale_factor)
-    return register(run_allreduce(tensors, name, options, process_set, True, is_blocking=False))
+    tensors = list(tensors)
+    operation = run_allreduce(tensors, name, options, process_set, True, is_blocking=False)
+    return register(operation, written=tensors)
 
 
 def differentiable_allreduce(
@@ -158,8 +169,22 @@ def differentiable_allreduce(
 ) -> Tensors:
     """A blocking allreduce whose backward pass is the same allreduce of the gradients."""
     results = run_allreduce(tensors, name, options, process_set, in_place=False, is_blocking=True)
-    backward = functools.partial(differentiable_allreduce, options=options, process_set=process_set)
-    return attach(tensors, results, process_set, backward)
+    return attach(_OPERATOR, tensors, results, [], process_set, options)
+
+
+def _run(
+    tensors: Tensors, name: str | None, process_set: ProcessSet, *options: Any
+) -> tuple[Tensors, operators.Counts]:
+    return run_allreduce(tensors, name, options, process_set, False, is_blocking=True), []
+
+
+def _backward(
+    gradients: Tensors, rows: object, counts: object, process_set: ProcessSet, *options: Any
+) -> Tensors:
+    return differentiable_allreduce(gradients, options, process_set)
+
+
+_OPERATOR = operators.define("allreduce", OPTIONS_SCHEMA, _run, _backward, lambda it, *_: it.shape)
 
 
 def run_allreduce(
@@ -173,14 +198,20 @@ def run_allreduce(
 ) -> Any:
     """Submits an allreduce. `pack` makes the call's result from an iterator of reduced tensors."""
     comm, given, op = communicator(process_set), list(tensors), options[0]
+    if is_tracing():
+        inputs = given if is_blocking and not in_place else [each.detach() for each in given]
+        results = operators.call("allreduce", inputs, name, process_set, *options)
+        if in_place:
+            results = operators.write_back(given, results)
+        return pack(iter(results)) if is_blocking else Operation.of_result(pack(iter(results)))
+    wait_until_free(given, will_write=in_place)
     # The caller of an asynchronous call may change its tensors at once, so the engine gets copies.
     inputs = prepare(given, must_copy=not (in_place or is_blocking), on_host=op == Adasum)
     check_types(inputs, op)
     if op == Adasum and any(tensor.is_cuda for tensor in given):
         _warn_of_adasum_on_gpus()
-    if in_place and len(inputs) > 1:
-        for index in overlapping(list(map(describe, inputs))):
-            inputs[index] = copy(inputs[index])
+    if in_place:
+        inputs = separate(inputs)
     outputs = list(map(torch.empty_like, inputs)) if is_blocking and not in_place else []
 
     def finish(_: object) -> Any:
@@ -201,22 +232,13 @@ def run_single(
     is_blocking: bool,
 ) -> Any:
     """`run_allreduce` of one tensor. For most CPU tensors it skips steps that cost microseconds."""
-    if not is_ready(tensor):
+    if is_tracing() or not is_ready(tensor):
         return run_allreduce([tensor], name, options, process_set, in_place, is_blocking, next)
+    wait_until_free([tensor], will_write=in_place)
     input = tensor if in_place or is_blocking else copy(tensor)
     result = torch.empty_like(input) if is_blocking and not in_place else input
     call = scoped_name("allreduce", name), "allreduce", options
-    outputs = () if result is input else (describe(result),)
-    # The storage stays alive even if someone assigns to the tensor's `.data`.
-    owner = input.untyped_storage(), result
-    handle = communicator(process_set).submit(
-        call, (describe(input),), outputs, owner, None, is_blocking
-    )
-    if not is_blocking:
-        # The wait for an allreduce returns an empty list.
-        return Operation(handle, lambda: handle.wait() or result)
-    handle.wait()
-    return result
+    return submit_ready(communicator(process_set), call, input, result, is_blocking)
 
 
 @functools.cache

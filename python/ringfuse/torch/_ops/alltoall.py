@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import operators
+from .._runtime.compiler import is_tracing
 from .._runtime.guard import collective, scoped_name
-from .._runtime.operations import register, submit
+from .._runtime.handles import register
+from .._runtime.memory import wait_until_free
+from .._runtime.operations import Operation, submit
 from .._runtime.process_sets import ProcessSet, communicator, global_process_set
 from .._runtime.tensors import Tensors, prepare
 from .autograd import attach
 
 
-@collective("alltoall")
+@collective("alltoall", is_operator=True)
 def alltoall(
     tensor: Tensor,
     splits: Sequence[int] | Tensor | None = None,
@@ -40,30 +44,53 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `alltoall`. The result is always the pair. Do not change the tensor meanwhile."""
-    return register(_run(tensor, splits, name, process_set, is_blocking=False))
+    return register(_submit(tensor, splits, name, process_set, is_blocking=False), read=[tensor])
 
 
 def _differentiable(
     tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
 ) -> tuple[Tensor, Tensor]:
-    result, received = _run(tensor, splits, name, process_set, is_blocking=True)
-    length = len(tensor)
-
-    def backward(gradients: Tensors) -> Tensors:
-        rows, _ = _differentiable(gradients[0], received, None, process_set)
-        unsent = length - len(rows)
-        return [torch.cat([rows, rows.new_zeros((unsent, *rows.shape[1:]))]) if unsent else rows]
-
-    return attach([tensor], [result], process_set, backward)[0], received
+    result, received = _submit(tensor, splits, name, process_set, is_blocking=True)
+    return attach(_OPERATOR, [tensor], [result], [received], process_set, [None])[0], received
 
 
 def _run(
+    tensors: Tensors, name: str | None, process_set: ProcessSet, splits: Tensor | None
+) -> tuple[Tensors, operators.Counts]:
+    result, received = _submit(tensors[0], splits, name, process_set, is_blocking=True)
+    return [result], [received.tolist()]
+
+
+def _backward(
+    gradients: Tensors,
+    rows: list[int],
+    counts: operators.Counts,
+    process_set: ProcessSet,
+    _: object,
+) -> Tensors:
+    sent, _ = _differentiable(gradients[0], counts[0], None, process_set)
+    unsent = rows[0] - len(sent)
+    return [torch.cat([sent, sent.new_zeros((unsent, *sent.shape[1:]))]) if unsent else sent]
+
+
+_OPERATOR = operators.define("alltoall", ["Tensor? splits"], _run, _backward, None)
+
+
+def _submit(
     tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet, is_blocking: bool
 ) -> Any:
+    device = splits.device if isinstance(splits, Tensor) else "cpu"
+    if is_tracing():
+        if splits is not None and not isinstance(splits, Tensor):
+            splits = torch.tensor(splits, dtype=torch.int32, device=device)
+        input = tensor if is_blocking else tensor.detach()
+        result, counts = operators.call("alltoall", [input], name, process_set, splits)
+        pair = result, counts[0].to(device, torch.int32)
+        return pair if is_blocking else Operation.of_result(pair)
+    wait_until_free([tensor], will_write=False)
     comm, [input], rows = communicator(process_set), prepare([tensor]), _read_splits(splits)
     # As in Horovod, the splits may leave the last rows unsent. The engine wants every row counted.
     sent = input[: sum(rows)] if rows and input.dim() else input
-    device = splits.device if isinstance(splits, Tensor) else "cpu"
 
     def finish(pairs: list[tuple[Tensor, list[int]]]) -> tuple[Tensor, Tensor]:
         [(result, counts)] = pairs

@@ -2,40 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.guard import collective
+from .._runtime.compiler import is_tracing
+from .._runtime.operators import Counts, Operator, rows_of, run_backward
 from .._runtime.process_sets import ProcessSet
 from .._runtime.tensors import Tensors
 
-# Turns the gradients of a call's results into those of its inputs, with one unnamed collective.
-Backward = Callable[[Tensors], Tensors]
-
 
 def attach(
-    inputs: Tensors, results: Tensors, process_set: ProcessSet, backward: Backward
+    operator: Operator,
+    inputs: Tensors,
+    results: Tensors,
+    counts: Counts,
+    process_set: ProcessSet,
+    parameters: Sequence[Any] = (),
 ) -> Tensors:
-    """Gives results that have already been computed their place in the graph."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _Attach.apply(results, (backward, process_set), *inputs)
+    """Gives results that have already been computed their place in the graph.
+
+    The results of a traced call have theirs from the operator.
+    """
+    if torch.is_grad_enabled() and any(it.requires_grad for it in inputs) and not is_tracing():
+        arguments = rows_of(inputs), counts, process_set, parameters
+        return _Attach.apply(results, (operator, arguments), *inputs)
     return results
 
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: Tensors, arguments: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.arguments = arguments
+    def forward(ctx: Any, results: Tensors, call: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.operator, ctx.arguments = call
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_run_backward(gradients, *ctx.arguments)
-
-
-@collective("backward")
-def _run_backward(gradients: Tensors, backward: Backward, process_set: ProcessSet) -> Tensors:
-    return backward(gradients)
+        return None, None, *run_backward(ctx.operator, gradients, *ctx.arguments)

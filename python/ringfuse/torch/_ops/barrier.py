@@ -1,22 +1,32 @@
 """Barrier and join, the collectives that have no tensors."""
 
+import torch
+
+from .._runtime.compiler import is_tracing, outside_graphs
 from .._runtime.guard import collective
 from .._runtime.process_sets import ProcessSet, added, communicator, global_process_set
 from .joined_tasks import join_and_serve
 
 
-@collective("barrier")
+@collective("barrier", is_operator=True)
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns when all ranks of the set have called it or have joined."""
-    communicator(process_set).barrier()
+    comm = communicator(process_set)
+    if is_tracing():
+        torch.ops.ringfuse.barrier.default(list(process_set.ranks))
+    else:
+        comm.barrier()
 
 
+@outside_graphs
 def join(device: int = -1) -> int:
     """Says that this rank has run out of batches, and returns when all ranks have.
 
     Meanwhile, the other ranks' operations complete without this rank. The result is the rank with
     the newest weights, and `join_and_sync` also fetches those weights. `device` is ignored.
     """
+    if is_tracing():
+        raise RuntimeError("join cannot be traced. Call it outside the traced function")
     try:
         return join_and_serve()
     finally:

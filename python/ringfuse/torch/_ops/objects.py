@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.guard import collective, scoped_name
+from .._runtime.guard import collective
 from .._runtime.process_sets import ProcessSet, global_process_set, world
 from .allgather import run_allgather
 from .broadcast import broadcast_, run_broadcast
@@ -39,7 +39,7 @@ def allgather_object(
 ) -> list[Any]:
     """All ranks' objects in rank order, which travel pickled. Joined ranks are left out."""
     own = _as_tensor(bytearray(_pickle(obj)))
-    [(gathered, counts)] = run_allgather([own], scoped_name("allgather", name), process_set, True)
+    [(gathered, counts)] = run_allgather([own], name, process_set, True)
     received = bytearray(len(gathered))
     _as_tensor(received).copy_(gathered)
     stream = io.BytesIO(received)
@@ -118,7 +118,7 @@ def _broadcast_all(
     try:
         agreement.wait()
     except BaseException as error:
-        if agreement.has_ended:
+        if agreement.ended.is_set:
             raise
         errors.append(error)
     for name, tensor in named:
@@ -126,7 +126,7 @@ def _broadcast_all(
             operations.append(_start_broadcast(tensor, root_rank, name, process_set))
         except BaseException as error:
             errors.append(error)
-    for operation in operations if agreement.has_ended else []:
+    for operation in operations if agreement.ended.is_set else []:
         try:
             operation.wait()
         except Exception as error:

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compression import Compression, Compressor
+from .._runtime import operators
+from .._runtime.compiler import is_tracing
 from .._runtime.guard import collective, scoped_name
-from .._runtime.operations import register, submit
+from .._runtime.handles import register
+from .._runtime.memory import wait_until_free
+from .._runtime.operations import Operation, submit
 from .._runtime.process_sets import ProcessSet, communicator, global_process_set
 from .._runtime.tensors import Tensors, prepare
 from .allgather import differentiable_allgather
 from .autograd import attach
-from .reduction import ActiveAverage, Average, ReduceOptions, Sum, check_types, with_compression
+from .reduction import (
+    OPTIONS_SCHEMA,
+    ActiveAverage,
+    Average,
+    ReduceOptions,
+    Sum,
+    check_types,
+    with_compression,
+)
 
 
-@collective("reducescatter")
+@collective("reducescatter", is_operator=True)
 def reducescatter(
     tensor: Tensor,
     name: str | None = None,
@@ -46,10 +58,11 @@ def reducescatter_async(
 ) -> int:
     """Starts `reducescatter`. Do not change the tensor until the handle has been synchronized."""
     options = op, prescale_factor, postscale_factor, 0
-    return register(_run([tensor], name, options, process_set, is_blocking=False, pack=next))
+    operation = _submit([tensor], name, options, process_set, is_blocking=False, pack=next)
+    return register(operation, read=[tensor])
 
 
-@collective("reducescatter")
+@collective("reducescatter", is_operator=True)
 def grouped_reducescatter(
     tensors: Tensors,
     name: str | None = None,
@@ -75,35 +88,52 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Starts `grouped_reducescatter`."""
-    options = op, prescale_factor, postscale_factor, 0
-    return register(_run(list(tensors), name, options, process_set, is_blocking=False))
+    tensors, options = list(tensors), (op, prescale_factor, postscale_factor, 0)
+    return register(_submit(tensors, name, options, process_set, is_blocking=False), read=tensors)
 
 
 def _differentiable(
     name: str | None, process_set: ProcessSet, tensors: Tensors, options: ReduceOptions
 ) -> Tensors:
-    shares = _run(tensors, name, options, process_set, is_blocking=True)
-    (op, prescale, postscale, _), lengths = options, [len(tensor) for tensor in tensors]
-
-    def backward(gradients: Tensors) -> Tensors:
-        if op not in (Sum, Average, ActiveAverage):
-            raise ValueError("only the Sum and the averages of reducescatter have a gradient")
-        factor = (communicator(process_set).size if op == Sum else 1) * prescale * postscale
-        gathered = zip(*differentiable_allgather(gradients, None, process_set), lengths)
-        return [_fill_joined(rows, counts, length) * factor for rows, counts, length in gathered]
-
-    return attach(tensors, shares, process_set, backward)
+    shares, _ = _run(tensors, name, process_set, *options)
+    return attach(_OPERATOR, tensors, shares, [], process_set, options)
 
 
-def _fill_joined(rows: Tensor, counts: list[int], length: int) -> Tensor:
+def _run(
+    tensors: Tensors, name: str | None, process_set: ProcessSet, *options: Any
+) -> tuple[Tensors, operators.Counts]:
+    return _submit(tensors, name, options, process_set, is_blocking=True), []
+
+
+def _backward(
+    gradients: Tensors, rows: list[int], _: object, process_set: ProcessSet, *options: Any
+) -> Tensors:
+    op, prescale, postscale, _ = options
+    if op not in (Sum, Average, ActiveAverage):
+        raise ValueError("only the Sum and the averages of reducescatter have a gradient")
+    factor = (communicator(process_set).size if op == Sum else 1) * prescale * postscale
+    gathered = zip(*differentiable_allgather(gradients, None, process_set), rows)
+    return [_fill_joined(whole, counts, length) * factor for whole, counts, length in gathered]
+
+
+def _share_shape(tensor: Tensor, rank: int, size: int) -> Sequence[int]:
+    """The number of rows may be a symbol, which the engine could not divide."""
+    return (tensor.shape[0] + size - 1 - rank) // size, *tensor.shape[1:]
+
+
+_OPERATOR = operators.define("reducescatter", OPTIONS_SCHEMA, _run, _backward, _share_shape)
+
+
+def _fill_joined(rows: Tensor, counts: Sequence[int], length: int) -> Tensor:
     """Puts zeros where a rank that has joined would have had its share of `length` rows."""
     if len(rows) == length:
         return rows
     shares = rows.new_zeros((length, *rows.shape[1:])).tensor_split(len(counts))
-    return torch.cat([own if len(own) else zeros for own, zeros in zip(rows.split(counts), shares)])
+    parts = zip(rows.split(list(counts)), shares)
+    return torch.cat([own if len(own) else zeros for own, zeros in parts])
 
 
-def _run(
+def _submit(
     tensors: Tensors,
     name: str | None,
     options: ReduceOptions,
@@ -112,6 +142,11 @@ def _run(
     pack: Callable[[Any], Any] = tuple,
 ) -> Any:
     """Submits a reducescatter. `pack` makes the call's result from an iterator of shares."""
+    if is_tracing():
+        inputs = list(tensors) if is_blocking else [each.detach() for each in tensors]
+        result = pack(iter(operators.call("reducescatter", inputs, name, process_set, *options)))
+        return result if is_blocking else Operation.of_result(result)
+    wait_until_free(tensors, will_write=False)
     comm, inputs = communicator(process_set), prepare(tensors)
     check_types(inputs, options[0])
 

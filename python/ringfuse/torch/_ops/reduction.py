@@ -17,6 +17,7 @@ BitAnd, BitOr, BitXor = range(7, 10)
 # The op, the prescale, the postscale, and an index into `_ENGINE_COMPRESSORS`.
 ReduceOptions = tuple[int, float, float, int]
 _ENGINE_COMPRESSORS = [Compression.none, Compression.fp16, Compression.bf16]
+OPTIONS_SCHEMA = ["int op", "float prescale", "float postscale", "int compression"]
 AVERAGE_OPTIONS: ReduceOptions = (Average, 1.0, 1.0, 0)
 
 

@@ -1,8 +1,6 @@
 """A hook with which PyTorch's `DistributedDataParallel` averages its gradients over ringfuse."""
 
-import concurrent.futures
-import functools
-import weakref
+import gc
 from typing import Any, Optional
 
 import torch
@@ -12,26 +10,25 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._ops.allgather import allgather
-from .._ops.allreduce import allreduce_async_
-from .._ops.reduction import Average
-from .._ops.sparse_allreduce import sparse_allreduce_async
-from .._runtime.operations import synchronize
+from .._ops.allreduce import run_single
+from .._ops.reduction import AVERAGE_OPTIONS, Average
+from .._ops.sparse_allreduce import start_sparse_allreduce
+from .._runtime import background
+from .._runtime.compiler import outside_graphs
+from .._runtime.futures import complete, new_promise
+from .._runtime.guard import collective
+from .._runtime.operations import Operation
 from .._runtime.process_sets import ProcessSet, communicator, global_process_set
 
-# A hook is not told which DistributedDataParallel calls it. So all of them are listed here as they
-# are made, in that order.
-_models: list[weakref.ref[DistributedDataParallel]] = []
-# For the first parameter of each first bucket, what its process group has been checked against.
-_checked = WeakTensorKeyDictionary()
-
-
-@torch.nn.modules.module.register_module_module_registration_hook
-def _note_model(parent: torch.nn.Module, name: str, _: object) -> None:
-    if isinstance(parent, DistributedDataParallel) and name == "module":
-        _models[:] = [*(each for each in _models if each() is not None), weakref.ref(parent)]
+# For the first parameter of each first bucket: a process set, its epoch, and the numbers that
+# torch.distributed has for the set's ranks.
+_ranks_of_sets = WeakTensorKeyDictionary()
+# For the buffer of each first bucket, the ranks of its model's process group.
+_ranks_of_models = WeakTensorKeyDictionary()
 
 
 # DistributedDataParallel compares these annotations with its own types, so they cannot be strings.
+@outside_graphs
 def allreduce_hook(
     state: Optional[ProcessSet], bucket: torch.distributed.GradBucket
 ) -> Future[Tensor]:
@@ -42,48 +39,64 @@ def allreduce_hook(
     """
     tensor, ranks = bucket.buffer(), state or global_process_set
     if bucket.index() == 0:
-        _check_ranks(bucket.parameters()[0], ranks)
+        _check_ranks(bucket.parameters()[0], tensor, ranks)
+    operation, (promise, future) = _start(tensor, ranks), new_promise([tensor])
+
+    def finish() -> None:
+        complete(promise, operation.wait, operation.stream)
+
+    operation.ended.then(lambda: background.run(finish))
+    operation.hurry()
+    return future
+
+
+@collective("allreduce")
+def _start(tensor: Tensor, process_set: ProcessSet) -> Operation:
     if tensor.is_sparse:
-        wait = sparse_allreduce_async(tensor, None, Average, ranks)
-    else:
-        wait = functools.partial(synchronize, allreduce_async_(tensor, process_set=ranks))
-    future: Any = Future(devices=[tensor.device] if tensor.is_cuda else None)
-
-    def complete() -> None:
-        try:
-            future.set_result(wait())
-        except Exception as error:
-            future.set_exception(error)
-
-    _waiter().submit(complete)
-    # DistributedDataParallel would take the exception for a result, unless a callback raises it.
-    return future.then(lambda done: done.value())
+        return start_sparse_allreduce(communicator(process_set), tensor, None, Average)
+    return run_single(tensor, None, AVERAGE_OPTIONS, process_set, True, is_blocking=False)
 
 
-def _check_ranks(parameter: Tensor, process_set: ProcessSet) -> None:
-    """Checks that the set has the ranks of the model's process group. This needs no collective
-    unless the model or the set is new."""
-    size, newest = communicator(process_set).size, _models[-1:]
-    if _checked.get(parameter) == (process_set, process_set._epoch, newest):
-        return
-    models = filter(None, (each() for each in reversed(_models)))
-    own = (model for model in models if any(each is parameter for each in model.parameters()))
-    group = next((model.process_group for model in own), torch.distributed.group.WORLD)
-    theirs = sorted(torch.distributed.get_process_group_ranks(group))
-    rank = torch.tensor([torch.distributed.get_rank()], device="cpu")
-    if size != len(theirs) or not set(
-        allgather(rank, "ringfuse.ranks of the process group", process_set).tolist()
-    ).issubset(theirs):
+def _check_ranks(parameter: Tensor, buffer: Tensor, process_set: ProcessSet) -> None:
+    """Checks that the set has the ranks of the model's process group."""
+    # A sparse bucket has a new buffer in each step.
+    key = parameter if buffer.is_sparse else buffer
+    if key not in _ranks_of_models:
+        group = _process_group_of(parameter)
+        _ranks_of_models[key] = sorted(torch.distributed.get_process_group_ranks(group))
+    theirs = _ranks_of_models[key]
+    if communicator(process_set).size != len(theirs) or not _ranks_of(process_set, parameter) <= {
+        *theirs
+    }:
         raise ValueError(
             f"DistributedDataParallel has the ranks {theirs} of torch.distributed, but "
             f"allreduce_hook would average over ringfuse's ranks {process_set.ranks}. Call "
             "hvd.init() after init_process_group(). For a smaller process group, give "
             "register_comm_hook a process set of the same ranks"
         )
-    _checked[parameter] = process_set, process_set._epoch, newest
 
 
-@functools.cache
-def _waiter() -> concurrent.futures.Executor:
-    """The thread that waits for each bucket in order, so that the hook itself need not."""
-    return concurrent.futures.ThreadPoolExecutor(1, "ringfuse-ddp")
+def _ranks_of(process_set: ProcessSet, parameter: Tensor) -> set[int]:
+    """This needs no collective unless the parameter or the set is new."""
+    known = _ranks_of_sets.get(parameter)
+    if known is None or known[:2] != (process_set, process_set._epoch):
+        own = torch.tensor([torch.distributed.get_rank()], device="cpu")
+        ranks = allgather(own, "ringfuse.ranks of the process group", process_set)
+        known = _ranks_of_sets[parameter] = process_set, process_set._epoch, set(ranks.tolist())
+    return known[2]
+
+
+def _process_group_of(parameter: Tensor) -> Any:
+    """A hook is not told which model calls it, and a global hook on new modules would break
+    compiled autograd. So this looks for the model among Python's objects, once for each model."""
+
+    def groups() -> list[Any]:
+        models = (it for it in gc.get_objects() if issubclass(type(it), DistributedDataParallel))
+        own = (it for it in models if any(each is parameter for each in it.parameters()))
+        return [model.process_group for model in own]
+
+    if len(found := groups()) > 1:
+        # The parameter has been wrapped again, and the earlier wrapper is garbage.
+        gc.collect()
+        found = groups()
+    return found[-1] if found else torch.distributed.group.WORLD

@@ -20,9 +20,9 @@ from typing import NamedTuple
 import torch
 
 from ..._errors import program_error
-from .._ops.allgather import run_allgather
 from .._ops.allreduce import allreduce_
 from .._ops.reduction import Average, Max, Sum
+from .._runtime.operations import submit
 from .._runtime.process_sets import ProcessSet, communicator
 from . import transfers
 from .checksum import checksum
@@ -166,7 +166,8 @@ class Reducer:
     def _gather(self, own: list[int], name: str) -> dict[int, list[int]]:
         """The list of each rank that has not joined, by its rank in the job."""
         row = torch.tensor([own], dtype=torch.int64, device="cpu")
-        [(rows, counts)] = run_allgather([row], name, self.process_set, is_blocking=True)
+        call = name, "allgather", None
+        [(rows, counts)] = submit(communicator(self.process_set), call, [row], [], True, list)
         active = (rank for rank, count in zip(self.process_set.ranks, counts) if count)
         return dict(zip(active, rows.tolist()))
 

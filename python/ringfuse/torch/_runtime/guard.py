@@ -16,13 +16,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
+
+import torch
 
 from ..._errors import HorovodInternalError
 from ..._native import set_round_owed
+from .compiler import CAN_ORDER_OPERATORS, Function, outside_graphs
 from .process_sets import ProcessSet, global_process_set
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 UNNAMED = ""
 
 
@@ -31,11 +33,14 @@ def scoped_name(scope: str, name: object) -> str:
     return UNNAMED if name is None else f"{scope}.{name}"
 
 
-def collective(scope: str, fixed_name: str | None = None) -> Callable[[Function], Function]:
+def collective(
+    scope: str, fixed_name: str | None = None, is_operator: bool = False
+) -> Callable[[Function], Function]:
     """Decorates a function that submits one call, under `scoped_name(scope, name)`.
 
     The function's parameters `name` and `process_set`, if it has them, say which round it owes. A
-    function with a `fixed_name` always uses that name, on all ranks of the job.
+    function with a `fixed_name` always uses that name, on all ranks of the job. One that
+    `is_operator` does nothing but call one of `operators` when traced, so Dynamo may compile it.
     """
 
     def decorate(function: Function) -> Function:
@@ -46,7 +51,10 @@ def collective(scope: str, fixed_name: str | None = None) -> Callable[[Function]
             outer_owes = False
             try:
                 outer_owes = set_round_owed(True)
-                return function(*arguments, **keywords)
+                if not torch._C._autograd._profiler_enabled():
+                    return function(*arguments, **keywords)
+                with torch.profiler.record_function(f"ringfuse:{fixed_name or scope}"):
+                    return function(*arguments, **keywords)
             except BaseException as error:
                 owes = set_round_owed(False)
                 if owes:
@@ -61,7 +69,8 @@ def collective(scope: str, fixed_name: str | None = None) -> Callable[[Function]
             finally:
                 set_round_owed(outer_owes)
 
-        return cast(Function, guarded)
+        traced = function if is_operator and CAN_ORDER_OPERATORS else None
+        return cast(Function, outside_graphs(guarded, traced))
 
     return decorate
 

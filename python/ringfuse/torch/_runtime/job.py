@@ -10,13 +10,13 @@ from typing import Any
 
 from ..._log import forward_warnings, warn
 from ..._native import Communicator, Job
-from . import workers
+from . import operators, workers
 from .guard import describe_error
-from .operations import drop_all_handles
+from .handles import drop_all_handles
 from .process_sets import ProcessSet, global_process_set, world
 from .rendezvous import rendezvous
 from .set_changes import add_global_set, add_initial_set, add_sets_of_parent, remove_all_sets
-from .startup import start_job
+from .startup import error_in_flight, leave_job, start_job
 from .variables import is_set, read_settings
 
 JOB = Job()
@@ -55,6 +55,7 @@ def init(
         raise ValueError("an elastic job takes no comm")
 
     forward_warnings()
+    operators.register()
     settings = read_settings()
     with rendezvous(mpi_comm, is_elastic) as rendezvous_settings:
         native = start_job(JOB, "hvd", {**settings, **rendezvous_settings}, is_elastic)
@@ -100,10 +101,13 @@ def enter_generation(native: Communicator) -> None:
 
 
 def shutdown() -> None:
-    """Leaves the job, as exiting does. On rank 0, which coordinates, it waits for all to leave."""
+    """Leaves the job, as exiting does. On rank 0, which coordinates, it waits for all to leave.
+
+    In a `finally` or `except` block that runs for an exception, it waits for nobody.
+    """
     remove_all_sets("it belongs to a job that has been shut down")
     workers.publish(None)
-    JOB.close()
+    leave_job(JOB, error_in_flight())
 
 
 def is_initialized() -> bool:

@@ -1,30 +1,28 @@
-"""Submits calls to the engine, and keeps the handles by which users wait for them."""
+"""Submits calls to the engine, and finishes them."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
-import itertools
 import os
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ..._errors import program_error
 from ..._native import Communicator, Handle, confirm, forget_unconfirmed, stop_allocators
+from . import background
+from .compiler import is_tracing
+from .event import Event
 from .tensors import Tensors, allocate, describe, from_engine
 
 # Makes the result of a call. For an allgather or alltoall, the argument has each new tensor with
 # the number of rows that came from each rank. For the other collectives it is empty.
 Finish = Callable[[list[tuple[Tensor, list[int]]]], Any]
-
-_operations: dict[int, Operation] = {}
-_numbers = itertools.count(1)
-_first_number_of_job = 0
+# The shapes that this rank sends in a ragged collective, and those that it expects of each rank.
+Parts = tuple[Sequence[Sequence[int]], Sequence[Sequence[int]]]
 
 
 def submit(
@@ -34,24 +32,47 @@ def submit(
     outputs: Tensors,
     is_blocking: bool,
     finish: Finish,
+    parts: Parts | None = None,
 ) -> Any:
     """Returns what `finish` makes if the call is blocking, and an `Operation` otherwise.
 
     `call` is the scoped name, the collective and its arguments. The inputs come from `prepare`. An
     allreduce or broadcast with no outputs overwrites its inputs.
     """
+    if is_tracing():
+        raise RuntimeError(f"this {call[1]} cannot be traced. Make it outside the traced function")
     tensors = [*map(describe, inputs)], [*map(describe, outputs)], (inputs, outputs)
     if inputs[0].is_cuda:
+        _confirm_before_saving()
         stream = torch.cuda.current_stream(inputs[0].device)
         gpu = stream.device.index, stream.cuda_stream, functools.partial(allocate, stream)
         # The extension makes the call's GPU the thread's current device, and this changes it back.
         with torch.cuda.device(stream.device):
-            handle = comm.submit(call, *tensors, gpu, is_blocking)
+            handle = comm.submit(call, *tensors, gpu, is_blocking, parts)
         wait = functools.partial(_wait_on_gpu, handle, inputs, outputs, stream, finish)
     else:
-        handle = comm.submit(call, *tensors, None, is_blocking)
+        handle, stream = comm.submit(call, *tensors, None, is_blocking, parts), None
         wait = functools.partial(_wait_on_host, handle, inputs, finish)
-    return wait() if is_blocking else Operation(handle, wait)
+    return wait() if is_blocking else Operation(handle, wait, stream)
+
+
+def submit_ready(
+    comm: Communicator,
+    call: tuple[str, str, object],
+    input: Tensor,
+    result: Tensor,
+    is_blocking: bool,
+) -> Any:
+    """`submit` for an allreduce of one tensor that `is_ready`, which saves some microseconds."""
+    outputs = () if result is input else (describe(result),)
+    # The storage stays alive even if someone assigns to the tensor's `.data`.
+    owner = input.untyped_storage(), result
+    handle = comm.submit(call, (describe(input),), outputs, owner, None, is_blocking)
+    if not is_blocking:
+        # The wait for an allreduce returns an empty list.
+        return Operation(handle, lambda: handle.wait() or result)
+    handle.wait()
+    return result
 
 
 def _results(handle: Handle, inputs: Tensors) -> list[tuple[Tensor, list[int]]]:
@@ -78,14 +99,16 @@ def _wait_on_gpu(
     return finish(results)
 
 
-def _confirm_before_saving(storage: object) -> None:
-    confirm()
+@functools.cache
+def _confirm_before_saving() -> None:
+    """Sees to it that nothing is saved which a failed operation on a GPU may have written.
+
+    `torch.save` and `pickle` ask each registered package where a storage lies, in the order of
+    these numbers, and PyTorch's own begin at 10. Two packages cannot have the same number.
+    """
+    torch.serialization.register_package(-7464, lambda storage: confirm(), lambda *_: None)
 
 
-# `torch.save` and `pickle` ask each registered package where a storage lies, in the order of these
-# numbers, and PyTorch's own begin at 10. So nothing is saved that a failed operation may have
-# written. The number is an unusual one, because two packages cannot have the same.
-torch.serialization.register_package(-7464, _confirm_before_saving, lambda storage, location: None)
 atexit.register(stop_allocators)
 # A forked child has neither its parent's operations nor its threads.
 os.register_at_fork(after_in_child=forget_unconfirmed)
@@ -93,72 +116,82 @@ os.register_at_fork(after_in_child=lambda: atexit.unregister(stop_allocators))
 
 
 class Operation:
-    """An asynchronous call. It keeps its result or its error once it has ended."""
+    """An asynchronous call, which keeps its result or its error once it has ended.
 
-    def __init__(self, handle: Handle, wait: Callable[[], Any]) -> None:
-        self.handle, self._wait, self._lock = handle, wait, threading.Lock()
-        self.has_ended, self._result = False, None
-        self._error: BaseException | None = None
+    Any number of threads may wait for it. The first to find it ready *finishes* it: takes its
+    result from the engine, and copies that to the caller's tensors if need be. On a GPU it is ready
+    once it has been launched, and `stream` is then the stream that waits for its end.
+    """
+
+    def __init__(self, handle: Handle, finish: Callable[[], Any], stream: Any = None) -> None:
+        self.handle, self._finish, self.stream = handle, finish, stream
+        self.ended, self._result = Event(), None
+        self.error: BaseException | None = None
+        # Holds the attempt that has won the right to finish. `setdefault` is atomic.
+        self._finisher: dict[None, list[int]] = {}
+
+    @classmethod
+    def of_result(cls, result: Any) -> Operation:
+        """Stands for a call that has been traced, and so has already ended."""
+        operation = cls(cast(Handle, None), lambda: result)
+        operation._result = result
+        operation.ended.set()
+        return operation
 
     def wait(self) -> Any:
-        with self._lock:
-            if not self.has_ended:
-                try:
-                    self._result, self.has_ended = self._wait(), True
-                except BaseException as error:
-                    # A wait that a signal's handler has interrupted can be repeated.
-                    if self.handle.is_pending():
-                        raise
-                    self._error, self.has_ended = error, True
-                # That function holds the call's tensors.
-                del self._wait
-        if self._error is not None:
-            raise self._error
+        """A wait that a signal's handler has interrupted can be repeated."""
+        self.ends_within(None)
+        if self.error is not None:
+            raise self.error
+        self.order_current_stream()
         return self._result
 
     def poll(self) -> bool:
-        """Takes the result if it is ready, which frees the name. An error is kept for `wait`."""
-        if self.handle.is_done():
-            with contextlib.suppress(Exception):
-                self.wait()
-        return self.has_ended
+        """Takes the result if it is there, which frees the name. An error is kept for `wait`."""
+        return self.ended.is_set or (self.handle.is_done() and self.ends_within(0))
 
+    def ends_within(self, seconds: float | None) -> bool:
+        if self.ended.is_set:
+            return True
+        if not self.handle.is_ready_within(seconds):
+            return False
+        attempt = [threading.get_ident()]
+        try:
+            if self._finisher.setdefault(None, attempt) is attempt:
+                self._result = self._finish()
+                if self.stream is not None:
+                    self.stream = torch.cuda.current_stream(self.stream.device)
+        except BaseException as error:
+            if self._finisher.get(None) is attempt:
+                self.error = error
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            if self._finisher.get(None) is attempt:
+                # That function holds the call's tensors.
+                del self._finish
+                self.ended.set()
+        if seconds is None and not self.ended.is_set and self._finisher.get(None) == attempt:
+            raise RuntimeError(
+                "a signal's handler cannot wait for the call that it has interrupted"
+            )
+        return self.ended.wait(seconds)
 
-def register(operation: Operation) -> int:
-    """Returns the operation's handle, which is a number, as it is in Horovod."""
-    number = next(_numbers)
-    _operations[number] = operation
-    return number
+    def order_current_stream(self) -> None:
+        """After the end, makes the current stream wait for the result too."""
+        if self.stream is not None:
+            current = torch.cuda.current_stream(self.stream.device)
+            if current != self.stream:
+                current.wait_stream(self.stream)
 
+    def finish_in_background(self, at_launch: bool) -> None:
+        """Finishing at the launch holds up the call's stream until the end, so it is not free."""
+        background.run_when_done(self.handle, self._finish_on_own_stream, at_launch)
 
-def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once. After True, the name may be used again."""
-    if handle not in _operations:
-        raise ValueError(f"there is no handle {handle!r}, or it has been synchronized")
-    return _operations[handle].poll()
+    def hurry(self) -> None:
+        self.finish_in_background(at_launch=True)
 
-
-def synchronize(handle: int) -> Any:
-    """Waits for an asynchronous call and returns its result. A second call returns None.
-
-    For CUDA tensors it returns once the call has been launched, and the current stream waits for
-    the result. If the call fails after that, later calls and `torch.save` raise its error.
-    """
-    operation = _operations.get(handle)
-    if operation is None:
-        if isinstance(handle, int) and 0 < handle < _first_number_of_job:
-            raise program_error(f"handle {handle} belongs to a job or a generation that has ended")
-        return None
-    try:
-        return operation.wait()
-    finally:
-        if operation.has_ended:
-            _operations.pop(handle, None)
-
-
-def drop_all_handles() -> None:
-    """Drops the handles that a job has left behind, before the next job or generation starts."""
-    global _first_number_of_job
-    _operations.clear()
-    forget_unconfirmed()
-    _first_number_of_job = next(_numbers)
+    def _finish_on_own_stream(self) -> None:
+        if self.stream is not None:
+            torch.cuda.set_stream(self.stream)
+        self.ends_within(0)

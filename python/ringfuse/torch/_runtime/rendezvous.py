@@ -73,13 +73,15 @@ def _is_under_torchrun_on_several_hosts() -> bool:
 
 
 def through_store(
-    store: Any, rank: int, size: int, has_all_ranks: bool = True
+    store: Any, rank: int, size: int, has_all_ranks: bool = True, seconds: float | None = None
 ) -> Iterator[dict[str, object]]:
     """Names the job through a key-value store, and passes on rank 0's address if needed.
 
     `RINGFUSE_COORDINATOR` is the address of the launcher's rank 0, so other jobs cannot use it.
+    The ranks wait for each other for so many `seconds`, or else for the start timeout.
     """
-    job = _agree_on_job(store, rank, size)
+    seconds = launcher_size_and_start_timeout()[1] if seconds is None else seconds
+    job = _agree_on_job(store, rank, size, seconds)
     settings: dict[str, object] = {"job": job}
     spans_hosts = store.add(f"ringfuse/{job}/other hosts", 0) > 0
     if not has_all_ranks if is_set("RINGFUSE_COORDINATOR") else spans_hosts:
@@ -98,33 +100,49 @@ def through_store(
     yield {**settings, "rank": rank, "size": size}
 
 
-def _agree_on_job(store: Any, rank: int, size: int) -> str:
+def _agree_on_job(store: Any, rank: int, size: int, seconds: float) -> str:
     """Returns a new name for the job, once every rank has said whether it is on rank 0's host.
 
-    The store may still hold the name of an earlier job. So each rank acknowledges what it reads,
-    and uses a name only if it had not acknowledged that name before and all ranks now have.
+    The store may still hold anything of an earlier job. So each rank puts a new nonce there, and
+    takes the name only from rank 0's answer to that nonce.
     """
-    if rank == 0:
-        store.set("ringfuse/job", json.dumps([secrets.token_hex(), _host()]))
-        store.add("ringfuse/jobs", 1)
-    timeout = launcher_size_and_start_timeout()[1]
-    acknowledged, is_new, deadline = None, False, time.monotonic() + timeout
-    while time.monotonic() < deadline:
-        if store.add("ringfuse/jobs", 0):
-            job, host = json.loads(store.get("ringfuse/job"))
-            if job != acknowledged:
-                acknowledged, is_new = job, store.add(f"ringfuse/{job}/{rank}", 1) == 1
-                if is_new:
-                    store.add(f"ringfuse/{job}/other hosts", int(host != _host()))
-                    store.add(f"ringfuse/{job}", 1)
-            if is_new and store.add(f"ringfuse/{job}", 0) == size:
-                return job
-        time.sleep(0.005)
-    missing = [
-        other for other in range(size) if not store.add(f"ringfuse/{acknowledged}/{other}", 0)
-    ]
+
+    def has(key: str) -> bool:
+        # A counter can be read without waiting for it to exist.
+        return store.add(f"ringfuse/{key}", 0) > 0
+
+    def put(key: str, value: str) -> None:
+        store.set(f"ringfuse/{key}/value", value)
+        store.add(f"ringfuse/{key}", 1)
+
+    def get(key: str) -> str:
+        return store.get(f"ringfuse/{key}/value").decode()
+
+    nonce, job, missing = secrets.token_hex(), None, [0]
+    put(f"nonce of {rank}", nonce)
+    offer, unconfirmed = json.dumps([secrets.token_hex(), _host()]), list(range(size))
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while True:
+        if rank == 0:
+            unconfirmed = [it for it in unconfirmed if job is None or not has(f"{job}/{it}")]
+            for other in unconfirmed:
+                if has(f"nonce of {other}"):
+                    put(f"answer to {get(f'nonce of {other}')}", offer)
+        if job is None and has(f"answer to {nonce}"):
+            job, host = json.loads(get(f"answer to {nonce}"))
+            store.add(f"ringfuse/{job}/other hosts", int(host != _host()))
+            store.add(f"ringfuse/{job}/{rank}", 1)
+            store.add(f"ringfuse/{job}", 1)
+        if job is not None and store.add(f"ringfuse/{job}", 0) == size:
+            return job
+        if time.monotonic() >= deadline:
+            break
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.1)
+    if job is not None:
+        missing = [other for other in range(size) if not has(f"{job}/{other}")]
     raise HorovodInternalError(
-        f"ranks {missing or [0]} of {size} did not call init() within {timeout:g} s"
+        f"ranks {missing} of {size} did not call init() within {seconds:g} s"
     )
 
 

@@ -1,4 +1,4 @@
-"""Starts a job, for `hvd.init` or for the backend of torch.distributed, and ends it at exit."""
+"""Starts a job, for `hvd.init` or for the backend of torch.distributed, and leaves it."""
 
 from __future__ import annotations
 
@@ -11,17 +11,28 @@ import site
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from ..._log import forward_warnings
 from ..._native import Communicator, Job, close_at_exit, offer_stacks, open_jobs
+from . import background
 from .guard import describe_error
+
+# How long a rank that has left after an error lets the others finish, where it cannot stay for good.
+GRACE_SECONDS = 2.0
+# The jobs that this rank has left after an error, and that are still open.
+_left_jobs: list[Job] = []
+# These run when Python exits, once no callback is running.
+exit_checks: list[Callable[[], None]] = []
 
 
 def start_job(job: Job, title: str, settings: dict[str, object], is_elastic: bool) -> Communicator:
     """If the process already has a job, the name of the new job's timeline gets the title."""
+    while _left_jobs:
+        _left_jobs.pop().close(GRACE_SECONDS)
     forward_warnings()
     _register_exit_handlers(os.getpid())
     offer_stacks(threading.get_ident(), _library_folders())
@@ -30,6 +41,20 @@ def start_job(job: Job, title: str, settings: dict[str, object], is_elastic: boo
         path = Path(str(timeline))
         settings = {**settings, "timeline": path.with_suffix(f".{title}{path.suffix}")}
     return job.start(settings, is_elastic)
+
+
+def leave_job(job: Job, error: BaseException | None) -> None:
+    """After an error this waits for nobody, and the ranks that need this one are told the error."""
+    if error is None:
+        job.close()
+    else:
+        _left_jobs.append(job.leave(describe_error(error)))
+
+
+def error_in_flight() -> BaseException | None:
+    """The exception that a caller's `finally` or `except` block is running for."""
+    error = sys.exc_info()[1]
+    return None if isinstance(error, SystemExit) and not error.code else error
 
 
 def _library_folders() -> list[str]:
@@ -41,20 +66,29 @@ def _library_folders() -> list[str]:
 
 
 @functools.cache
-def _register_exit_handlers(_pid: int) -> None:
-    def abort_after_exception() -> None:
-        error = getattr(sys, "last_value", None)
-        if error is not None and not hasattr(sys, "ps1"):
+def _register_exit_handlers(pid: int) -> None:
+    def end_python(error: BaseException | None) -> None:
+        if os.getpid() != pid:
+            return
+        if error is not None:
             for job in open_jobs():
                 job.abort(describe_error(error))
+        background.stop()
+        if error is None:
+            for check in exit_checks:
+                check()
 
-    def close_unless_failing() -> None:
-        if sys.exc_info()[1] is None:
-            for job in open_jobs():
-                job.close()
+    def end_main_process() -> None:
+        end_python(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
-    atexit.register(abort_after_exception)
+    def end_child() -> None:
+        error = error_in_flight()
+        end_python(error)
+        for job in open_jobs() if error is None else []:
+            job.close()
+
+    atexit.register(end_main_process)
     atexit.register(close_at_exit)
     # A child of `multiprocessing` may end with `os._exit`, which runs no exit handlers.
     if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, close_unless_failing, exitpriority=0)
+        multiprocessing.util.Finalize(None, end_child, exitpriority=0)

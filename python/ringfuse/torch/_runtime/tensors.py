@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..._native import overlapping
 
 Tensors = Sequence[Tensor]
 
@@ -14,14 +18,19 @@ _INTEGERS = {f"{u}int{bits}": f"{u or 'i'}{bits}" for u in ("", "u") for bits in
 _NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", **_INTEGERS}
 # The types that the engine computes with, and its names for them. Old PyTorch lacks some of them.
 NUMBERS = {getattr(torch, name): ours for name, ours in _NAMES.items() if hasattr(torch, name)}
-# A type that is not listed here travels as "u8" if it has one byte, as bool and 8-bit floats do.
 _TYPES = NUMBERS | {getattr(torch, f"complex{2 * n}"): f"complex f{n}" for n in (16, 32, 64)}
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+_unwrapped = threading.local()
 
 
 def describe(tensor: Tensor) -> tuple[str, int, Sequence[int]]:
     """A tensor from `prepare`, as the extension takes it."""
-    return _TYPES.get(tensor.dtype, "u8"), tensor.data_ptr(), tensor.shape
+    return _TYPES.get(tensor.dtype) or _alias(tensor), tensor.data_ptr(), tensor.shape
+
+
+def _alias(tensor: Tensor) -> str:
+    """A type such as bool or an 8-bit float travels as integers. The ranks compare its name too."""
+    return f"{str(tensor.dtype).removeprefix('torch.')} as u{8 * tensor.element_size()}"
 
 
 def prepare(tensors: Tensors, must_copy: bool = False, on_host: bool = False) -> list[Tensor]:
@@ -35,8 +44,7 @@ def prepare(tensors: Tensors, must_copy: bool = False, on_host: bool = False) ->
         raise ValueError("the group has no tensors")
     if not must_copy and all(map(is_ready, tensors)):
         return [tensor.detach() for tensor in tensors]
-    for tensor in tensors:
-        _check(tensor)
+    tensors = list(map(_checked, tensors))
     device = "cpu" if on_host else next((each.device for each in tensors if each.is_cuda), "cpu")
     moved = [tensor.detach().to(device) for tensor in tensors]
     return [copy(each) if must_copy or not _is_contiguous(each) else each for each in moved]
@@ -49,18 +57,50 @@ def is_ready(tensor: Tensor) -> bool:
     return is_host_array and tensor.dtype in NUMBERS and _is_contiguous(tensor)
 
 
-def _check(tensor: Tensor) -> None:
+def _checked(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise ValueError("the tensor is not dense. For a sparse one, use sparse_allreduce_async")
     if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
         raise ValueError(f"tensors on {tensor.device} are not supported, only on the CPU and CUDA")
-    if tensor.dtype not in _TYPES and tensor.element_size() > 1:
-        raise ValueError(f"tensors of {tensor.dtype} are not supported")
-    # A DTensor and a fake tensor are examples.
-    if type(tensor) is not Tensor and tensor.numel() and not tensor.data_ptr():
+    plain = unwrap(tensor)
+    if _is_wrapper(plain):
         raise ValueError(f"a {type(tensor).__name__} has no memory of its own")
+    return plain
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor) not in _PLAIN_CLASSES and tensor.numel() > 0 and not tensor.data_ptr()
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """The tensor that holds the values, if this one is a subclass that only wraps another.
+
+    The output of a tensor-parallel layer is an example. The subclass is asked to run an operator,
+    which notes what it is given. A subclass that cannot stand for one plain tensor, such as a
+    DTensor, is returned as it is.
+    """
+    if not _is_wrapper(tensor):
+        return tensor
+    found = _unwrapped.tensors = list[Tensor]()
+    try:
+        _unwrapping_library()
+        torch.ops.ringfuse.unwrap.default(tensor.detach())
+    except NotImplementedError:
+        return tensor
+    finally:
+        del _unwrapped.tensors
+    is_whole = [(each.shape, each.dtype) for each in found] == [(tensor.shape, tensor.dtype)]
+    return found[0] if is_whole else tensor
+
+
+@functools.cache
+def _unwrapping_library() -> Any:
+    library = torch.library.Library("ringfuse", "FRAGMENT")
+    library.define("unwrap(Tensor tensor) -> ()")
+    library.impl("unwrap", lambda it: _unwrapped.tensors.append(it), "CompositeExplicitAutograd")
+    return library
 
 
 def _is_contiguous(tensor: Tensor) -> bool:
@@ -75,11 +115,24 @@ def copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+def separate(tensors: list[Tensor]) -> list[Tensor]:
+    """Replaces some tensors from `prepare` by copies, so that an in-place call writes no byte twice."""
+    for index in overlapping(list(map(describe, tensors))) if len(tensors) > 1 else []:
+        tensors[index] = copy(tensors[index])
+    return tensors
+
+
 def write_back(tensor: Tensor, result: Tensor) -> Tensor:
     """Ends an in-place call on `tensor`, which may have worked on a copy."""
     if result.data_ptr() != tensor.data_ptr():
-        tensor.detach().copy_(result)
+        overwrite(tensor, result)
     return tensor
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """This may run on another thread than the call, and so in another mode."""
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        tensor.copy_(values)
 
 
 def allocate(stream: Any, length: int) -> tuple[int, Tensor]:

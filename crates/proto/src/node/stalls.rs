@@ -1,0 +1,170 @@
+//! Stall reports and timeouts. Member 0 asks all ranks where they stand, and makes a warning or a
+//! failure of their answers.
+
+use std::time::Duration;
+
+use super::{Event, Node, PARENT};
+use crate::coordinator::Alarm;
+use crate::{
+    Diagnosis, ErrorKind, Message, OpenOperation, Overdue, Purpose, RankReports, RankSet, SetId,
+    failure, paragraph,
+};
+
+/// A stall report goes without the answers that take longer than this.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// A parent that has sent no heartbeat for this long is not going to pass on a timeout.
+const PARENT_SILENCE: Duration = Duration::from_secs(2);
+/// At most this many missing ranks are asked where they stand.
+const LOCATED: usize = 8;
+
+/// A stall report that waits for the ranks' answers.
+pub(super) struct PendingReport {
+    alarm: Alarm,
+    pub number: u64,
+    deadline: Duration,
+    pub asked: RankSet,
+    pub answers: RankReports,
+}
+
+impl Node {
+    /// The ranks whose hang has failed the job. They are known before [`Event::Failed`].
+    pub fn hung_ranks(&self) -> &RankSet {
+        &self.hung
+    }
+
+    /// Says that an operation is past its own timeout. The engine must say so at each tick until the
+    /// operation ends, because member 0 works on one report at a time and ignores the others.
+    ///
+    /// If the operation waits for some ranks, its process set fails. If its data has stopped moving, the
+    /// job does, because the links that all sets share are in an unknown state.
+    pub fn report_overdue(&mut self, overdue: Box<Overdue>, now: Duration) {
+        if self.coordinator.is_some() {
+            return self.begin_stall_report(Alarm::Overdue(overdue), now);
+        }
+        let parent = &self.neighbours[PARENT];
+        if now - parent.last_heard < PARENT_SILENCE {
+            return self.send(PARENT, Message::Overdue(overdue), true);
+        }
+        let silence = format!(
+            "no answer has come from {}, so that process is stopped or cut off",
+            self.layout.describe(parent.member)
+        );
+        self.abort(failure!(Stalled, "the job has stalled, {}: {silence}", because(&overdue)));
+    }
+
+    /// Tells all members below this one which ranks have hung.
+    pub(super) fn announce_hung(&mut self, ranks: RankSet) {
+        self.child_links().for_each(|link| self.send(link, Message::Hung(ranks.clone()), true));
+        self.hung = ranks;
+    }
+
+    /// On member 0, begins the stall report that has become due, if there is one.
+    pub(super) fn check_stalls(&mut self, now: Duration) {
+        self.finish_stall_report(now);
+        let coordinator = self.coordinator.as_mut().filter(|_| self.pending_report.is_none());
+        if let Some(alarm) = coordinator.and_then(|it| it.check_stalls(now)) {
+            self.begin_stall_report(alarm, now);
+        }
+    }
+
+    fn begin_stall_report(&mut self, alarm: Alarm, now: Duration) {
+        let (Some(coordinator), None) = (&self.coordinator, &self.pending_report) else { return };
+        let (asked, limit) = (coordinator.active_ranks(), coordinator.limit_for(&alarm));
+        let is_concerned = |it: &&OpenOperation| match &alarm {
+            Alarm::Overdue(overdue) => is_same(overdue, it),
+            _ => it.waited >= limit,
+        };
+        let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
+        for operation in coordinator.open_operations(now).iter().filter(is_concerned) {
+            missing.add(&operation.missing);
+            waiting.add(&operation.waiting);
+        }
+        let (outside, inside) = (missing.difference(&waiting), missing.intersection(&waiting));
+        let missing = outside.iter().chain(inside.iter()).take(LOCATED).collect();
+        let number = self.ask(asked.clone(), Purpose::Stall { missing });
+        let (deadline, answers) = (now + ANSWER_TIMEOUT, RankReports::new());
+        self.pending_report =
+            Some(Box::new(PendingReport { alarm, number, deadline, asked, answers }));
+    }
+
+    /// Gives the warning or the failure, once all ranks have answered or their time is up. If the
+    /// missing ranks have come meanwhile, nothing happens.
+    pub(super) fn finish_stall_report(&mut self, now: Duration) {
+        let is_due =
+            |it: &mut Box<PendingReport>| it.answers.len() == it.asked.len() || now >= it.deadline;
+        let (Some(pending), Some(coordinator)) =
+            (self.pending_report.take_if(is_due), &mut self.coordinator)
+        else {
+            return;
+        };
+        let PendingReport { alarm, asked, answers, .. } = *pending;
+        let (open, limit) = (coordinator.open_operations(now), coordinator.limit_for(&alarm));
+        let diagnosis = match &alarm {
+            Alarm::Overdue(overdue) => {
+                Diagnosis::of(&open, |it| is_same(overdue, it), limit, &self.layout, &answers)
+            }
+            _ => Diagnosis::new(&open, limit, &self.layout, &answers),
+        };
+        let lacks_ranks = diagnosis.is_some();
+        let (mut sentences, hung) = match (diagnosis, &alarm) {
+            (Some(diagnosis), _) => (diagnosis.sentences(), diagnosis.hung),
+            (None, Alarm::Overdue(overdue)) if overdue.is_stuck => {
+                let who = self.layout.describe_rank(overdue.rank);
+                (vec![format!("the data of {who} has stopped moving")], RankSet::default())
+            }
+            (None, _) => return,
+        };
+        let silent = asked.difference(&answers.keys().copied().collect());
+        if !silent.is_empty() {
+            sentences.push(format!(
+                "no answer has come from {silent}, so a process is stopped or cut off"
+            ));
+        }
+        match alarm {
+            Alarm::Deadlock => {
+                let text = format!("every rank is waiting for another: {}", paragraph(&sentences));
+                self.events.push_back(Event::Warning(text));
+            }
+            Alarm::Warning => self.events.push_back(Event::Warning(paragraph(&sentences))),
+            Alarm::Timeout => {
+                if !hung.is_empty() {
+                    sentences.push(
+                        "if such a wait is expected, raise RINGFUSE_STALL_TIMEOUT".to_owned(),
+                    );
+                }
+                self.fail_job(format!("the job has stalled: {}", paragraph(&sentences)), hung);
+            }
+            Alarm::Overdue(overdue) => {
+                let report = format!("{}: {}", because(&overdue), paragraph(&sentences));
+                if lacks_ranks && overdue.key.set != SetId::WORLD {
+                    let what = "the process set has stalled and is unusable";
+                    coordinator.fail_set(
+                        overdue.key.set,
+                        failure!(Stalled, "{what}, {report}"),
+                        now,
+                    );
+                } else {
+                    self.fail_job(format!("the job has stalled, {report}"), hung);
+                }
+            }
+        }
+    }
+
+    fn fail_job(&mut self, report: String, hung: RankSet) {
+        let mut cause = failure!(Stalled, "{report}");
+        if self.policy.is_elastic && !hung.is_empty() {
+            cause.kind = ErrorKind::PeerLost;
+        }
+        self.announce_hung(hung);
+        self.abort(cause);
+    }
+}
+
+/// An operation that is queued behind an earlier one of its key waits for the same ranks as that one.
+fn is_same(overdue: &Overdue, open: &OpenOperation) -> bool {
+    open.key == overdue.key && open.waiting.contains(overdue.rank)
+}
+
+fn because(Overdue { title, timeout, .. }: &Overdue) -> String {
+    format!("because {title} has timed out after {} s", timeout.as_secs_f64())
+}

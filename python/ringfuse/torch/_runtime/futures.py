@@ -1,0 +1,35 @@
+"""PyTorch's futures, in the form in which its C++ code can wait for them too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .compiler import outside_graphs
+from .tensors import Tensors
+
+
+def new_promise(tensors: Tensors) -> tuple[Any, Any]:
+    """What to `complete`, and the future to hand out. The result will hold the `tensors`."""
+    promise: Any = torch.futures.Future(devices=list({it.device for it in tensors if it.is_cuda}))
+    # C++ would take an exception for the result, unless a callback raises it.
+    return promise, promise.then(_value_of)
+
+
+@outside_graphs
+def _value_of(future: Any) -> Any:
+    return future.value()
+
+
+def complete(promise: Any, result: Callable[[], object], stream: Any = None) -> None:
+    """Runs the future's callbacks. A background thread gives the `stream` of a call on a GPU."""
+    if stream is not None:
+        torch.cuda.set_stream(stream)
+    try:
+        value = result()
+    except Exception as error:
+        promise.set_exception(error)
+    else:
+        promise.set_result(value)
