@@ -3,7 +3,7 @@
     pip install transformers accelerate
     ringfuse run -np 2 python examples/pytorch_finetune.py LICENSE-APACHE
 
-torchrun can start it too. Only the line with "ringfuse" differs from a script for Gloo.
+torchrun can start it too. Only the call of `init_process_group` differs from a usual script.
 """
 
 import argparse
@@ -23,10 +23,12 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--save", help="a folder for the tuned model")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--backend", default="ringfuse", help="such as gloo, for comparison")
     arguments = parser.parse_args()
 
     # The Trainer would choose Gloo, but it keeps a process group that already exists.
-    torch.distributed.init_process_group("ringfuse")
+    torch.distributed.init_process_group(arguments.backend)
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     words = arguments.text.read_text(encoding="utf-8-sig").split()
@@ -44,6 +46,7 @@ def main() -> None:
             max_steps=arguments.steps,
             save_strategy="no",
             report_to=[],
+            torch_compile=arguments.compile,
         )
         model = AutoModelForCausalLM.from_pretrained(arguments.model)
         trainer = Trainer(model, options, train_dataset=training)

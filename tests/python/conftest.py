@@ -32,3 +32,10 @@ def oldest():
         "it needs Horovod: install micromamba, or name its interpreter in TEST_HOROVOD_PYTHON"
     )
     return python, {"PYTHONPATH": os.environ["TEST_HOROVOD_PACKAGES"]}
+
+
+@pytest.fixture
+def without_backend():
+    """The interpreter with the last PyTorch that has no `BackendBase`, and the variables for it."""
+    python = os.environ.get("TEST_OLDER_PYTHON") or pytest.skip("it needs TEST_OLDER_PYTHON")
+    return python, {}

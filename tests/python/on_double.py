@@ -3,6 +3,7 @@
 import ctypes as c
 
 from ringfuse import _native
+from ringfuse.torch._runtime.operations import _confirm_before_saving
 from ringfuse.torch._runtime.process_sets import world
 
 
@@ -39,6 +40,7 @@ class Gpu:
         return memory.pointer.value, memory
 
     def submit(self, collective, input, outputs=(), is_blocking=True) -> _native.Handle:
+        _confirm_before_saving()
         call = "", collective, (1, 1.0, 1.0, 0) if collective == "allreduce" else None
         gpu, outputs = (self.number, 0, self.allocate), [each.tensor for each in outputs]
         return world().submit(call, [input.tensor], outputs, None, gpu, is_blocking)

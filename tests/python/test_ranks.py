@@ -27,7 +27,7 @@ def test_the_training_scripts_pass_on_the_oldest_pytorch(oldest):
     python, variables = oldest
     files = [
         HERE / "ranks" / f"test_{name}.py"
-        for name in ("scripts", "batch_norm", "local_sgd", "sharded")
+        for name in ("scripts", "batch_norm", "local_sgd", "sharded", "tracing")
     ]
     assert run_tests(2, *files, python=python, **variables) <= {"it needs a GPU"}
 

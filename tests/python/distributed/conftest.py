@@ -13,6 +13,16 @@ import torch.distributed as dist
 TIMEOUT = timedelta(seconds=120)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(condition): for releases of PyTorch that have an API")
+
+
+def pytest_collection_modifyitems(items):
+    """A test of what only newer releases have is left out on older ones, but never on the newest."""
+    if not hasattr(dist, "BackendBase"):
+        items[:] = [it for it in items if all(mark.args[0] for mark in it.iter_markers("needs"))]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def world():
     # Newer releases find the backend by themselves, which these tests must show.
@@ -26,8 +36,9 @@ def world():
     dist.destroy_process_group()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def gloo(world):
+    """Gloo can make no group once the ranks have made different numbers of groups, so this is first."""
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
@@ -44,3 +55,9 @@ def rank():
 @pytest.fixture
 def size():
     return dist.get_world_size()
+
+
+@pytest.fixture
+def group_of():
+    """Gives ringfuse's own `Group` of a process group."""
+    return lambda group: group._get_backend(torch.device("cpu"))._group

@@ -166,6 +166,14 @@ def test_tensor_parallelism(mesh):
     assert_close(whole(model), one_process())
 
 
+def test_the_output_of_a_tensor_parallel_layer_is_a_tensor_like_any_other(mesh, size):
+    model = parallelize_module(network(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    parts, expected = [torch.zeros(4, 8) for _ in range(size)], network()(batch(0, 0)).detach()
+    with torch.no_grad():
+        dist.all_gather(parts, model(batch(0, 0)))
+    assert_close(parts, [expected] * size)
+
+
 def test_dtensors_change_their_placement(mesh):
     values = torch.arange(35.0).view(5, 7)
     tensor = distribute_tensor(values, mesh, [Shard(0)])

@@ -133,8 +133,9 @@ class Group:
             self._waits.timeout = None
             return Work((), written, self._waits, None)
         submit = functools.partial(order.submit, operation, False, arguments)
-        order.latest = call = Call(title, submit, previous, stream)
+        call = Call(title, submit, previous, stream)
         call.start(read, written, previous)
+        order.latest = call
         if timeout > _NO_TIME:
             call.set_timeout(timeout.total_seconds())
         note_call(call)
@@ -171,8 +172,9 @@ class Group:
         call.seconds_once_awaited = self._seconds
         # A receive from any rank competes with all others of its tag.
         queue = order, kind, tag, peer if kind == "send" else None
-        behind, self._latest_transfers[queue] = self._latest_transfers.get(queue), call
-        call.start(*(([tensor], ()) if kind == "send" else ((), [tensor])), behind)
+        read, written = ([tensor], []) if kind == "send" else ([], [tensor])
+        call.start(read, written, self._latest_transfers.get(queue))
+        self._latest_transfers[queue] = call
         self._transfers.add(call)
         call.ended.then(lambda: call.error or self._transfers.discard(call))
         work = Work([call], [tensor], self._waits, None)

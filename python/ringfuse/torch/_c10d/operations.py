@@ -108,7 +108,7 @@ def reduce_scatter_single(
     terms, options = _terms(inputs, op)
     rows = [whole.view(order.size, *part.shape) for whole, part in zip(terms, outputs)]
     if order.is_shuffled:
-        rows = [torch.stack(order.in_set_order(each.unbind())) for each in rows]
+        rows = [_concatenate(order.in_set_order(it.unbind())).view(it.shape) for it in rows]
     targets = [_apart_from(rows, each) for each in prepare(outputs)]
     call = UNNAMED, "reducescatter", options
     return submit(order.comm, call, rows, targets, is_blocking, _writing_back(outputs, targets))
@@ -121,7 +121,7 @@ def reduce_scatter(
     _check_list("input", inputs, order.size, order.rank, output)
     if len({each.shape for each in inputs}) == 1:
         return reduce_scatter_single(
-            order, is_blocking, outputs, [torch.stack(prepare(inputs))], op
+            order, is_blocking, outputs, [_concatenate(prepare(inputs))], op
         )
     # The engine's shares are even. So uneven ones are reduced in full, and each rank keeps its own.
     terms, options = _terms(prepare(inputs, must_copy=True), op)
@@ -151,7 +151,7 @@ def gather_single(
         for output, target, own in zip(outputs, targets, rows):
             if order.is_shuffled:
                 parts = target.view(order.size, own.numel()).unbind()
-                _fill(output, torch.stack(order.in_group_order(parts)))
+                _fill(output, _concatenate(order.in_group_order(parts)))
             else:
                 write_back(output, target)
 
@@ -197,7 +197,11 @@ def scatter(order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensors, 
     if order.rank != root:
         return submit(order.comm, call, targets, [], is_blocking, finish)
     _check_list("input", inputs, order.size, root, outputs[0])
-    whole = torch.stack(order.in_set_order(prepare(inputs)))
+    if any(each.shape != inputs[0].shape for each in inputs):
+        raise ValueError(
+            f"the shapes of the input list differ: {[list(it.shape) for it in inputs]}"
+        )
+    whole = _concatenate(order.in_set_order(prepare(inputs)))
     return submit(order.comm, call, [whole], targets, is_blocking, finish)
 
 
@@ -244,7 +248,7 @@ def all_to_all(order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensor
         [(received, counts)] = pairs
         _fill_each(outputs, received.split(counts))
 
-    whole = torch.cat([each.view(-1) for each in inputs])
+    whole = _concatenate(inputs)
     call = UNNAMED, "alltoall", [each.numel() for each in inputs]
     parts = [each.shape for each in inputs], [each.shape for each in outputs]
     return submit(order.comm, call, [whole], [], is_blocking, finish, parts)
@@ -279,6 +283,12 @@ def _apart_from(others: Tensors, tensor: Tensor) -> Tensor:
     start, end = span(tensor)
     overlaps = any(start < their_end and theirs < end for theirs, their_end in map(span, others))
     return copy(tensor) if overlaps else tensor
+
+
+def _concatenate(tensors: Tensors) -> Tensor:
+    """All elements of contiguous tensors. Giving an `out` keeps autocast from changing their type."""
+    whole = tensors[0].new_empty(sum(each.numel() for each in tensors))
+    return torch.cat([each.view(-1) for each in tensors], out=whole)
 
 
 def _fill(output: Tensor, values: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._runtime.compiler import is_tracing, outside_graphs
+from .._runtime.compiler import is_tracing, outside_graphs, refuse_tracing
 from .._runtime.guard import collective
 from .._runtime.process_sets import ProcessSet, added, communicator, global_process_set
 from .joined_tasks import join_and_serve
@@ -25,8 +25,7 @@ def join(device: int = -1) -> int:
     Meanwhile, the other ranks' operations complete without this rank. The result is the rank with
     the newest weights, and `join_and_sync` also fetches those weights. `device` is ignored.
     """
-    if is_tracing():
-        raise RuntimeError("join cannot be traced. Call it outside the traced function")
+    refuse_tracing("join")
     try:
         return join_and_serve()
     finally:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from .._compression import Compression, Compressor
-from .._runtime.tensors import NUMBERS, Tensors
+from .._runtime.tensors import COMPLEX, NUMBERS, Tensors
 
 # `Average` divides by the number of ranks, and `ActiveAverage` by those that have not joined.
 Average, Sum, Adasum, Min, Max, Product, ActiveAverage = range(7)
@@ -35,7 +35,7 @@ def reduce_options(
 def check_types(tensors: Tensors, op: int) -> None:
     """Checks what the engine cannot: it sees bool as u8, and a complex number as two floats."""
     for tensor in tensors:
-        is_linear_in_parts = tensor.is_complex() and op in (Average, ActiveAverage, Sum, Adasum)
+        is_linear_in_parts = tensor.dtype in COMPLEX and op in (Average, ActiveAverage, Sum, Adasum)
         if tensor.dtype not in NUMBERS and not is_linear_in_parts:
             raise ValueError(f"this reduction is not supported for tensors of {tensor.dtype}")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._native import Communicator
-from .._runtime.compiler import outside_graphs
+from .._runtime.compiler import outside_graphs, refuse_tracing
 from .._runtime.guard import collective, scoped_name
 from .._runtime.operations import Operation, submit
 from .._runtime.process_sets import ProcessSet, communicator, global_process_set
@@ -35,6 +35,7 @@ def start_sparse_allreduce(
     """`pack` makes the call's result from the reduced tensor."""
     if not tensor.is_sparse or op not in (Sum, Average, ActiveAverage):
         raise ValueError("sparse_allreduce_async takes a sparse COO tensor, and Sum or an average")
+    refuse_tracing("a sparse allreduce")
     size, own = comm.size, tensor.detach()
     # The empty tensor carries the shape, so that ranks whose shapes differ get an error. Its one
     # row counts the ranks that have not joined.

@@ -35,6 +35,12 @@ def is_tracing() -> bool:
     return torch._C._is_torch_function_mode_enabled() and _is_tracing_before_dispatch()
 
 
+def refuse_tracing(call: str) -> None:
+    """For a call that has no operator, and that a graph would therefore silently lack."""
+    if is_tracing():
+        raise RuntimeError(f"{call} cannot be traced here. Call it outside the traced function")
+
+
 def _is_tracing_before_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from ..._native import MemoryClaims
 from .event import Event
@@ -53,8 +52,14 @@ def wait_until_free(tensors: Tensors, will_write: bool) -> None:
 
 
 def _layouts(tensors: Tensors) -> list[tuple[int, int, Sequence[int], Sequence[int]]]:
-    """It is for the call itself to refuse what is no tensor."""
-    return [_layout(each) for each in tensors if isinstance(each, Tensor)]
+    layouts = []
+    for tensor in tensors:
+        try:  # noqa: SIM105
+            layouts.append(_layout(tensor))
+        except (AttributeError, RuntimeError):
+            # It is for the call itself to refuse what has no address, so that its peers fail too.
+            pass
+    return layouts
 
 
 def _layout(tensor: Any) -> tuple[int, int, Sequence[int], Sequence[int]]:

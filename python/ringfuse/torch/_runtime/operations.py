@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._native import Communicator, Handle, confirm, forget_unconfirmed, stop_allocators
 from . import background
-from .compiler import is_tracing
+from .compiler import refuse_tracing
 from .event import Event
 from .tensors import Tensors, allocate, describe, from_engine
 
@@ -39,8 +39,7 @@ def submit(
     `call` is the scoped name, the collective and its arguments. The inputs come from `prepare`. An
     allreduce or broadcast with no outputs overwrites its inputs.
     """
-    if is_tracing():
-        raise RuntimeError(f"this {call[1]} cannot be traced. Make it outside the traced function")
+    refuse_tracing(call[1])
     tensors = [*map(describe, inputs)], [*map(describe, outputs)], (inputs, outputs)
     if inputs[0].is_cuda:
         _confirm_before_saving()

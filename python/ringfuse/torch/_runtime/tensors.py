@@ -18,7 +18,11 @@ _INTEGERS = {f"{u}int{bits}": f"{u or 'i'}{bits}" for u in ("", "u") for bits in
 _NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", **_INTEGERS}
 # The types that the engine computes with, and its names for them. Old PyTorch lacks some of them.
 NUMBERS = {getattr(torch, name): ours for name, ours in _NAMES.items() if hasattr(torch, name)}
-_TYPES = NUMBERS | {getattr(torch, f"complex{2 * n}"): f"complex f{n}" for n in (16, 32, 64)}
+_PARTS = {"complex32": "f16", "bcomplex32": "bf16", "complex64": "f32", "complex128": "f64"}
+COMPLEX = {
+    getattr(torch, it): f"complex {part}" for it, part in _PARTS.items() if hasattr(torch, it)
+}
+_TYPES = NUMBERS | COMPLEX
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _unwrapped = threading.local()
 
@@ -65,13 +69,16 @@ def _checked(tensor: Tensor) -> Tensor:
     if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
         raise ValueError(f"tensors on {tensor.device} are not supported, only on the CPU and CUDA")
     plain = unwrap(tensor)
-    if _is_wrapper(plain):
+    if plain.numel() and _is_wrapper(plain):
         raise ValueError(f"a {type(tensor).__name__} has no memory of its own")
     return plain
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    return type(tensor) not in _PLAIN_CLASSES and tensor.numel() > 0 and not tensor.data_ptr()
+    if type(tensor) in _PLAIN_CLASSES:
+        return False
+    # A wrapper has no storage, so its address is only its offset.
+    return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size())
 
 
 def unwrap(tensor: Tensor) -> Tensor:
@@ -86,8 +93,9 @@ def unwrap(tensor: Tensor) -> Tensor:
     found = _unwrapped.tensors = list[Tensor]()
     try:
         _unwrapping_library()
-        torch.ops.ringfuse.unwrap.default(tensor.detach())
-    except NotImplementedError:
+        with torch.no_grad():
+            torch.ops.ringfuse.unwrap.default(tensor)
+    except Exception:
         return tensor
     finally:
         del _unwrapped.tensors
@@ -131,7 +139,8 @@ def write_back(tensor: Tensor, result: Tensor) -> Tensor:
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """This may run on another thread than the call, and so in another mode."""
-    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+    mode = torch.inference_mode() if tensor.is_inference() else torch.no_grad()
+    with mode, torch._C.DisableTorchFunctionSubclass():
         tensor.copy_(values)
 
 

@@ -1,0 +1,160 @@
+"""How ranks leave a job, after an error too. The nested functions are the ranks' programs."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+import torch
+from launching import finish, free_port, program, run, start
+
+import ringfuse.torch as hvd
+
+
+@pytest.fixture
+def start_pair():
+    """Starts two ranks with no launcher, which would end the second when the first has failed."""
+    processes = []
+
+    def start_pair(body, **variables):
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+        processes.extend(start(program(body), RANK=rank, **place, **variables) for rank in "01")
+        return processes
+
+    yield start_pair
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.parametrize("front", ["backend", "horovod"])
+@pytest.mark.parametrize("other", ["sleeps", "calls"])
+def test_an_exception_in_try_finally_ends_rank_0_and_is_told_to_the_other(start_pair, front, other):
+    def ranks():
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse" if os.environ["FRONT"] == "backend" else "gloo")
+        call, leave = dist.all_reduce, dist.destroy_process_group
+        if os.environ["FRONT"] == "horovod":
+            hvd.init()
+            call, leave = hvd.allreduce, hvd.shutdown
+        try:
+            if dist.get_rank() == 0:
+                raise KeyError("oops")
+            call(torch.ones(1)) if os.environ["OTHER"] == "calls" else time.sleep(1000)
+        finally:
+            leave()
+
+    first, second = start_pair(ranks, FRONT=front, OTHER=other)
+    assert "KeyError: 'oops'" in finish(first, 1)
+    if other == "calls":
+        assert re.search(r"Error: .*rank 0 \(.*KeyError: 'oops'", finish(second, 1))
+
+
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        ("dist.recv(tensor, 1, group)", 1),
+        ("dist.group.WORLD.set_timeout(short); dist.recv(tensor, 1)", 1),
+        ("with pytest.raises(RuntimeError): dist.all_reduce(tensor, group=group)", 0),
+        ("with pytest.raises(RuntimeError): dist.barrier(async_op=True).wait(short)", 0),
+    ],
+)
+def test_a_rank_that_leaves_after_a_timeout_does_not_wait_for_the_hung_one(
+    start_pair, call, status
+):
+    def ranks():
+        from datetime import timedelta
+
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        names = {"dist": dist, "short": timedelta(seconds=1), "tensor": torch.ones(1)}
+        (group := dist.new_group()).set_timeout(names["short"])
+        try:
+            if dist.get_rank() == 1:
+                time.sleep(1000)
+            exec(os.environ["CALL"], {**globals(), **names, "group": group})
+        finally:
+            dist.destroy_process_group()
+
+    output = finish(start_pair(ranks, CALL=call)[0], status)
+    assert status == 0 or "has timed out after 1 s: rank 0 has waited" in output
+
+
+def test_ranks_may_leave_while_they_handle_an_exception_and_start_again():
+    def ranks():
+        import torch.distributed as dist
+
+        for attempt in range(3):
+            place = {"rank": int(os.environ["RANK"]), "world_size": 2}
+            if attempt == 0:
+                store = next(dist.rendezvous("env://"))[0]
+            dist.init_process_group("ringfuse", store=store, **place)
+            try:
+                dist.all_reduce(tensor := torch.ones(1 << 20))
+                raise StopIteration
+            except StopIteration:
+                dist.destroy_process_group()
+            assert tensor.unique().item() == 2
+
+    run(2, ranks)
+
+
+@pytest.mark.parametrize("end", ["dist.destroy_process_group()", "pass"])
+def test_a_mismatch_that_nobody_waits_for_fails_the_program(end):
+    def ranks():
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        dist.all_reduce(torch.ones(dist.get_rank() + 1), async_op=True)
+        exec(os.environ["END"])
+
+    assert re.search(r"nobody has waited for.*f32\[1\].*f32\[2\]", run(2, ranks, status=1, END=end))
+
+
+def test_a_callback_that_is_running_at_exit_returns_before_python_ends():
+    def ranks():
+        import atexit
+        import threading
+
+        import torch.distributed as dist
+
+        def slow(done):
+            has_begun.set()
+            while threading.main_thread().is_alive() or time.thread_time() < 0.3:
+                done.value()[0].mean()
+            print("returned", flush=True)
+
+        atexit.register(lambda: print(f"{threading.active_count()} thread", flush=True))
+        dist.init_process_group("ringfuse")
+        has_begun, rank = threading.Event(), dist.get_rank()
+        dist.irecv(torch.ones(3), rank).get_future().then(slow)
+        dist.isend(torch.ones(3), rank).wait()
+        has_begun.wait()
+
+    output = run(2, ranks)
+    assert (output.count("returned"), output.count("1 thread")) == (2, 2), output
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_groups_timeout_holds_when_a_rank_freezes_between_or_during_calls(start_pair, frozen):
+    def ranks():
+        import threading
+        from datetime import timedelta
+
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        dist.barrier()
+        dist.group.WORLD.set_timeout(timedelta(seconds=2))
+        if dist.get_rank() == int(os.environ["FROZEN"]):
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+        tensor = torch.zeros(1 << 22)
+        while True:
+            dist.all_reduce(tensor)
+
+    processes = start_pair(ranks, FROZEN=str(frozen), RINGFUSE_PEER_TIMEOUT="1h")
+    output = finish(processes[1 - frozen], 1)
+    assert re.search(rf"(?is)timed out after 2 s.*no answer has come from rank {frozen}", output)
