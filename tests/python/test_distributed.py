@@ -82,7 +82,9 @@ def test_a_group_may_have_another_backend_for_another_device_and_a_device_id():
         store, rank = next(dist.rendezvous("env://"))[:2]
         for backend in ("cpu:ringfuse,cuda:gloo", "cpu:gloo,cuda:ringfuse", "ringfuse"):
             place = {"store": dist.PrefixStore(backend, store), "rank": rank, "world_size": 2}
-            dist.init_process_group(backend, **place, device_id=torch.device("cpu", 0))
+            # With a device of its own, Gloo cannot make a group of some ranks.
+            device_id = None if "cpu:gloo" in backend else torch.device("cpu", 0)
+            dist.init_process_group(backend, **place, device_id=device_id)
             both, second = dist.split_group(split_ranks=[[0, 1]]), dist.new_group([1])
             for group in (None, both, *[second] * rank):
                 dist.all_reduce(tensor := torch.ones(1), group=group)
