@@ -28,7 +28,8 @@ def _has_python_backends() -> bool:
 class _Plugins(dict[str, object]):
     """PyTorch's table of backends, in which ours can be looked up but is not listed.
 
-    In older releases, if that table lists any backend, a group made with "cpu:gloo" gets no default backend.
+    In older releases, if that table lists any backend, a group made with "cpu:gloo" gets no
+    default backend.
     """
 
     def keys(self) -> list[str]:  # type: ignore[override]

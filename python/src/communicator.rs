@@ -128,7 +128,9 @@ impl Communicator {
     fn unnamed_barrier(&self, py: Python<'_>, will_wait: bool) -> PyResult<Handle> {
         set_round_owed(false);
         let submitted = erased::unnamed_barrier(&self.comm, py.None(), will_wait);
-        self.handle_of(submitted, *self.timeout.lock(), will_wait)
+        // Making an exception may release the GIL, so the lock must be free by then.
+        let timeout = *self.timeout.lock();
+        self.handle_of(submitted, timeout, will_wait)
     }
 
     /// Gives each later collective so many seconds, after which the communicator fails.

@@ -40,9 +40,14 @@ pub fn fail_at_exit(error: String) {
 
 extern "C" fn close(status: c_int, _: *mut c_void) {
     job::leave_all(status == 0);
-    if status != 0 {
-        return;
+    if status == 0 {
+        exit_if_a_call_has_failed();
     }
+}
+
+/// Comes after the jobs have been closed, which ends all operations.
+#[pyfunction]
+pub fn exit_if_a_call_has_failed() {
     let late_error =
         || UNAWAITED.lock().iter().find_map(|it| Some(it.outcome()?.err()?.to_string()));
     if let Some(error) = ERRORS.lock().first().cloned().or_else(late_error) {

@@ -29,7 +29,7 @@ mod _native {
     use crate::{
         allocator::stop_allocators,
         communicator::{Communicator, set_round_owed},
-        exit::{check_at_exit, close_at_exit, fail_at_exit},
+        exit::{check_at_exit, close_at_exit, exit_if_a_call_has_failed, fail_at_exit},
         handle::Handle,
         job::{Invitation, Job, RetryPolicy, launcher_size_and_start_timeout, open_jobs},
         memory_claims::MemoryClaims,

@@ -9,6 +9,9 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+/// Two tensors with more runs than this, and with no simple relation, are taken to overlap.
+const MOST_RUNS_COMPARED: usize = 1 << 22;
+
 /// A tensor's address, the size of its elements, its shape and its strides.
 type Layout = (usize, usize, Vec<usize>, Vec<usize>);
 
@@ -58,12 +61,32 @@ impl Footprint {
         let (ours, theirs) = (self.bounds(), other.bounds());
         if ours.end <= theirs.start || theirs.end <= ours.start {
             return false;
+        } else if self.start == other.start || self.covers(other) || other.covers(self) {
+            return true;
+        } else if self.is_interleaved_with(other) {
+            return false;
+        } else if self.runs() + other.runs() > MOST_RUNS_COMPARED {
+            return true;
         }
         let theirs = other.starts();
         self.starts().into_iter().any(|start| {
             let first = theirs.partition_point(|their_start| their_start + other.run <= start);
             theirs.get(first).is_some_and(|&their_start| their_start < start + self.run)
         })
+    }
+
+    fn runs(&self) -> usize {
+        self.repeats.iter().map(|(length, _)| length).product()
+    }
+
+    /// Whether both repeat with one period, and take different parts of it, as two columns do.
+    fn is_interleaved_with(&self, other: &Self) -> bool {
+        let strides = || self.repeats.iter().chain(&other.repeats).map(|(_, stride)| *stride);
+        let Some(period) = strides().min() else { return false };
+        let distance = (other.start % period + period - self.start % period) % period;
+        strides().all(|stride| stride % period == 0)
+            && self.run <= distance
+            && distance + other.run <= period
     }
 
     fn covers(&self, other: &Self) -> bool {

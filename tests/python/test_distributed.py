@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, TimeoutError
 
 import pytest
@@ -152,10 +153,12 @@ from torch.nn.modules import module
 
 def state():
     tables = [vars(it) for it in (module, sys.modules[torch.optim.Optimizer.__module__])]
-    hooks = {name: len(it) for table in tables for name, it in table.items() if name.startswith("_global_") and it}
+    entries = [entry for table in tables for entry in table.items()]
+    hooks = {name: len(it) for name, it in entries if name.startswith("_global_") and it}
     classes = torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler
     operators = torch._C._dispatch_get_all_op_names()
-    return hooks, [dict(vars(it)) for it in classes], len(torch.serialization._package_registry), len(operators)
+    devices = torch.serialization._package_registry
+    return hooks, [dict(vars(it)) for it in classes], len(devices), len(operators)
 
 before = state()
 import ringfuse.torch

@@ -116,7 +116,6 @@ def test_a_mismatch_that_nobody_waits_for_fails_the_program(end):
 
 def test_a_callback_that_is_running_at_exit_returns_before_python_ends():
     def ranks():
-        import atexit
         import threading
 
         import torch.distributed as dist
@@ -127,7 +126,11 @@ def test_a_callback_that_is_running_at_exit_returns_before_python_ends():
                 done.value()[0].mean()
             print("returned", flush=True)
 
-        atexit.register(lambda: print(f"{threading.active_count()} thread", flush=True))
+        class Last:
+            def __del__(self, threads=threading.enumerate, write=os.write):
+                write(1, b"%d thread\n" % len(threads()))
+
+        globals()["last"] = Last()
         dist.init_process_group("ringfuse")
         has_begun, rank = threading.Event(), dist.get_rank()
         dist.irecv(torch.ones(3), rank).get_future().then(slow)
@@ -136,6 +139,70 @@ def test_a_callback_that_is_running_at_exit_returns_before_python_ends():
 
     output = run(2, ranks)
     assert (output.count("returned"), output.count("1 thread")) == (2, 2), output
+
+
+def test_deferred_calls_and_futures_still_end_after_the_script_has():
+    def ranks():
+        import atexit
+
+        import torch.distributed as dist
+
+        atexit.register(lambda: print("sum", future.wait()[0].item(), flush=True))
+        dist.init_process_group("ringfuse")
+        dist.barrier()
+        time.sleep(0.3 * dist.get_rank())
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        values = torch.full((1,), 7.0 if dist.get_rank() == 0 else 0)
+        works = [dist.broadcast(values, 0, async_op=True) for _ in range(3)]
+        assert dist.get_rank() == 0 or (works[-1].wait() and values.item() == 7)
+
+    assert run(2, ranks).count("sum 2.0") == 2
+
+
+def test_a_child_of_multiprocessing_keeps_its_job_for_its_threads_and_fails_for_a_lost_error():
+    def parent():
+        import multiprocessing
+        import threading
+
+        import torch.distributed as dist
+
+        def late():
+            time.sleep(0.2)
+            dist.barrier()
+            dist.all_reduce(torch.ones(dist.get_rank() + 1), async_op=True)
+
+        def child(rank):
+            dist.init_process_group("ringfuse", rank=rank, world_size=2)
+            threading.Thread(target=late).start()
+
+        children = [
+            multiprocessing.get_context("fork").Process(target=child, args=[it]) for it in (0, 1)
+        ]
+        for action in ("start", "join"):
+            for each in children:
+                getattr(each, action)()
+        assert [each.exitcode for each in children] == [1, 1]
+
+    output = finish(start(program(parent), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())))
+    assert output.count("nobody has waited for has failed: unnamed allreduce: rank 0 sent") == 2
+
+
+def test_a_program_that_has_handled_a_lost_rank_leaves_cleanly_with_calls_open(start_pair):
+    def ranks():
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        if dist.get_rank() == 1:
+            dist.recv(torch.ones(1), 0)
+            os._exit(0)
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(3)]
+        dist.irecv(torch.ones(1), 1)
+        with pytest.raises(dist.DistBackendError, match="rank 1"):
+            dist.send(torch.ones(1), 1)
+            works[0].wait()
+        dist.destroy_process_group()
+
+    finish(start_pair(ranks)[0])
 
 
 @pytest.mark.parametrize("frozen", [0, 1])

@@ -24,12 +24,14 @@ def script(tmp_path):
 
 
 SPAWNED = """
+    import gc
     import torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel
 
     def gradient(rank, group=None, process_set=None):
         model = DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
         model.register_comm_hook(process_set, hvd.allreduce_hook)
+        gc.freeze()
         model(torch.tensor([float(rank)])).backward()
         return model.module.weight.grad.item()
 

@@ -18,7 +18,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """A test of what only newer releases have is left out on older ones, but never on the newest."""
+    """A test of what only newer releases have is left out on older ones, never on the newest."""
     if not hasattr(dist, "BackendBase"):
         items[:] = [it for it in items if all(mark.args[0] for mark in it.iter_markers("needs"))]
 
@@ -38,7 +38,7 @@ def world():
 
 @pytest.fixture(scope="session", autouse=True)
 def gloo(world):
-    """Gloo can make no group once the ranks have made different numbers of groups, so this is first."""
+    """Comes first, since Gloo can make no group once the ranks differ in how many they made."""
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 

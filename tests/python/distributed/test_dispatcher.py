@@ -1,4 +1,4 @@
-"""What depends on PyTorch's dispatcher: compiling, tracing, the profiler and the flight recorder."""
+"""What depends on PyTorch's dispatcher: compiling, tracing, profiling and the flight recorder."""
 
 import pickle
 import warnings

@@ -2,8 +2,10 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -55,9 +57,7 @@ def test_callbacks_make_their_calls_in_the_order_of_their_futures(rank, size):
     def again(done):
         value = done.value()[0]
         # On each rank, another callback is the slow one.
-        end = time.thread_time() + 0.05 * (value.item() == size * (rank + 1))
-        while time.thread_time() < end:
-            pass
+        time.sleep(0.1 * (value.item() == size * (rank + 1)))
         return future_sum(value.item()).wait()[0].item()
 
     gate, values = torch.zeros(1), [torch.zeros(1) + number for number in (1, 2, 3)]
@@ -70,12 +70,73 @@ def test_callbacks_make_their_calls_in_the_order_of_their_futures(rank, size):
     held.wait()
 
 
-def test_a_callback_may_wait_for_a_later_callback_that_makes_a_call(size, rank_0_first):
+def test_a_callback_that_waits_for_a_later_callbacks_call_ends_in_a_timeout(rank):
+    group, gate = dist.new_group(), torch.zeros(1)
+    # Nothing can end before this rank has given its futures the callbacks.
+    held = dist.irecv(gate, rank)
+    first, second = (dist.all_reduce(gate, group=group, async_op=True).get_future() for _ in "12")
+    later = second.then(lambda _: (group.set_timeout(timedelta(seconds=0.2)), dist.barrier(group)))
+    waiting = first.then(lambda _: later.wait())
+    dist.isend(torch.zeros(1), rank).wait()
+    with pytest.raises(RuntimeError, match="must not wait for a later callback"):
+        waiting.wait()
+    held.wait()
+    dist.destroy_process_group(group)
+
+
+def test_the_program_may_make_calls_while_a_callback_blocks(size, rank_0_first):
+    has_called = threading.Event()
     with rank_0_first():
-        first, second = future_sum(1.0), future_sum(2.0)
-        later = second.then(lambda done: future_sum(done.value()[0].item()).wait()[0])
-        total = first.then(lambda done: done.value()[0] + later.wait())
-    assert total.wait().item() == size + 2 * size**2
+        future = future_sum(1.0)
+        blocked = future.then(lambda _: has_called.wait()) if dist.get_rank() == 0 else future
+    future.wait()
+    assert future_sum(2.0).wait()[0].item() == 2 * size
+    has_called.set()
+    blocked.wait()
+
+
+def test_a_wait_that_is_interrupted_anywhere_can_be_repeated(size):
+    class Interrupt(BaseException):
+        pass
+
+    def interrupt_at(line):
+        def trace(frame, event, _):
+            nonlocal line
+            if "ringfuse/torch" not in frame.f_code.co_filename:
+                return None
+            # Python runs a signal's handler at the start of a function, among other places.
+            if event == "call" and (line := line - 1) == 0:
+                raise Interrupt
+            return trace
+
+        return trace
+
+    for line in range(1, 40):
+        work = dist.all_reduce(tensor := torch.ones(2), async_op=True)
+        try:
+            sys.settrace(interrupt_at(line))
+            work.wait()
+        except Interrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        try:
+            work.wait()
+        except dist.DistBackendError as error:
+            assert "a signal has interrupted" in str(error)
+        else:
+            assert tensor.tolist() == [size] * 2
+
+
+def test_a_call_that_has_ended_keeps_no_tensor_alive():
+    work = dist.all_reduce(tensor := torch.ones(2), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    work.wait()
+    freed = threading.Event()
+    weakref.finalize(tensor, freed.set)
+    del work, tensor
+    assert freed.wait(60)
 
 
 def test_a_signals_handler_may_wait_for_the_call_whose_wait_it_interrupts(rank, size):

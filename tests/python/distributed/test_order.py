@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from datetime import timedelta
 
 import pytest
 import torch
@@ -73,6 +74,30 @@ def test_a_call_that_depends_on_another_does_not_hold_up_the_program(rank, size)
     assert values.tolist() == [size**2] * 2
 
 
+def test_a_call_fails_on_all_ranks_if_the_call_that_was_to_fill_its_tensor_has(rank):
+    values = torch.ones(2)
+    if rank == 0:
+        dist.irecv(values, 1)
+    if rank == 1:
+        dist.send(torch.ones(3), 0)
+    with pytest.raises(RuntimeError, match=r"on the same memory has failed.*f32\[3\]"):
+        dist.all_reduce(values)
+    assert values.tolist() == [1, 1]
+    dist.all_reduce(values)
+
+
+def test_a_timeout_holds_behind_a_call_of_another_group(rank):
+    group, values = dist.new_group(), torch.ones(2)
+    group.set_timeout(timedelta(seconds=0.3 if rank == 0 else 100))
+    held = dist.irecv(values, 0) if rank == 0 else None
+    with pytest.raises(dist.DistBackendError, match="timed out behind an earlier call"):
+        dist.all_reduce(values, group=group)
+    if rank == 0:
+        dist.isend(torch.ones(2), 0).wait()
+        held.wait()
+    dist.destroy_process_group(group)
+
+
 def test_the_columns_of_a_matrix_do_not_wait_for_each_other_even_on_one_rank(rank, size):
     for after, before in [((rank + 1) % size, (rank - 1) % size), (rank, rank)]:
         grid = torch.full((4, 4), rank + 1.0)
@@ -114,7 +139,7 @@ def test_the_calls_on_gpus_have_an_order_of_their_own(rank, size, group_of):
     calls = [
         lambda it: dist.all_reduce(it, async_op=True),
         lambda it: on_gpus.submit(
-            operations.allreduce, False, ([it], dist.ReduceOp(dist.ReduceOp.SUM))
+            operations.allreduce, False, ([it], dist.ReduceOp(dist.ReduceOp.SUM)), []
         ),
     ]
     for index in itertools.islice(itertools.cycle([0, 1]), rank, rank + 2):

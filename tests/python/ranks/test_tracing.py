@@ -107,7 +107,7 @@ def test_a_compiled_training_step_with_batch_norm_objects_and_a_join():
 def test_what_has_no_operator_is_refused_while_tracing():
     sparse = torch.ones(2).to_sparse()
     with pytest.raises(RuntimeError, match="join cannot be traced"):
-        make_fx(hvd.join)()
+        make_fx(lambda: hvd.join())()
     with (
         pytest.raises(RuntimeError, match="cannot be traced"),
         FakeTensorMode(allow_non_fake_inputs=True),

@@ -136,6 +136,10 @@ impl Coordinator {
         self.note_progress(now);
     }
 
+    pub fn has_failed(&self, id: SetId) -> bool {
+        self.sets.get(&id).is_some_and(|set| set.failure.is_some())
+    }
+
     /// Notes an operation that all ranks of the job have run without negotiating it.
     pub fn note_eager(&mut self, now: Duration) {
         let everyone = RankSet::range(0..self.layout.size());

@@ -108,7 +108,10 @@ impl Node {
         let lacks_ranks = diagnosis.is_some();
         let (mut sentences, hung) = match (diagnosis, &alarm) {
             (Some(diagnosis), _) => (diagnosis.sentences(), diagnosis.hung),
-            (None, Alarm::Overdue(overdue)) if overdue.is_stuck => {
+            // The operations of a set that has failed only wait for their turn to get the error.
+            (None, Alarm::Overdue(overdue))
+                if overdue.is_stuck && !coordinator.has_failed(overdue.key.set) =>
+            {
                 let who = self.layout.describe_rank(overdue.rank);
                 (vec![format!("the data of {who} has stopped moving")], RankSet::default())
             }
@@ -160,9 +163,10 @@ impl Node {
     }
 }
 
-/// An operation that is queued behind an earlier one of its key waits for the same ranks as that one.
+/// An operation that is queued behind an earlier one of its key waits for the same ranks as that one. A
+/// round that has opened since is another operation, although it has the same key.
 fn is_same(overdue: &Overdue, open: &OpenOperation) -> bool {
-    open.key == overdue.key && open.waiting.contains(overdue.rank)
+    open.key == overdue.key && open.waiting.contains(overdue.rank) && open.waited >= overdue.timeout
 }
 
 fn because(Overdue { title, timeout, .. }: &Overdue) -> String {

@@ -55,6 +55,8 @@ fn a_timeout_fails_all_operations_of_its_set_and_no_others() {
     cluster.pass(3);
     report_overdue(&mut cluster, 3, &on_subset("x"), false);
     cluster.settle();
+    // The error may have to wait behind another set's batch, which is no reason to fail the job.
+    report_overdue(&mut cluster, 3, &on_subset("x"), true);
     cluster.submit(2, &on_subset("x"), &[]);
     cluster.pass(1);
     assert_eq!(cluster.decided.iter().map(Vec::len).collect::<Vec<_>>(), [0, 3, 1, 3]);
@@ -81,6 +83,9 @@ fn whenever_a_set_fails_each_request_is_answered_once_and_all_ranks_run_the_same
         while left.iter().any(|&count| count > 0) {
             let rank = rng.usize(..size);
             if rng.usize(..20) == 0 {
+                cluster.now += Duration::from_secs(3);
+                cluster.nodes.iter_mut().for_each(|node| node.handle_tick(cluster.now));
+                cluster.settle();
                 report_overdue(&mut cluster, rank, &on_subset("x"), false);
             } else if left[rank] > 0 {
                 left[rank] -= 1;
@@ -106,7 +111,7 @@ fn whenever_a_set_fails_each_request_is_answered_once_and_all_ranks_run_the_same
 fn a_timeout_on_the_whole_job_fails_the_job() {
     let mut cluster = Cluster::of(3);
     cluster.submit(2, &sum("x", 1), &[]);
-    cluster.pass(3);
+    cluster.pass(4);
     report_overdue(&mut cluster, 2, &sum("x", 1), false);
     cluster.settle();
     for member in 0..3 {
@@ -119,10 +124,13 @@ fn an_operation_that_has_all_its_ranks_times_out_only_if_its_data_has_stopped() 
     let mut cluster = Cluster::of(4);
     make_subset(&mut cluster, RankSet::range(1..4));
     (1..4).for_each(|rank| cluster.submit(rank, &on_subset("x"), &[]));
-    cluster.settle();
+    cluster.pass(3);
+    // The next round of the name is young, and so is not the one that has timed out.
+    cluster.submit(1, &on_subset("x"), &[]);
     report_overdue(&mut cluster, 1, &on_subset("x"), false);
-    cluster.pass(2);
+    cluster.pass(1);
     assert!(cluster.states.iter().all(|state| *state == State::Running));
+    assert!(cluster.decided.iter().flatten().all(|decision| failure(decision).is_none()));
 
     cluster.states[3] = State::Frozen;
     report_overdue(&mut cluster, 1, &on_subset("x"), true);

@@ -2,8 +2,8 @@
 
 Calls match by their order, and a communication hook such as PowerSGD's makes calls from callbacks.
 Those run on several threads, beside the backward pass. So a call in a callback first waits until
-the callbacks of the group's earlier futures have returned, and a call in a backward pass waits for
-those of all its futures. Nothing else waits: futures complete as soon as their calls end.
+the callbacks of the earlier futures have returned, and a call in a backward pass waits for those of
+all futures in its order. Nothing else waits: futures complete as soon as their calls end.
 """
 
 from __future__ import annotations
@@ -14,13 +14,11 @@ from collections.abc import Callable
 
 import torch
 
-from .._runtime.background import ThreadClock
+from ..._log import warn
 from .._runtime.event import Event
-from .calls import Call
 
-# A callback that has slept for so many seconds, with no call of its own in flight, may be waiting
-# for the very call that waits for it. That call then goes ahead.
-_BLOCKED_AFTER = 0.5
+_WARNING_SECONDS = 10.0
+ADVICE = "A callback must not wait for a later callback that makes a collective call"
 
 _numbers = itertools.count()
 
@@ -33,7 +31,7 @@ _running = _Running()
 
 
 class Turn:
-    """The place of one future's callbacks among those of its group.
+    """The place of one future's callbacks among the `turns` of its order.
 
     A future that a callback has made comes directly after that callback's own.
     """
@@ -41,13 +39,11 @@ class Turn:
     def __init__(self, turns: list[Turn]) -> None:
         outer = _running.turn
         self.place: tuple[int, ...] = (*(outer.place if outer else ()), next(_numbers))
-        self.latest_call: Call | None = None
-        self._turns, self._over = turns, Event()
-        self._clock: ThreadClock | None = None
+        self._turns, self._has_begun, self._over = turns, False, Event()
         turns.append(self)
 
     def take(self, run_callbacks: Callable[[], None]) -> None:
-        _running.turn, self._clock = self, ThreadClock()
+        _running.turn, self._has_begun = self, True
         try:
             run_callbacks()
         finally:
@@ -60,27 +56,23 @@ class Turn:
         before = [turn for turn in list(self._turns) if turn.place < self.place]
         return [turn for turn in before if turn.place != self.place[: len(turn.place)]]
 
-    def wait(self) -> None:
-        while not self._is_blocked() and not self._over.wait(_BLOCKED_AFTER / 5):
-            pass
+    def is_over_within(self, seconds: float) -> bool:
+        # The call of a turn that has not begun has a timeout of its own.
+        while not self._has_begun:
+            if self._over.wait(1):
+                return True
+        if seconds > _WARNING_SECONDS and not self._over.wait(_WARNING_SECONDS):
+            warn(f"a call has waited {_WARNING_SECONDS:g} s for a future's callback. {ADVICE}")
+            seconds -= _WARNING_SECONDS
+        return self._over.wait(seconds)
 
-    def _is_blocked(self) -> bool:
-        if self._clock is None or (self.latest_call and not self.latest_call.ended.is_set):
-            return False
-        return self._clock.seconds_asleep() >= _BLOCKED_AFTER
 
-
-def wait_for_turn(turns: list[Turn]) -> None:
-    """Comes before each collective. `turns` are those of the collective's group."""
-    own, passed = _running.turn, set()
+def wait_for_turn(turns: list[Turn], seconds: float) -> bool:
+    """Comes before each collective. Returns False if a callback has taken longer than `seconds`."""
+    own = _running.turn
     if own is None and not (turns and torch._C._current_graph_task_id() != -1):
-        return
-    while awaited := [it for it in (own.earlier() if own else list(turns)) if it not in passed]:
-        for turn in awaited:
-            turn.wait()
-        passed.update(awaited)
-
-
-def note_call(call: Call) -> None:
-    if _running.turn is not None:
-        _running.turn.latest_call = call
+        return True
+    while awaited := own.earlier() if own else list(turns):
+        if not awaited[0].is_over_within(seconds):
+            return False
+    return True

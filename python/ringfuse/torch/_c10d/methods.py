@@ -44,7 +44,7 @@ def _lists(tensors: Any) -> list[list[Tensor]]:
 
 
 def _call(title: str) -> Callable[[Function], Function]:
-    """Decorates a method that starts a call. It gets the `title` under which the profiler shows it."""
+    """Decorates a method that starts a call, which the profiler shows under `title`."""
 
     def decorate(method: Function) -> Function:
         @outside_graphs

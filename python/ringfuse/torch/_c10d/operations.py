@@ -286,7 +286,7 @@ def _apart_from(others: Tensors, tensor: Tensor) -> Tensor:
 
 
 def _concatenate(tensors: Tensors) -> Tensor:
-    """All elements of contiguous tensors. Giving an `out` keeps autocast from changing their type."""
+    """All elements of contiguous tensors. With an `out`, autocast does not change their type."""
     whole = tensors[0].new_empty(sum(each.numel() for each in tensors))
     return torch.cat([each.view(-1) for each in tensors], out=whole)
 

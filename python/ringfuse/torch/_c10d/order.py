@@ -1,4 +1,4 @@
-"""The calls of a group that match each other by their order: those on the host, or those on GPUs."""
+"""The calls of a group that match by their order: those on the host, or those on GPUs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ..._native import Communicator, set_round_owed
+from .._runtime import memory
 from .._runtime.guard import UNNAMED, describe_error
+from .callbacks import Turn
 from .calls import Call
 from .errors import translated
 
@@ -26,6 +28,7 @@ class Order:
         self._positions = sorted(range(self.size), key=self.ranks.__getitem__)
         self.rank, self.is_shuffled = self.ranks[comm.rank], members != sorted(members)
         self.latest: Call | None = None
+        self.turns: list[Turn] = []
 
     def position(self, rank: int) -> int:
         """The process set's number for a rank of the group. The engine refuses one out of range."""
@@ -42,11 +45,13 @@ class Order:
         operation: Callable[..., Any],
         is_blocking: bool,
         arguments: tuple[Any, ...],
+        conflicts: list[memory.InFlight],
         transfer: tuple[str, object] | None = None,
     ) -> Any:
         """Runs one of `operations`. If that fails before it has submitted, the peers fail too."""
         try:
             set_round_owed(True)
+            memory.go_after(conflicts)
             return operation(self, is_blocking, *arguments)
         except BaseException as error:
             if set_round_owed(False):

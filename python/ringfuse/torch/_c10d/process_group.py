@@ -20,9 +20,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from .._runtime.compiler import is_tracing, outside_graphs
+from .errors import Told
 from .group import Group, make_group
 from .methods import Methods
-from .work import Waits, Work
+from .work import Work
 
 
 def create(options: Any) -> ProcessGroup:
@@ -40,8 +41,8 @@ def _refuse_other_backends() -> None:
     backends = frame.f_locals["backend_config"].get_device_backend_map() if frame else {}
     if set(backends.values()) - {"ringfuse"}:
         raise ValueError(
-            f"ringfuse can share a process group with another backend from PyTorch 2.16 on, and this "
-            f'is {torch.__version__}. Give "ringfuse" alone, or make a group for each backend'
+            f"ringfuse can share a process group with another backend from PyTorch 2.16 on, and "
+            f'this is {torch.__version__}. Give "ringfuse" alone, or make a group for each backend'
         )
 
 
@@ -61,7 +62,7 @@ def _dispatched(operator: str, method: Callable[..., Work]) -> Callable[..., Wor
             first = first[0]
         if isinstance(first, Tensor) and first.is_meta:
             results = [it for it in tree_flatten(arguments[0])[0] if isinstance(it, Tensor)]
-            return Work((), results, Waits(), None)
+            return Work((), results, Told(), None)
         if not torch._C._autograd._profiler_enabled():
             return method(self, *arguments, **keywords)
         with torch.profiler.record_function(f"c10d::{operator}"):

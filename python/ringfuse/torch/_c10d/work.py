@@ -12,29 +12,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._errors import HorovodInternalError
+from ..._native import confirm
 from .._runtime import background
 from .._runtime.compiler import outside_graphs
 from .._runtime.event import Event
 from .._runtime.futures import complete, new_promise
 from .callbacks import Turn
 from .calls import Call, seconds_until, with_earlier
-from .errors import GroupTimeoutError, translated
+from .errors import GroupTimeoutError, Told, translated
 
-# Before 2.6, C++ does not keep alive a Python object that it has been given as a handle.
-_IS_KEPT_BY_CALLER = torch.__version__ >= "2.6"
+# Before 2.7, C++ does not keep alive a Python object that it has been given as a handle.
+_IS_KEPT_BY_CALLER = torch.__version__ >= "2.7"
 _unclaimed: set[Work] = set()
 
 # The values of PyTorch's `WorkResult`.
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 _succeeded: Any = torch.futures.Future()
 _succeeded.set_result(_SUCCESS)
-
-
-class Waits:
-    """What the handles of one job's groups share."""
-
-    # The error of the job's latest wait, if that has timed out.
-    timeout: BaseException | None = None
 
 
 class Work(dist.Work):
@@ -46,16 +41,14 @@ class Work(dist.Work):
 
     _future: Any = None
     _outcome: Any = None
-    # This runs at the end of each successful wait.
-    on_success: Callable[[], None] | None = None
     # After a receive, this gives the sender's rank in the group.
     source: Callable[[], int] | None = None
 
     def __init__(
-        self, calls: Sequence[Call], tensors: list[Tensor], waits: Waits, turns: list[Turn] | None
+        self, calls: Sequence[Call], tensors: list[Tensor], told: Told, turns: list[Turn] | None
     ) -> None:
         super().__init__()
-        self.calls, self._tensors, self._waits, self._turns = calls, tensors, waits, turns
+        self.calls, self._tensors, self._told, self._turns = calls, tensors, told, turns
         if not _IS_KEPT_BY_CALLER:
             _unclaimed.add(self)
 
@@ -66,39 +59,36 @@ class Work(dist.Work):
         If a `timeout` of its own runs out, the call goes on and the wait can be repeated.
         """
         _unclaimed.discard(self)
-        if self.calls:
-            self._finish(timeout.total_seconds() if timeout and timeout > timedelta() else None)
-            if self._future is not None:
-                self._future.wait()
+        self._finish(timeout.total_seconds() if timeout and timeout > timedelta() else None)
+        if self._future is not None:
+            self._future.wait()
         return True
 
+    def claim_calls(self) -> Sequence[Call]:
+        """Gives the calls to another handle, which PyTorch gets in place of this one."""
+        _unclaimed.discard(self)
+        return self.calls
+
+    def _earlier(self) -> list[Call]:
+        return [each for call in self.calls for each in with_earlier(call.previous)]
+
     def _finish(self, seconds: float | None) -> None:
-        deadline = None if seconds is None else time.monotonic() + seconds
-        earlier = [each for call in self.calls for each in with_earlier(call.previous)]
+        deadline, earlier = None if seconds is None else time.monotonic() + seconds, self._earlier()
         for call in (*earlier, *self.calls):
-            if seconds is None:
+            # On a GPU, nothing else would limit the time from the launch to the end.
+            if seconds is None or call.stream is not None:
                 call.begin_timeout()
             if not call.ends_within(seconds_until(deadline)):
                 error = dist.DistBackendError(f"the {call.title} has timed out after {seconds:g} s")
                 if self._turns is not None:
-                    self._waits.timeout = error
+                    self._told.timeout = error
                 raise error
             call.order_current_stream()
-        timeouts = (it.error for it in self.calls if isinstance(it.error, GroupTimeoutError))
-        self._waits.timeout = next(timeouts, None)
         for call in self.calls:
-            if call.error is not None:
-                # When a group or a job fails, all its calls get the one error.
-                for each in earlier:
-                    each.is_reported |= str(each.error) == str(call.error)
-                call.raise_error()
+            self._told.note(call.error)
+            call.raise_error()
         for call in earlier:
             call.raise_unreported_error()
-        if self.on_success is not None:
-            try:
-                self.on_success()
-            except Exception as error:
-                raise translated(error) from None
 
     def synchronize(self) -> None:
         self.wait()
@@ -108,9 +98,9 @@ class Work(dist.Work):
 
     @outside_graphs
     def is_completed(self) -> bool:
-        earlier = (each for call in self.calls for each in with_earlier(call.previous))
-        if not (all(call.poll() for call in self.calls) and all(call.poll() for call in earlier)):
+        if not all(call.poll() for call in (*self.calls, *self._earlier())):
             return False
+        _unclaimed.discard(self)
         for call in self.calls:
             call.order_current_stream()
         return True
@@ -145,7 +135,7 @@ class Work(dist.Work):
         if self._future is None:
             promise, self._future = new_promise(self._tensors)
             for call in self.calls:
-                call.is_reported = True
+                call.mark_reported()
             if self.is_completed():
                 complete(promise, self._finished_tensors)
             else:
@@ -153,7 +143,8 @@ class Work(dist.Work):
         return self._future
 
     def _complete_later(self, promise: Any) -> None:
-        task = functools.partial(complete, promise, self._finished_tensors, self.calls[-1].stream)
+        stream = next((call.stream for call in self.calls), None)
+        task = functools.partial(complete, promise, self._finished_tensors, stream)
         # A receive may wait for any time, so the callbacks of other futures do not wait for it.
         if self._turns is not None:
             task = functools.partial(Turn(self._turns).take, task)
@@ -162,8 +153,7 @@ class Work(dist.Work):
         _after_all([call.ended for call in self.calls], lambda: background.run(task))
 
     def _finished_tensors(self) -> list[Tensor]:
-        if self.calls:
-            self._finish(None)
+        self._finish(None)
         return self._tensors
 
     @outside_graphs
@@ -178,6 +168,27 @@ class Work(dist.Work):
                 [it.published for it in calls], lambda: outcome.set_result(_result_of(calls))
             )
         return self._outcome
+
+
+class BarrierWork(Work):
+    """When a barrier ends, so have this rank's earlier collectives on GPUs."""
+
+    on_gpus: Sequence[Call] = ()
+
+    def _earlier(self) -> list[Call]:
+        return [*super()._earlier(), *self.on_gpus]
+
+    def _finish(self, seconds: float | None) -> None:
+        super()._finish(seconds)
+        confirm_gpu_calls()
+
+
+def confirm_gpu_calls() -> None:
+    """Waits for the end of the calls that have been launched, and raises the error of one."""
+    try:
+        confirm()
+    except HorovodInternalError as error:
+        raise translated(error) from None
 
 
 def _result_of(calls: Sequence[Call]) -> int:

@@ -46,7 +46,7 @@ def allreduce_hook(
         complete(promise, operation.wait, operation.stream)
 
     operation.ended.then(lambda: background.run(finish))
-    operation.hurry()
+    operation.finish_in_background(at_launch=True)
     return future
 
 
@@ -95,7 +95,12 @@ def _process_group_of(parameter: Tensor) -> Any:
         own = (it for it in models if any(each is parameter for each in it.parameters()))
         return [model.process_group for model in own]
 
-    if len(found := groups()) > 1:
+    if not (found := groups()) and gc.get_freeze_count():
+        # Frozen objects are not listed.
+        gc.unfreeze()
+        found = groups()
+        gc.freeze()
+    if len(found) > 1:
         # The parameter has been wrapped again, and the earlier wrapper is garbage.
         gc.collect()
         found = groups()

@@ -7,6 +7,7 @@ pending calls, and there are more threads only while tasks are running.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -22,7 +23,7 @@ _MOST_IDLE_THREADS = 2
 _BLOCKED_AT_EXIT = 5.0
 
 
-class ThreadClock:
+class _ThreadClock:
     """Tells other threads whether the thread that has made it is still doing anything."""
 
     def __init__(self) -> None:
@@ -31,13 +32,10 @@ class ThreadClock:
 
     def seconds_asleep(self) -> float:
         """How long the thread has used no processor time, as far as calls of this can tell."""
-        try:
-            used = time.clock_gettime(self._clock)
-        except OSError:
-            # The thread has ended.
-            used = self._seconds_used
-        if used != self._seconds_used:
-            self._seconds_used, self._changed_at = used, time.monotonic()
+        # The thread may have just ended.
+        with contextlib.suppress(OSError):
+            if (used := time.clock_gettime(self._clock)) != self._seconds_used:
+                self._seconds_used, self._changed_at = used, time.monotonic()
         return time.monotonic() - self._changed_at
 
 
@@ -49,7 +47,7 @@ class _Pool:
         self._threads: list[threading.Thread] = []
         # One item for each thread that is waiting for a task, or is about to.
         self._idle: list[None] = []
-        self._busy: list[ThreadClock] = []
+        self._busy: list[_ThreadClock] = []
 
     def keep_one_idle(self) -> None:
         if not self._idle:
@@ -63,7 +61,7 @@ class _Pool:
                 raise
 
     def _serve(self) -> None:
-        clock = ThreadClock()
+        clock = _ThreadClock()
         while (task := self.queue.take()) is not None:
             self._busy.append(clock)
             self._idle.pop()

@@ -40,4 +40,9 @@ class Event:
             except IndexError:
                 # Another thread has taken the last one.
                 return
-            listener()
+            try:
+                listener()
+            except BaseException:
+                # An interrupt must not cost the other listeners their turn.
+                self._tell_listeners()
+                raise

@@ -24,6 +24,7 @@ def register(operation: Operation, read: Tensors = (), written: Tensors = ()) ->
     """
     if (read or written) and not operation.ended.is_set:
         memory.claim(operation, read, written)
+        operation.ended.then(lambda: operation.error or memory.release(operation))
     number = next(_numbers)
     _operations[number] = operation
     return number
@@ -54,11 +55,14 @@ def synchronize(handle: int) -> Any:
     finally:
         if operation.ended.is_set:
             _operations.pop(handle, None)
+            memory.release(operation)
 
 
 def drop_all_handles() -> None:
     """Drops the handles that a job has left behind, before the next job or generation starts."""
     global _first_number_of_job
+    for operation in _operations.values():
+        memory.release(operation)
     _operations.clear()
     forget_unconfirmed()
     _first_number_of_job = next(_numbers)

@@ -1,4 +1,4 @@
-"""Knows which calls in flight use which memory, so that calls which overlap take effect in order."""
+"""Knows which memory the calls in flight use, so that calls which overlap take effect in order."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..._errors import program_error
 from ..._native import MemoryClaims
 from .event import Event
 from .tensors import Tensors, unwrap
@@ -17,24 +18,27 @@ class InFlight(Protocol):
     """A call of either front that has not ended."""
 
     ended: Event
+    error: BaseException | None
 
     def ends_within(self, seconds: float | None) -> bool: ...
 
-    def hurry(self) -> None:
-        """Says that something depends on the call, although no thread may be waiting for it."""
-
     def order_current_stream(self) -> None: ...
+
+    def mark_reported(self) -> None:
+        """Says that the program has been told of the call's error."""
 
 
 _claims = MemoryClaims()
 
 
 def claim(call: InFlight, read: Tensors, written: Tensors) -> list[InFlight]:
-    """Notes the call's tensors until it ends. Returns the earlier calls that it must go after."""
-    claims = _claims
-    earlier = claims.claim(call, _layouts(read), _layouts(written))
-    call.ended.then(lambda: claims.release(call))
-    return earlier
+    """Notes the call's tensors until its `release`. Returns the calls that it must go after."""
+    return _claims.claim(call, _layouts(read), _layouts(written))
+
+
+def release(call: InFlight) -> None:
+    """A call that has failed is released only when the program has been told."""
+    _claims.release(call)
 
 
 def conflicts(read: Tensors, written: Tensors) -> list[InFlight]:
@@ -43,12 +47,21 @@ def conflicts(read: Tensors, written: Tensors) -> list[InFlight]:
 
 
 def wait_until_free(tensors: Tensors, will_write: bool) -> None:
-    """Waits for the `conflicts` of a call on these tensors. Their errors stay with them."""
+    """Waits for the `conflicts` of a call on these tensors."""
     if _claims:
-        for call in conflicts((), tensors) if will_write else conflicts(tensors, ()):
-            call.hurry()
+        earlier = conflicts((), tensors) if will_write else conflicts(tensors, ())
+        for call in earlier:
             call.ends_within(None)
-            call.order_current_stream()
+        go_after(earlier)
+
+
+def go_after(ended: list[InFlight]) -> None:
+    """Comes just before a call is submitted. If its tensors lack a result, it must fail too."""
+    for call in ended:
+        call.order_current_stream()
+        if call.error is not None:
+            call.mark_reported()
+            raise program_error(f"an earlier call on the same memory has failed: {call.error}")
 
 
 def _layouts(tensors: Tensors) -> list[tuple[int, int, Sequence[int], Sequence[int]]]:

@@ -12,8 +12,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..._errors import program_error
 from ..._native import Communicator, Handle, confirm, forget_unconfirmed, stop_allocators
-from . import background
+from . import background, memory
 from .compiler import refuse_tracing
 from .event import Event
 from .tensors import Tensors, allocate, describe, from_engine
@@ -76,7 +77,7 @@ def submit_ready(
 
 def _results(handle: Handle, inputs: Tensors) -> list[tuple[Tensor, list[int]]]:
     pairs = zip(handle.wait(), inputs)
-    return [(from_engine(memory, sum(counts), input), counts) for (memory, counts), input in pairs]
+    return [(from_engine(new, sum(counts), input), counts) for (new, counts), input in pairs]
 
 
 def _wait_on_host(handle: Handle, inputs: Tensors, finish: Finish) -> Any:
@@ -124,7 +125,8 @@ class Operation:
 
     def __init__(self, handle: Handle, finish: Callable[[], Any], stream: Any = None) -> None:
         self.handle, self._finish, self.stream = handle, finish, stream
-        self.ended, self._result = Event(), None
+        self.ended, self._is_hurried = Event(), False
+        self.result: Any = None
         self.error: BaseException | None = None
         # Holds the attempt that has won the right to finish. `setdefault` is atomic.
         self._finisher: dict[None, list[int]] = {}
@@ -133,7 +135,7 @@ class Operation:
     def of_result(cls, result: Any) -> Operation:
         """Stands for a call that has been traced, and so has already ended."""
         operation = cls(cast(Handle, None), lambda: result)
-        operation._result = result
+        operation.result = result
         operation.ended.set()
         return operation
 
@@ -143,7 +145,7 @@ class Operation:
         if self.error is not None:
             raise self.error
         self.order_current_stream()
-        return self._result
+        return self.result
 
     def poll(self) -> bool:
         """Takes the result if it is there, which frees the name. An error is kept for `wait`."""
@@ -152,29 +154,40 @@ class Operation:
     def ends_within(self, seconds: float | None) -> bool:
         if self.ended.is_set:
             return True
-        if not self.handle.is_ready_within(seconds):
-            return False
         attempt = [threading.get_ident()]
         try:
+            if not self.handle.is_ready_within(seconds):
+                return False
             if self._finisher.setdefault(None, attempt) is attempt:
-                self._result = self._finish()
-                if self.stream is not None:
-                    self.stream = torch.cuda.current_stream(self.stream.device)
-        except BaseException as error:
-            if self._finisher.get(None) is attempt:
-                self.error = error
-            if not isinstance(error, Exception):
-                raise
-        finally:
-            if self._finisher.get(None) is attempt:
-                # That function holds the call's tensors.
-                del self._finish
+                self._take_result()
                 self.ended.set()
+        except BaseException:
+            if self._finisher.get(None) is attempt:
+                self._end_after_interrupt()
+            else:
+                # The engine may have left the finishing to this thread.
+                self.finish_in_background(self._is_hurried)
+            raise
         if seconds is None and not self.ended.is_set and self._finisher.get(None) == attempt:
             raise RuntimeError(
                 "a signal's handler cannot wait for the call that it has interrupted"
             )
         return self.ended.wait(seconds)
+
+    def _take_result(self) -> None:
+        try:
+            self.result = self._finish()
+            if self.stream is not None:
+                self.stream = torch.cuda.current_stream(self.stream.device)
+        except Exception as error:
+            self.error = error
+        # That function holds the call's tensors.
+        del self._finish
+
+    def _end_after_interrupt(self) -> None:
+        if vars(self).pop("_finish", None) is not None:
+            self.error = program_error("a signal has interrupted the copying of this result")
+        self.ended.set()
 
     def order_current_stream(self) -> None:
         """After the end, makes the current stream wait for the result too."""
@@ -183,12 +196,13 @@ class Operation:
             if current != self.stream:
                 current.wait_stream(self.stream)
 
+    def mark_reported(self) -> None:
+        memory.release(self)
+
     def finish_in_background(self, at_launch: bool) -> None:
         """Finishing at the launch holds up the call's stream until the end, so it is not free."""
+        self._is_hurried |= at_launch
         background.run_when_done(self.handle, self._finish_on_own_stream, at_launch)
-
-    def hurry(self) -> None:
-        self.finish_in_background(at_launch=True)
 
     def _finish_on_own_stream(self) -> None:
         if self.stream is not None:

@@ -164,5 +164,5 @@ def run_backward(
     process_set: ProcessSet,
     parameters: Sequence[Any],
 ) -> Tensors:
-    """Turns the gradients of a call's results into those of its inputs, with one unnamed collective."""
+    """Turns the gradients of a call's results into those of its inputs, by one unnamed call."""
     return operator.backward(gradients, rows, counts, process_set, *parameters)

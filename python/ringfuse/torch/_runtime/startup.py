@@ -17,15 +17,23 @@ from pathlib import Path
 import torch
 
 from ..._log import forward_warnings
-from ..._native import Communicator, Job, close_at_exit, offer_stacks, open_jobs
+from ..._native import (
+    Communicator,
+    Job,
+    close_at_exit,
+    exit_if_a_call_has_failed,
+    offer_stacks,
+    open_jobs,
+)
 from . import background
 from .guard import describe_error
 
-# How long a rank that has left after an error lets the others finish, where it cannot stay for good.
+# How long a rank that has left after an error lets the others finish, if it cannot stay for good.
 GRACE_SECONDS = 2.0
 # The jobs that this rank has left after an error, and that are still open.
 _left_jobs: list[Job] = []
-# These run when Python exits, once no callback is running.
+# When Python exits, the first of these run before the background threads end, and the others after.
+before_exit: list[Callable[[], None]] = []
 exit_checks: list[Callable[[], None]] = []
 
 
@@ -67,28 +75,42 @@ def _library_folders() -> list[str]:
 
 @functools.cache
 def _register_exit_handlers(pid: int) -> None:
-    def end_python(error: BaseException | None) -> None:
-        if os.getpid() != pid:
-            return
-        if error is not None:
-            for job in open_jobs():
-                job.abort(describe_error(error))
-        background.stop()
-        if error is None:
-            for check in exit_checks:
-                check()
+    def abort_after(error: BaseException | None) -> None:
+        for job in open_jobs() if error is not None and os.getpid() == pid else []:
+            job.abort(describe_error(error))
 
-    def end_main_process() -> None:
-        end_python(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    def end_python(error: BaseException | None) -> None:
+        if os.getpid() == pid:
+            for prepare in before_exit:
+                prepare()
+            background.stop()
+            for check in exit_checks if error is None else []:
+                check()
 
     def end_child() -> None:
         error = error_in_flight()
+        abort_after(error)
+        if error is None:
+            # The child would wait for its threads only after this, and they may need the job.
+            threading._shutdown()  # type: ignore[attr-defined]
         end_python(error)
-        for job in open_jobs() if error is None else []:
-            job.close()
+        if error is None:
+            for job in open_jobs():
+                job.close()
+            exit_if_a_call_has_failed()
 
-    atexit.register(end_main_process)
+    class AfterExitHandlers:
+        """Python frees the arguments of its exit handlers when it has run all of them."""
+
+        def __del__(self) -> None:
+            end_python(_uncaught_error())
+
+    atexit.register(lambda _: abort_after(_uncaught_error()), AfterExitHandlers())
     atexit.register(close_at_exit)
     # A child of `multiprocessing` may end with `os._exit`, which runs no exit handlers.
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, end_child, exitpriority=0)
+
+
+def _uncaught_error() -> BaseException | None:
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

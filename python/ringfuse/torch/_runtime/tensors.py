@@ -124,7 +124,7 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def separate(tensors: list[Tensor]) -> list[Tensor]:
-    """Replaces some tensors from `prepare` by copies, so that an in-place call writes no byte twice."""
+    """Replaces some tensors from `prepare` by copies, so that a call writes no byte twice."""
     for index in overlapping(list(map(describe, tensors))) if len(tensors) > 1 else []:
         tensors[index] = copy(tensors[index])
     return tensors
