@@ -51,7 +51,10 @@ pub fn exit_if_a_call_has_failed() {
     let late_error =
         || UNAWAITED.lock().iter().find_map(|it| Some(it.outcome()?.err()?.to_string()));
     if let Some(error) = ERRORS.lock().first().cloned().or_else(late_error) {
-        eprintln!("ringfuse: error: a call that nobody has waited for has failed: {error}");
+        // Ranks may share their output, so the line is written in one piece.
+        let line =
+            format!("ringfuse: error: a call that nobody has waited for has failed: {error}\n");
+        eprint!("{line}");
         // SAFETY: a null stream stands for all streams. Only `_exit` can change the status by now.
         unsafe {
             libc::fflush(std::ptr::null_mut());

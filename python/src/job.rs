@@ -15,7 +15,6 @@ use ringfuse::{Config, elastic, erased};
 
 use crate::communicator::Communicator;
 use crate::error::{exception, kind_named};
-use crate::exit::close_at_exit;
 use crate::handle::{duration, interruptibly};
 
 /// The jobs that are open, in the order in which they were started. No Python object owns a job, because
@@ -101,7 +100,6 @@ impl Job {
             let job = config.init_elastic()?;
             Ok(OpenJob { comm: job.communicator().into(), elastic: Some(job.into()) })
         })?;
-        close_at_exit();
         self.0.store(NEXT_KEY.fetch_add(1, Relaxed), Relaxed);
         Ok(self.open(open_job))
     }

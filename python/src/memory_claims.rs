@@ -1,7 +1,7 @@
 //! Which operations in flight use which memory, so that a new one can go after those that it conflicts with.
 //!
-//! Two operations conflict if one writes to a byte that the other reads or writes. The answer is exact
-//! for strided tensors too: a receive into one column of a matrix must not hold up the send of another.
+//! Two operations conflict if one writes to a byte that the other reads or writes. Strides count
+//! too: a receive into one column of a matrix must not hold up the send of another.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -102,15 +102,17 @@ struct Claim {
     owner: usize,
 }
 
+/// A claim's first address, and a number that no other claim has.
+type Key = (usize, u64);
+
 #[derive(Default)]
 struct Claims {
-    /// By the first address, and then by a number that no other claim has.
-    by_address: BTreeMap<(usize, u64), Claim>,
+    by_address: BTreeMap<Key, Claim>,
     /// No claim's bounds are longer than this.
     longest: usize,
     count: u64,
     /// Each owner by its address, with the keys of its claims.
-    owners: HashMap<usize, (Py<PyAny>, Vec<(usize, u64)>)>,
+    owners: HashMap<usize, (Py<PyAny>, Vec<Key>)>,
 }
 
 impl Claims {
@@ -118,7 +120,7 @@ impl Claims {
         &'a self,
         footprint: &'a Footprint,
         is_written: bool,
-    ) -> impl Iterator<Item = (&'a (usize, u64), &'a Claim)> {
+    ) -> impl Iterator<Item = (&'a Key, &'a Claim)> {
         let Range { start, end } = footprint.bounds();
         let near = self.by_address.range((start.saturating_sub(self.longest), 0)..(end, 0));
         near.filter(move |(_, it)| {

@@ -14,7 +14,9 @@ import ringfuse.torch as hvd
 def run_on_double(ranks):
     double = os.environ.get("TEST_GPU_DOUBLE") or pytest.skip("it needs TEST_GPU_DOUBLE")
     path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
-    return run(2, ranks, LD_LIBRARY_PATH=double, PYTHONPATH=path)
+    # PyTorch loads the real NCCL, which the loader would otherwise find by its name.
+    nccl = f"{double}/libnccl.so.2"
+    return run(2, ranks, LD_LIBRARY_PATH=double, RINGFUSE_NCCL_LIBRARY=nccl, PYTHONPATH=path)
 
 
 def test_results_lie_in_the_callers_memory_and_the_job_closes_before_cuda_does():

@@ -152,7 +152,7 @@ def test_deferred_calls_and_futures_still_end_after_the_script_has():
         dist.barrier()
         time.sleep(0.3 * dist.get_rank())
         future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-        values = torch.full((1,), 7.0 if dist.get_rank() == 0 else 0)
+        values = torch.full((1,), 7.0 if dist.get_rank() == 0 else 0.0)
         works = [dist.broadcast(values, 0, async_op=True) for _ in range(3)]
         assert dist.get_rank() == 0 or (works[-1].wait() and values.item() == 7)
 

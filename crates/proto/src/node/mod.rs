@@ -9,13 +9,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::stalls::PendingReport;
 use crate::back_pressure::Paced;
-use crate::coordinator::Coordinator;
+use crate::coordinator::{Alarm, Coordinator};
 use crate::relay::Relay;
 use crate::{
     Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, NETWORK_FAULT,
-    Name, NcclComm, Policy, Query, Rank, RankSet, Report, Request, SetId, Trace,
+    Name, NcclComm, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
     closed_after_silence, failure,
 };
 
@@ -47,6 +46,15 @@ pub struct Transmit {
     pub message: Message,
     /// Whether the neighbour must be woken for the message even if its own ranks have nothing pending.
     pub urgent: bool,
+}
+
+/// A stall report that waits for the ranks' answers.
+struct PendingReport {
+    alarm: Alarm,
+    number: u64,
+    deadline: Duration,
+    asked: RankSet,
+    answers: RankReports,
 }
 
 /// The parent or a child of this member.

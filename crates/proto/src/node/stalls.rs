@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Event, Node, PARENT};
+use super::{Event, Node, PARENT, PendingReport};
 use crate::coordinator::Alarm;
 use crate::{
     Diagnosis, ErrorKind, Message, OpenOperation, Overdue, Purpose, RankReports, RankSet, SetId,
@@ -16,15 +16,6 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 const PARENT_SILENCE: Duration = Duration::from_secs(2);
 /// At most this many missing ranks are asked where they stand.
 const LOCATED: usize = 8;
-
-/// A stall report that waits for the ranks' answers.
-pub(super) struct PendingReport {
-    alarm: Alarm,
-    pub number: u64,
-    deadline: Duration,
-    pub asked: RankSet,
-    pub answers: RankReports,
-}
 
 impl Node {
     /// The ranks whose hang has failed the job. They are known before [`Event::Failed`].

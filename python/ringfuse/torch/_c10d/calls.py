@@ -149,7 +149,7 @@ class Call:
         self.deadline = min(self.deadline, time.monotonic() + seconds)
 
     def _with_operation(self, action: Callable[[Operation], None]) -> None:
-        self.submitted.then(lambda: self.operation and action(self.operation))
+        self.submitted.then(lambda: action(self.operation) if self.operation else None)
 
     def order_current_stream(self) -> None:
         if self.operation is not None and self.error is None:

@@ -184,7 +184,7 @@ class Group:
             raise
         self._latest_transfers[queue] = call
         self._transfers.add(call)
-        call.ended.then(lambda: call.error or self._transfers.discard(call))
+        call.ended.then(lambda: None if call.error else self._transfers.discard(call))
         work = Work([call], [tensor], self._told, None)
         if kind == "receive":
             work.source = lambda: order.ranks[call.operation.handle.source()]  # type: ignore

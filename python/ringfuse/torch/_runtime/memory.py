@@ -61,7 +61,8 @@ def go_after(ended: list[InFlight]) -> None:
         call.order_current_stream()
         if call.error is not None:
             call.mark_reported()
-            raise program_error(f"an earlier call on the same memory has failed: {call.error}")
+            prefix = "an earlier call on the same memory has failed: "
+            raise program_error(prefix + str(call.error).removeprefix(prefix))
 
 
 def _layouts(tensors: Tensors) -> list[tuple[int, int, Sequence[int], Sequence[int]]]:

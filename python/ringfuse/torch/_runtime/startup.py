@@ -48,7 +48,9 @@ def start_job(job: Job, title: str, settings: dict[str, object], is_elastic: boo
     if timeline and open_jobs():
         path = Path(str(timeline))
         settings = {**settings, "timeline": path.with_suffix(f".{title}{path.suffix}")}
-    return job.start(settings, is_elastic)
+    comm = job.start(settings, is_elastic)
+    close_at_exit()
+    return comm
 
 
 def leave_job(job: Job, error: BaseException | None) -> None:
@@ -76,8 +78,9 @@ def _library_folders() -> list[str]:
 @functools.cache
 def _register_exit_handlers(pid: int) -> None:
     def abort_after(error: BaseException | None) -> None:
-        for job in open_jobs() if error is not None and os.getpid() == pid else []:
-            job.abort(describe_error(error))
+        if error is not None and os.getpid() == pid:
+            for job in open_jobs():
+                job.abort(describe_error(error))
 
     def end_python(error: BaseException | None) -> None:
         if os.getpid() == pid:
