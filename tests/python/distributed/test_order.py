@@ -91,7 +91,8 @@ def test_a_timeout_holds_behind_a_call_of_another_group(rank):
     group.set_timeout(timedelta(seconds=0.3 if rank == 0 else 100))
     held = dist.irecv(values, 0) if rank == 0 else None
     with pytest.raises(dist.DistBackendError, match="timed out behind an earlier call"):
-        dist.all_reduce(values, group=group)
+        dist.all_reduce(values, group=group, async_op=True)
+        dist.barrier(group)
     if rank == 0:
         dist.isend(torch.ones(2), 0).wait()
         held.wait()

@@ -69,8 +69,21 @@ def test_make_fx_and_jit_trace(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_torch_compile(name):
     torch._dynamo.reset()
-    is_whole = torch.__version__ >= "2.13" and name != "asynchronous"
+    is_whole = torch.__version__ >= "2.10" and name != "asynchronous"
     assert_same(torch.compile(CALLS[name], backend="aot_eager", fullgraph=is_whole), CALLS[name])
+
+
+def test_torch_export():
+    class Model(torch.nn.Module):
+        def forward(self, values):
+            return CALLS["allreduce"](values) + CALLS["broadcast"](values)
+
+    if torch.__version__ >= "2.10":
+        exported = torch.export.export(Model(), (inputs(0),)).module()
+        assert_close(exported(inputs(1)), Model()(inputs(1)))
+    else:
+        with pytest.raises(RuntimeError, match="needs PyTorch 2.10"):
+            make_fx(Model(), tracing_mode="fake")(inputs(0))
 
 
 def test_a_compiled_call_is_made_although_only_one_rank_uses_its_result(rank, size):

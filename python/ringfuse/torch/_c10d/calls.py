@@ -85,6 +85,10 @@ class Call:
         self._end(GroupTimeoutError(error))
 
     def _submit_now(self, conflicts: list[memory.InFlight]) -> None:
+        if (previous := self.previous) and isinstance(previous.error, GroupTimeoutError):
+            # The group has ended, and this is why.
+            self._end(GroupTimeoutError(str(previous.error)))
+            return
         try:
             self.operation = self._submit(conflicts)
         except BaseException as error:

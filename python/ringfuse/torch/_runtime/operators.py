@@ -85,6 +85,15 @@ def _add(library: Any, schema: str, kernel: Callable[..., Any], fake: Callable[.
     if CAN_ORDER_OPERATORS:
         torch.library.register_fake(f"ringfuse::{name}", fake, lib=library)
         library._register_effectful_op(f"ringfuse::{name}", torch.library.EffectType.ORDERED)
+    else:
+        library.impl(name, _refuse_fake_tensors, "Meta")
+
+
+def _refuse_fake_tensors(*_: Any) -> None:
+    raise RuntimeError(
+        "exporting ringfuse's collectives, or calling them on fake tensors, needs PyTorch 2.10 or "
+        "later. Older releases could reorder or drop them"
+    )
 
 
 def _process_set(ranks: list[int]) -> ProcessSet:
