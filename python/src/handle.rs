@@ -93,12 +93,18 @@ impl Handle {
 
     /// Puts `task` into `queue` when the operation has ended or, if `at_launch`, when it is ready. The
     /// task is dropped if a thread is in `is_ready_within` at that time, which then returns true.
-    fn notify(handle: Py<Self>, queue: Py<TaskQueue>, task: Py<PyAny>, at_launch: bool) {
+    fn notify(
+        handle: Py<Self>,
+        queue: Py<TaskQueue>,
+        task: Py<PyAny>,
+        at_launch: bool,
+        is_urgent: bool,
+    ) {
         let this = handle.get();
         let progress = if at_launch { this.progress_to_ready() } else { this.progress_to_end() };
         if let Some(progress) = progress {
-            let task = Mutex::new(Some(task));
-            progress.register(Waker::from(Arc::new(Notification { handle, queue, task })));
+            let target = Mutex::new(Some((handle, task)));
+            progress.register(Waker::from(Arc::new(Notification { queue, is_urgent, target })));
         }
     }
 
@@ -140,17 +146,24 @@ impl Handle {
 }
 
 struct Notification {
-    handle: Py<Handle>,
     queue: Py<TaskQueue>,
-    task: Mutex<Option<Py<PyAny>>>,
+    is_urgent: bool,
+    /// The operation and its task.
+    target: Mutex<Option<(Py<Handle>, Py<PyAny>)>>,
 }
 
 impl Wake for Notification {
     fn wake(self: Arc<Self>) {
+        let Some((handle, task)) = self.target.lock().take() else { return };
         fence(SeqCst);
-        let is_awaited = self.handle.get().waiters.load(SeqCst) > 0;
-        if let Some(task) = self.task.lock().take().filter(|_| !is_awaited) {
+        if handle.get().waiters.load(SeqCst) > 0 {
+            return;
+        }
+        if self.is_urgent {
             self.queue.get().put(task);
+        } else {
+            let unless_taken = move || handle.get().pending.lock().is_some().then_some(task);
+            self.queue.get().put_delayed(Box::new(unless_taken));
         }
     }
 }

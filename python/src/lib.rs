@@ -7,6 +7,7 @@ mod allocator;
 mod communicator;
 mod dlpack;
 mod error;
+mod event;
 mod exit;
 mod handle;
 mod job;
@@ -29,6 +30,7 @@ mod _native {
     use crate::{
         allocator::stop_allocators,
         communicator::{Communicator, set_round_owed},
+        event::Event,
         exit::{check_at_exit, close_at_exit, exit_if_a_call_has_failed, fail_at_exit},
         handle::Handle,
         job::{Invitation, Job, RetryPolicy, launcher_size_and_start_timeout, open_jobs},

@@ -26,7 +26,7 @@ struct Footprint {
 impl Footprint {
     /// `None` for a tensor with no elements.
     fn new((start, element, shape, strides): Layout) -> Option<Self> {
-        if shape.contains(&0) {
+        if element == 0 || shape.contains(&0) {
             return None;
         }
         let mut repeats: Vec<_> = (shape.into_iter().zip(strides))

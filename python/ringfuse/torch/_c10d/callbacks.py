@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 
 from ..._log import warn
-from .._runtime.event import Event
+from ..._native import Event
 
 _WARNING_SECONDS = 10.0
 ADVICE = "A callback must not wait for a later callback that makes a collective call"

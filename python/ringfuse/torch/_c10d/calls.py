@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 
-from ..._native import Communicator
+from ..._native import Communicator, Event
 from .._runtime import background, memory
-from .._runtime.event import Event
 from .._runtime.operations import Operation
 from .._runtime.tensors import Tensors
 from .errors import GroupTimeoutError, translated
@@ -40,7 +39,8 @@ class Call:
         previous: Call | None,
         stream: Any,
     ) -> None:
-        self.title, self._comm, self._submit = title, comm, submit
+        self.title, self._comm = title, comm
+        self._submit: Callable[[list[memory.InFlight]], Operation] | None = submit
         self.previous, self.stream = previous, stream
         self.submitted, self.ended = Event(), Event()
         # This is set just after `ended`. Its listeners may run the program's code.
@@ -58,7 +58,7 @@ class Call:
         """Submits the call, now if it can, but not before the call that it is `behind`."""
         conflicts = memory.claim(self, read, written)
         is_next = behind is None or behind.submitted.is_set
-        if is_next and all(call.ended.is_set for call in conflicts):
+        if is_next and (not conflicts or all(call.ends_within(0) for call in conflicts)):
             self._submit_now(conflicts)
             if self.operation is None:
                 self.raise_error()
@@ -89,14 +89,15 @@ class Call:
             # The group has ended, and this is why.
             self._end(GroupTimeoutError(str(previous.error)))
             return
+        assert self._submit is not None
         try:
             self.operation = self._submit(conflicts)
         except BaseException as error:
             self._end(error)
         else:
-            del self._submit
+            self._submit = None
             self.operation.ended.then(self._end_with_operation)
-            self.operation.finish_in_background(at_launch=False)
+            self.operation.finish_in_background(at_launch=False, is_urgent=False)
             self.submitted.set()
 
     def _end_with_operation(self) -> None:
@@ -107,7 +108,7 @@ class Call:
     def _end(self, error: BaseException | None) -> None:
         """After an interrupt, a second run of this completes the first."""
         # That function holds the call's tensors.
-        vars(self).pop("_submit", None)
+        self._submit = None
         if error is None or self.is_reported:
             memory.release(self)
         self.error = self.error or (error and translated(error))
@@ -137,6 +138,10 @@ class Call:
         """Says that a future depends on the call, although no thread may be waiting for it."""
         self.begin_timeout()
         self._with_operation(lambda operation: operation.finish_in_background(at_launch=True))
+
+    def end_promptly(self) -> None:
+        """Without this or `hurry`, the end of a call that nobody waits for is noticed late."""
+        self._with_operation(lambda operation: operation.finish_in_background(at_launch=False))
 
     def begin_timeout(self) -> None:
         seconds, self.seconds_once_awaited = self.seconds_once_awaited, None

@@ -54,6 +54,8 @@ def _call(title: str) -> Callable[[Function], Function]:
                 return method(self, title, *arguments, **keywords)
             with torch.profiler.record_function(f"ringfuse:{title}") as span:
                 work = method(self, title, *arguments, **keywords)
+                for call in work.calls:
+                    call.end_promptly()
                 if work.calls:
                     span._call_end_callbacks_on_future(work.get_future_result())
             return work

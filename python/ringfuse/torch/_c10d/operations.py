@@ -256,7 +256,7 @@ def all_to_all(order: Order, is_blocking: bool, outputs: Tensors, inputs: Tensor
 
 def barrier(order: Order, is_blocking: bool) -> Any:
     handle = order.comm.unnamed_barrier(is_blocking)
-    return handle.wait() if is_blocking else Operation(handle, handle.wait)
+    return handle.wait() if is_blocking else Operation(handle, None)
 
 
 def transfer(

@@ -13,10 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._errors import HorovodInternalError
-from ..._native import confirm
+from ..._native import Event, confirm
 from .._runtime import background
 from .._runtime.compiler import outside_graphs
-from .._runtime.event import Event
 from .._runtime.futures import complete, new_promise
 from .callbacks import Turn
 from .calls import Call, seconds_until, with_earlier
@@ -162,11 +161,9 @@ class Work(dist.Work):
         if not self.calls:
             return _succeeded
         if self._outcome is None:
-            outcome = self._outcome = torch.futures.Future()
-            calls = self.calls
-            _after_all(
-                [it.published for it in calls], lambda: outcome.set_result(_result_of(calls))
-            )
+            self._outcome = torch.futures.Future()
+            listener = functools.partial(_set_outcome, self._outcome, self.calls)
+            _after_all([call.published for call in self.calls], listener)
         return self._outcome
 
 
@@ -191,17 +188,22 @@ def confirm_gpu_calls() -> None:
         raise translated(error) from None
 
 
-def _result_of(calls: Sequence[Call]) -> int:
-    error = next((call.error for call in calls if call.error is not None), None)
-    if error is None:
-        return _SUCCESS
-    return _TIMEOUT if isinstance(error, GroupTimeoutError) else _COMM_ERROR
+def _set_outcome(future: Any, calls: Sequence[Call]) -> None:
+    for call in calls:
+        if call.error is not None:
+            future.set_result(
+                _TIMEOUT if isinstance(call.error, GroupTimeoutError) else _COMM_ERROR
+            )
+            return
+    future.set_result(_SUCCESS)
 
 
 def _after_all(events: list[Event], listener: Callable[[], object]) -> None:
     while events and events[-1].is_set:
         events.pop()
-    if events:
+    if len(events) == 1:
+        events[0].then(listener)
+    elif events:
         events.pop().then(lambda: _after_all(events, listener))
     else:
         listener()

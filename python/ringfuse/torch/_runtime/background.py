@@ -101,10 +101,10 @@ def run(task: Task) -> None:
     _pool.queue.put(task)
 
 
-def run_when_done(handle: Handle, task: Task, at_launch: bool) -> None:
+def run_when_done(handle: Handle, task: Task, at_launch: bool, is_urgent: bool) -> None:
     """Runs a task that finishes the handle's operation, unless a thread is waiting to do that."""
     _pool.keep_one_idle()
-    handle.notify(_pool.queue, task, at_launch)
+    handle.notify(_pool.queue, task, at_launch, is_urgent)
 
 
 def stop() -> None:

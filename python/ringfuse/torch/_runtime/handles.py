@@ -24,7 +24,6 @@ def register(operation: Operation, read: Tensors = (), written: Tensors = ()) ->
     """
     if (read or written) and not operation.ended.is_set:
         memory.claim(operation, read, written)
-        operation.ended.then(lambda: None if operation.error else memory.release(operation))
     number = next(_numbers)
     _operations[number] = operation
     return number

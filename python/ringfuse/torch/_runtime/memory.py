@@ -9,8 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from ..._errors import program_error
-from ..._native import MemoryClaims
-from .event import Event
+from ..._native import Event, MemoryClaims
 from .tensors import Tensors, unwrap
 
 
@@ -80,6 +79,8 @@ def _layout(tensor: Any) -> tuple[int, int, Sequence[int], Sequence[int]]:
     if tensor.layout is not torch.strided or tensor.is_nested:
         # A result replaces a sparse tensor's memory, so the tensor's own address stands for that.
         return tensor._cdata, 1, (), ()
+    if type(tensor) is torch.Tensor and tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.nbytes, (), ()
     tensor = unwrap(tensor)
     return tensor.data_ptr(), tensor.element_size(), tensor.shape, tensor.stride()
 

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from ..._errors import program_error
-from ..._native import Communicator, Handle, confirm, forget_unconfirmed, stop_allocators
+from ..._native import Communicator, Event, Handle, confirm, forget_unconfirmed, stop_allocators
 from . import background, memory
 from .compiler import refuse_tracing
-from .event import Event
 from .tensors import Tensors, allocate, describe, from_engine
 
 # Makes the result of a call. For an allgather or alltoall, the argument has each new tensor with
@@ -69,8 +68,7 @@ def submit_ready(
     owner = input.untyped_storage(), result
     handle = comm.submit(call, (describe(input),), outputs, owner, None, is_blocking)
     if not is_blocking:
-        # The wait for an allreduce returns an empty list.
-        return Operation(handle, lambda: handle.wait() or result)
+        return Operation(handle, None, result=result)
     handle.wait()
     return result
 
@@ -123,10 +121,17 @@ class Operation:
     once it has been launched, and `stream` is then the stream that waits for its end.
     """
 
-    def __init__(self, handle: Handle, finish: Callable[[], Any], stream: Any = None) -> None:
+    def __init__(
+        self,
+        handle: Handle,
+        finish: Callable[[], Any] | None,
+        stream: Any = None,
+        result: Any = None,
+    ) -> None:
+        """`finish` waits and makes the result. A call without one already knows its `result`."""
         self.handle, self._finish, self.stream = handle, finish, stream
         self.ended, self._is_hurried = Event(), False
-        self.result: Any = None
+        self.result = result
         self.error: BaseException | None = None
         # Holds the attempt that has won the right to finish. `setdefault` is atomic.
         self._finisher: dict[None, list[int]] = {}
@@ -134,8 +139,7 @@ class Operation:
     @classmethod
     def of_result(cls, result: Any) -> Operation:
         """Stands for a call that has been traced, and so has already ended."""
-        operation = cls(cast(Handle, None), lambda: result)
-        operation.result = result
+        operation = cls(cast(Handle, None), None, result=result)
         operation.ended.set()
         return operation
 
@@ -176,16 +180,22 @@ class Operation:
 
     def _take_result(self) -> None:
         try:
-            self.result = self._finish()
+            if self._finish is None:
+                self.handle.wait()
+            else:
+                self.result = self._finish()
             if self.stream is not None:
                 self.stream = torch.cuda.current_stream(self.stream.device)
         except Exception as error:
             self.error = error
+        else:
+            memory.release(self)
         # That function holds the call's tensors.
         del self._finish
 
     def _end_after_interrupt(self) -> None:
-        if vars(self).pop("_finish", None) is not None:
+        if hasattr(self, "_finish"):
+            del self._finish
             self.error = program_error("a signal has interrupted the copying of this result")
         self.ended.set()
 
@@ -199,10 +209,10 @@ class Operation:
     def mark_reported(self) -> None:
         memory.release(self)
 
-    def finish_in_background(self, at_launch: bool) -> None:
+    def finish_in_background(self, at_launch: bool, is_urgent: bool = True) -> None:
         """Finishing at the launch holds up the call's stream until the end, so it is not free."""
         self._is_hurried |= at_launch
-        background.run_when_done(self.handle, self._finish_on_own_stream, at_launch)
+        background.run_when_done(self.handle, self._finish_on_own_stream, at_launch, is_urgent)
 
     def _finish_on_own_stream(self) -> None:
         if self.stream is not None:
