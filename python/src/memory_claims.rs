@@ -153,6 +153,12 @@ impl MemoryClaims {
         !self.0.lock().owners.is_empty()
     }
 
+    /// Whether any operation reads or writes one of these bytes.
+    fn is_used(&self, start: usize, bytes: usize) -> bool {
+        let footprint = Footprint::new((start, bytes, Vec::new(), Vec::new()));
+        footprint.is_some_and(|it| self.0.lock().conflicts(&it, true).next().is_some())
+    }
+
     /// The owners that an operation on these tensors must go after.
     fn conflicts(&self, py: Python<'_>, read: Vec<Layout>, written: Vec<Layout>) -> Vec<Py<PyAny>> {
         self.0.lock().conflicting_owners(py, &uses(read, written))

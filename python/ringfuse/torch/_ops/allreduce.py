@@ -15,7 +15,7 @@ from .._runtime import operators
 from .._runtime.compiler import is_tracing
 from .._runtime.guard import collective, scoped_name
 from .._runtime.handles import register
-from .._runtime.memory import wait_until_free
+from .._runtime.memory import is_used, wait_until_free
 from .._runtime.operations import Operation, submit, submit_ready
 from .._runtime.process_sets import ProcessSet, communicator, global_process_set
 from .._runtime.tensors import Tensors, copy, is_ready, prepare, separate, write_back
@@ -232,9 +232,8 @@ def run_single(
     is_blocking: bool,
 ) -> Any:
     """`run_allreduce` of one tensor. For most CPU tensors it skips steps that cost microseconds."""
-    if is_tracing() or not is_ready(tensor):
+    if is_tracing() or not is_ready(tensor) or is_used(tensor):
         return run_allreduce([tensor], name, options, process_set, in_place, is_blocking, next)
-    wait_until_free([tensor], will_write=in_place)
     input = tensor if in_place or is_blocking else copy(tensor)
     result = torch.empty_like(input) if is_blocking and not in_place else input
     call = scoped_name("allreduce", name), "allreduce", options

@@ -50,11 +50,14 @@ def synchronize(handle: int) -> Any:
             raise program_error(f"handle {handle} belongs to a job or a generation that has ended")
         return None
     try:
-        return operation.wait()
-    finally:
+        result = operation.wait()
+    except BaseException:
         if operation.ended.is_set:
             _operations.pop(handle, None)
-            memory.release(operation)
+            operation.mark_reported()
+        raise
+    _operations.pop(handle, None)
+    return result
 
 
 def drop_all_handles() -> None:

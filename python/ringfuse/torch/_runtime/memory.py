@@ -32,12 +32,17 @@ _claims = MemoryClaims()
 
 def claim(call: InFlight, read: Tensors, written: Tensors) -> list[InFlight]:
     """Notes the call's tensors until its `release`. Returns the calls that it must go after."""
-    return _claims.claim(call, _layouts(read), _layouts(written))
+    return _claims.claim(call, _layouts(read) if read else (), _layouts(written))
 
 
 def release(call: InFlight) -> None:
     """A call that has failed is released only when the program has been told."""
     _claims.release(call)
+
+
+def is_used(contiguous: torch.Tensor) -> bool:
+    """A quick way to rule out `conflicts`."""
+    return _claims.is_used(contiguous.data_ptr(), contiguous.nbytes)
 
 
 def conflicts(read: Tensors, written: Tensors) -> list[InFlight]:

@@ -165,6 +165,7 @@ class Operation:
             if self._finisher.setdefault(None, attempt) is attempt:
                 self._take_result()
                 self.ended.set()
+                return True
         except BaseException:
             if self._finisher.get(None) is attempt:
                 self._end_after_interrupt()
