@@ -27,8 +27,8 @@ use crate::error::Result;
 ///
 /// **Ranks that have joined.** A receive fails with [`Joined`](crate::ErrorKind::Joined) once its source
 /// has [joined](Self::join) without sending. A receive from any rank fails once every other rank has
-/// joined or closed. A send to a joined rank goes to a receive that the rank started before it joined, or
-/// else to one that it starts after the join.
+/// joined or closed, so start a send to this rank itself before such a receive. A send to a joined rank
+/// goes to a receive that the rank started before it joined, or else to one that it starts after the join.
 impl Communicator {
     /// Sends `buffer` to the rank `to`.
     ///

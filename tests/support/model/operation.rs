@@ -335,8 +335,9 @@ impl Operation {
         Box::new(move || assert!(M::load(waiting().unwrap().1.get_ref()) == expected))
     }
 
-    /// Each rank sends a few tensors with one tag to each of some ranks, itself too. Blocking ranks all send
-    /// before they receive. Some ranks receive from any rank, and the others also from joined ranks.
+    /// Each rank sends a few tensors with one tag to each of some ranks, itself too. Blocking ranks
+    /// all send before they receive. Some ranks receive from any rank, and the others also from joined
+    /// ranks.
     fn transfer<T: Value, M: Memory>(&self, call: &Call<'_>, memory: &M) -> Check {
         let (comm, rank, tag, (rows, width)) =
             (call.comm, call.comm.rank(), call.seed, self.tensors[0]);
@@ -366,7 +367,9 @@ impl Operation {
             )
         };
         let choice = call.random([7, rank, 0]);
-        let early_sends = (call.blocking || choice & 1 == 0).then(send_all);
+        // Once the others have joined, a receive from any rank does not wait for its own rank.
+        let must_send_first = call.blocking || (choice & 2 != 0 && tensors(rank, rank).len() > 0);
+        let early_sends = (must_send_first || choice & 1 == 0).then(send_all);
         let expected: Vec<_> = (0..comm.size())
             .flat_map(|from| tensors(from, rank).map(move |it| (it, from)))
             .collect();
