@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -84,6 +86,17 @@ def test_a_call_fails_on_all_ranks_if_the_call_that_was_to_fill_its_tensor_has(r
         dist.all_reduce(values)
     assert values.tolist() == [1, 1]
     dist.all_reduce(values)
+
+
+def test_the_memory_of_a_failed_call_goes_to_no_new_tensor_until_the_error_is_raised(rank):
+    work = dist.all_reduce(tensor := torch.ones(rank + 1), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    alive = weakref.ref(tensor)
+    del work, tensor
+    assert alive() is not None
+    with pytest.raises(dist.DistBackendError, match="nobody has waited"):
+        dist.barrier()
 
 
 def test_a_timeout_holds_behind_a_call_of_another_group(rank):

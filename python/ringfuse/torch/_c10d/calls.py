@@ -31,6 +31,8 @@ class Call:
     `previous` is the collective before this one in its order, and is None for a transfer.
     """
 
+    claimed: object = None
+
     def __init__(
         self,
         title: str,

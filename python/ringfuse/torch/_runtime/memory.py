@@ -18,6 +18,8 @@ class InFlight(Protocol):
 
     ended: Event
     error: BaseException | None
+    # Keeps the claimed tensors alive, or else a new tensor could inherit a failed call's claim.
+    claimed: object
 
     def ends_within(self, seconds: float | None) -> bool: ...
 
@@ -32,12 +34,14 @@ _claims = MemoryClaims()
 
 def claim(call: InFlight, read: Tensors, written: Tensors) -> list[InFlight]:
     """Notes the call's tensors until its `release`. Returns the calls that it must go after."""
+    call.claimed = read, written
     return _claims.claim(call, _layouts(read) if read else (), _layouts(written))
 
 
 def release(call: InFlight) -> None:
     """A call that has failed is released only when the program has been told."""
     _claims.release(call)
+    call.claimed = None
 
 
 def is_used(contiguous: torch.Tensor) -> bool:

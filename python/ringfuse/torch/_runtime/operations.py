@@ -121,6 +121,8 @@ class Operation:
     once it has been launched, and `stream` is then the stream that waits for its end.
     """
 
+    claimed: object = None
+
     def __init__(
         self,
         handle: Handle,
