@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from ._native import ErrorKind
+
 
 class HorovodInternalError(RuntimeError):
     """An operation has failed: ranks disagree, a rank is lost, or the job has been shut down."""
 
     __module__ = "ringfuse.torch"
 
-    # The name of the library's `ErrorKind`. An error that the program raises itself has none. Such
-    # an error asks an elastic job for a recovery, as it does in Horovod.
-    _kind: str | None = None
+    # An error that the program raises itself has no kind. Such an error asks an elastic job for a
+    # recovery, as it does in Horovod.
+    _kind: ErrorKind | None = None
 
 
 class RefusedError(HorovodInternalError, ValueError):
@@ -20,11 +22,11 @@ class RefusedError(HorovodInternalError, ValueError):
     a program may catch either.
     """
 
-    _kind = "InvalidArgument"
+    _kind = ErrorKind.InvalidArgument
 
 
 def program_error(message: str) -> HorovodInternalError:
     """An error that an elastic job does not recover from, because a retry would meet it again."""
     error = HorovodInternalError(message)
-    error._kind = "Mismatch"
+    error._kind = ErrorKind.Mismatch
     return error

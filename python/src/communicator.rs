@@ -1,66 +1,94 @@
-//! A communicator for Python. All collectives on tensors go through its one `submit`.
+//! A communicator for Python, with one entry for each operation.
+//!
+//! An entry takes lists of operands. An operand is an [`Array`](crate::array::Array), a
+//! [`Staged`](crate::call::Staged) one, or anything that has DLPack or a buffer. The entry returns a
+//! handle. If it raises instead, it has refused the call's round, so the other ranks fail too.
 
-use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyString;
-use ringfuse::erased::{self, Call, Kind, Location, Parts, Shape};
-use ringfuse::{Compression, Divisor, ErrorKind, ReduceOp, ReduceOptions, UNNAMED};
+use pyo3::types::{PyDict, PyList, PySlice};
+use ringfuse::erased::{self, Kind};
 
-use crate::dlpack::Bytes;
-use crate::error::{RefusedError, exception};
-use crate::handle::{Handle, Submitted, duration, wait};
-use crate::shared;
-use crate::tensors::{Tensor, on_gpu, raw_tensors};
+use crate::array::{Bytes, shared};
+use crate::call::{
+    ADVICE, Calls, Handle, Operands, Operation, Order, Request, Role, Round, Timeouts,
+    set_round_owed,
+};
+use crate::error::{ErrorKind, Failure, describe_error, exception};
+use crate::options::{CallOptions, Parts, ReduceOptions};
+use crate::waiting::{duration, wait};
 
-thread_local! {
-    static IS_ROUND_OWED: Cell<bool> = const { Cell::new(false) };
-}
+type List<'a, 'py> = &'a Bound<'py, PyList>;
+type Started<'py> = PyResult<Bound<'py, Handle>>;
 
-/// Sets whether this thread is in a call that has yet to take its round, and returns the old value.
-///
-/// `_runtime/guard.py` explains the flag. It lives here so that `submit` can clear it in the same step
-/// as it takes the round. In Python, a `KeyboardInterrupt` could come between the two.
-#[pyfunction]
-pub fn set_round_owed(is_owed: bool) -> bool {
-    IS_ROUND_OWED.replace(is_owed)
-}
-
-#[pyclass(frozen)]
-pub struct Communicator {
-    comm: Arc<ringfuse::Communicator>,
-    /// How long each collective may take. Without this, only the job's stall timeout applies.
-    timeout: Mutex<Option<Duration>>,
-}
-
-/// The shapes that a rank sends, and those that it expects.
-type PartShapes = (Vec<Vec<usize>>, Vec<Vec<usize>>);
+#[pyclass(frozen, module = "ringfuse._native")]
+pub struct Communicator(Calls);
 
 impl Communicator {
     pub fn new(comm: Arc<ringfuse::Communicator>) -> Self {
-        Self { comm, timeout: Mutex::new(None) }
+        Self(Calls { comm, timeouts: Mutex::default(), order: None })
     }
 
-    fn handle_of(
+    pub fn comm(&self) -> &Arc<ringfuse::Communicator> {
+        &self.0.comm
+    }
+
+    fn start<'py>(
         &self,
-        submitted: ringfuse::Result<Submitted>,
-        timeout: Option<Duration>,
-        will_wait: bool,
-    ) -> PyResult<Handle> {
-        let pending = submitted.map_err(|why| match why.kind() {
-            ErrorKind::InvalidArgument => RefusedError::new_err(why.to_string()),
-            _ => exception(why),
-        })?;
-        if let Some(timeout) = timeout.filter(|_| !pending.is_done()) {
-            erased::progress_to_end(&pending).set_timeout(timeout);
+        call: Bound<'py, CallOptions>,
+        operation: Operation,
+        lists: &[(Option<List<'_, 'py>>, Role)],
+        finish: Option<Py<PyAny>>,
+    ) -> Started<'py> {
+        set_round_owed(false);
+        let py = call.py();
+        let mut request =
+            Request { operation, operands: Operands::default(), options: call.unbind(), finish };
+        for (list, role) in lists {
+            if let Some(list) = list
+                && let Err(error) = request.operands.add(list, *role)
+            {
+                return Err(self.0.refuse(py, request, error));
+            }
         }
-        Ok(Handle::new(pending, will_wait, self.comm.clone()))
+        self.0.start(py, request)
+    }
+
+    /// For an operation whose result has the shape of its input, and replaces it unless there are outputs.
+    fn start_in_place<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        kind: Kind,
+        arrays: List<'_, 'py>,
+        outputs: Option<List<'_, 'py>>,
+    ) -> Started<'py> {
+        let role = match (kind, outputs) {
+            (Kind::Broadcast { root }, _) if root == self.rank() => Role::Broadcast,
+            (_, None) if kind.has_result_on(self.rank()) => Role::InPlace,
+            _ => Role::Input,
+        };
+        self.start(
+            call,
+            Operation::of(kind),
+            &[(Some(arrays), role), (outputs, Role::Output)],
+            None,
+        )
+    }
+
+    fn order(&self) -> PyResult<&Order> {
+        self.0
+            .order
+            .as_ref()
+            .ok_or_else(|| PyValueError::new_err("the communicator keeps no order"))
+    }
+
+    fn timeout_of_waits(&self) -> Duration {
+        self.0.timeouts.lock().of_waits.unwrap_or(Duration::MAX)
     }
 }
 
@@ -68,111 +96,175 @@ impl Communicator {
 impl Communicator {
     #[getter]
     fn rank(&self) -> usize {
-        self.comm.rank()
+        self.comm().rank()
     }
 
     #[getter]
     fn size(&self) -> usize {
-        self.comm.size()
+        self.comm().size()
     }
 
     /// For each rank, the number of its host.
     #[getter]
     fn hosts(&self) -> Vec<usize> {
-        (0..self.comm.size()).filter_map(|rank| self.comm.host_of(rank)).collect()
+        (0..self.size()).filter_map(|rank| self.comm().host_of(rank)).collect()
     }
 
-    /// The first row and the number of rows that this rank gets from a reducescatter of `rows` rows.
-    fn row_share(&self, rows: usize) -> (usize, usize) {
-        let share = erased::row_share(rows, self.comm.rank(), self.comm.size());
-        (share.start, share.len())
+    /// The rows that this rank gets from a reducescatter of `rows` rows.
+    fn row_share<'py>(&self, py: Python<'py>, rows: usize) -> Bound<'py, PySlice> {
+        let share = erased::row_share(rows, self.rank(), self.size());
+        PySlice::new(py, share.start as isize, share.end as isize, 1)
     }
 
-    /// Starts an operation. `call` is the name, the operation and its arguments.
-    ///
-    /// `outputs` is empty or has one tensor for each input, and `owner` keeps the
-    /// memory of all those tensors alive. For tensors on a GPU, `gpu` is the device, its stream, and
-    /// the function that allocates results.
-    #[pyo3(signature = (call, inputs, outputs, owner, gpu, will_wait, parts = None))]
-    #[allow(clippy::too_many_arguments)]
-    fn submit(
+    // The operations.
+
+    #[pyo3(signature = (call, arrays, options, outputs = None))]
+    fn allreduce<'py>(
         &self,
-        call: (PyBackedStr, PyBackedStr, Bound<'_, PyAny>),
-        inputs: Vec<Tensor>,
-        outputs: Vec<Tensor>,
-        owner: Py<PyAny>,
-        gpu: Option<(usize, usize, Py<PyAny>)>,
-        will_wait: bool,
-        parts: Option<PartShapes>,
-    ) -> PyResult<Handle> {
-        let (name, operation, arguments) = call;
-        let kind = kind_of(&operation, &arguments)?;
-        let splits: Option<Vec<usize>> = match kind {
-            Kind::Alltoall => arguments.extract()?,
-            _ => None,
-        };
-        let shapes = |shapes: Vec<Vec<usize>>| shapes.into_iter().map(Shape::from).collect();
-        let parts = parts.map(|(sent, due)| Parts { sent: shapes(sent), expected: shapes(due) });
-        let location = gpu.map_or(Ok(Location::Host), on_gpu)?;
-        let tensors = raw_tensors(inputs, outputs, &location, kind, self.comm.rank())?;
-        let call = Call { name: &name, kind, splits: splits.as_deref(), parts: parts.as_ref() };
-        // From here on the library takes the round, even if it refuses the call.
-        set_round_owed(false);
-        let submitted = erased::submit(&self.comm, call, tensors, owner, will_wait);
-        // A receive may be started long before its send, so its timeout begins only with a wait.
-        let timeout = self.timeout.lock().filter(|_| !kind.is_transfer());
-        self.handle_of(submitted, timeout, will_wait)
+        call: Bound<'py, CallOptions>,
+        arrays: List<'_, 'py>,
+        options: &ReduceOptions,
+        outputs: Option<List<'_, 'py>>,
+    ) -> Started<'py> {
+        self.start_in_place(call, Kind::Allreduce(options.0), arrays, outputs)
     }
 
-    /// Starts a barrier that matches by its order, as the unnamed collectives do.
-    fn unnamed_barrier(&self, py: Python<'_>, will_wait: bool) -> PyResult<Handle> {
-        set_round_owed(false);
-        let submitted = erased::unnamed_barrier(&self.comm, py.None(), will_wait);
-        // Making an exception may release the GIL, so the lock must be free by then.
-        let timeout = *self.timeout.lock();
-        self.handle_of(submitted, timeout, will_wait)
-    }
-
-    /// Gives each later collective so many seconds, after which the communicator fails.
-    fn set_timeout(&self, seconds: f64) {
-        *self.timeout.lock() = Some(duration(seconds));
-    }
-
-    /// Leaves without waiting. The operations that need this rank fail, with the `error` if there is one.
-    fn leave(&self, error: Option<&str>) {
-        erased::leave(&self.comm, error);
-    }
-
-    /// Takes the round of a call that has failed before `submit`. A barrier has `None` for a name.
-    ///
-    /// The caller is about to raise the call's own exception, so an error here is dropped. It would
-    /// mean that the job is over, or that the name is in use and the call therefore has no round.
-    fn refuse(&self, name: Option<&str>, reason: &Bound<'_, PyString>) {
-        let _ = match name {
-            Some(name) => self.comm.refuse(name, &reason.to_string_lossy()),
-            None => erased::refuse_barrier(&self.comm, &reason.to_string_lossy()),
-        };
-    }
-
-    /// Does what `refuse` does for a send or a receive.
-    fn refuse_transfer(
+    fn reduce<'py>(
         &self,
-        operation: &str,
-        arguments: Bound<'_, PyAny>,
-        reason: &Bound<'_, PyString>,
-    ) {
-        if let Ok(kind) = kind_of(operation, &arguments) {
-            let _ = erased::refuse(&self.comm, Call::new(UNNAMED, kind), &reason.to_string_lossy());
+        call: Bound<'py, CallOptions>,
+        arrays: List<'_, 'py>,
+        options: &ReduceOptions,
+        root: usize,
+    ) -> Started<'py> {
+        self.start_in_place(call, Kind::Reduce { options: options.0, root }, arrays, None)
+    }
+
+    fn reducescatter<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        inputs: List<'_, 'py>,
+        options: &ReduceOptions,
+        outputs: List<'_, 'py>,
+    ) -> Started<'py> {
+        let lists = [(Some(inputs), Role::Input), (Some(outputs), Role::Output)];
+        self.start(call, Operation::of(Kind::Reducescatter(options.0)), &lists, None)
+    }
+
+    fn broadcast<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        arrays: List<'_, 'py>,
+        root: usize,
+    ) -> Started<'py> {
+        self.start_in_place(call, Kind::Broadcast { root }, arrays, None)
+    }
+
+    /// Without `outputs`, the result is a list of `Gathered`, or what `finish` makes of that list.
+    /// `finish_writes` has the caller's memory to which `finish` writes.
+    #[pyo3(signature = (call, inputs, outputs = None, parts = None, finish = None, finish_writes = None))]
+    fn allgather<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        inputs: List<'_, 'py>,
+        outputs: Option<List<'_, 'py>>,
+        parts: Option<Py<Parts>>,
+        finish: Option<Py<PyAny>>,
+        finish_writes: Option<List<'_, 'py>>,
+    ) -> Started<'py> {
+        let operation = Operation::OnArrays { kind: Kind::Allgather, splits: None, parts };
+        let lists = [
+            (Some(inputs), Role::Input),
+            (outputs, Role::Output),
+            (finish_writes, Role::WrittenByFinish),
+        ];
+        self.start(call, operation, &lists, finish)
+    }
+
+    /// Only the root has `outputs`.
+    #[pyo3(signature = (call, inputs, root, outputs = None, parts = None))]
+    fn gather<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        inputs: List<'_, 'py>,
+        root: usize,
+        outputs: Option<List<'_, 'py>>,
+        parts: Option<Py<Parts>>,
+    ) -> Started<'py> {
+        let operation = Operation::OnArrays { kind: Kind::Gather { root }, splits: None, parts };
+        self.start(call, operation, &[(Some(inputs), Role::Input), (outputs, Role::Output)], None)
+    }
+
+    /// Only the root has `inputs`.
+    #[pyo3(signature = (call, outputs, root, inputs = None))]
+    fn scatter<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        outputs: List<'_, 'py>,
+        root: usize,
+        inputs: Option<List<'_, 'py>>,
+    ) -> Started<'py> {
+        match inputs {
+            Some(inputs) => {
+                self.start_in_place(call, Kind::Scatter { root }, inputs, Some(outputs))
+            }
+            None => self.start_in_place(call, Kind::Scatter { root }, outputs, None),
         }
     }
 
-    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
-        set_round_owed(false);
-        wait(py, self.comm.barrier_async())
+    /// `splits` has the rows for each rank, unless they are even. The rest is as in `allgather`.
+    #[pyo3(signature = (call, inputs, splits = None, outputs = None, parts = None, finish = None))]
+    fn alltoall<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        inputs: List<'_, 'py>,
+        splits: Option<Vec<usize>>,
+        outputs: Option<List<'_, 'py>>,
+        parts: Option<Py<Parts>>,
+        finish: Option<Py<PyAny>>,
+    ) -> Started<'py> {
+        let operation = Operation::OnArrays { kind: Kind::Alltoall, splits, parts };
+        self.start(call, operation, &[(Some(inputs), Role::Input), (outputs, Role::Output)], finish)
+    }
+
+    fn send<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        arrays: List<'_, 'py>,
+        to: usize,
+        tag: u64,
+    ) -> Started<'py> {
+        self.start_in_place(call, Kind::Send { to, tag }, arrays, None)
+    }
+
+    /// A `source` of `None` stands for any rank.
+    fn receive<'py>(
+        &self,
+        call: Bound<'py, CallOptions>,
+        arrays: List<'_, 'py>,
+        source: Option<usize>,
+        tag: u64,
+    ) -> Started<'py> {
+        self.start_in_place(call, Kind::Receive { from: source, tag }, arrays, None)
+    }
+
+    /// In a communicator that keeps order, a barrier matches by its order as the other collectives do.
+    fn barrier<'py>(&self, call: Bound<'py, CallOptions>) -> Started<'py> {
+        self.start(call, Operation::Barrier { is_unnamed: self.0.order.is_some() }, &[], None)
+    }
+
+    /// Takes the round of a call that has raised `error` before it has reached its entry.
+    fn refuse(&self, round: &Round, error: Bound<'_, PyBaseException>) -> PyResult<()> {
+        let py = error.py();
+        let operation =
+            Operation::refusal(py, round.0.clone(), &PyErr::from_value(error.into_any()));
+        let call = Bound::new(py, CallOptions::new(None, false, None, None, None))?;
+        // A refusal ends in an error like any other call that has failed.
+        let _ = self.start(call, operation, &[], None);
+        Ok(())
     }
 
     fn join(&self, py: Python<'_>) -> PyResult<usize> {
-        wait(py, self.comm.join_async()).map(|joined| joined.last_rank())
+        wait(py, self.comm().join_async()).map(|joined| joined.last_rank())
     }
 
     /// If the other ranks do not make this call within `seconds`, this communicator fails.
@@ -183,82 +275,95 @@ impl Communicator {
         ranks: Vec<usize>,
         seconds: Option<f64>,
     ) -> PyResult<Self> {
-        let pending = self.comm.process_set_async(ranks);
+        let pending = self.comm().process_set_async(ranks);
         if let Some(seconds) = seconds {
             erased::progress_to_end(&pending).set_timeout(duration(seconds));
         }
         wait(py, pending).map(|set| Self::new(set.into()))
     }
 
-    /// A DLPack capsule of so many zero bytes in a shared buffer.
-    fn shared_buffer(&self, len: usize) -> PyResult<Bytes> {
-        shared::allocate(&self.comm, len).map_err(exception)
+    /// Leaves without waiting. The operations that need this rank fail, with the `error` if there is one.
+    fn leave(&self, error: Option<Bound<'_, PyBaseException>>) {
+        erased::leave(self.comm(), error.as_ref().map(describe_error).as_deref());
     }
 
-    /// The fields of Python's `Stats`, in their order.
-    fn stats(&self) -> (u64, u64, u64, u64, f64, Vec<f64>, f64, f64) {
-        let stats = self.comm.stats();
-        let waits = stats.waited_for().iter().map(Duration::as_secs_f64).collect();
-        let [transfer, compute, wait] =
-            [stats.transfer_time(), stats.compute_time(), stats.wait_time()]
-                .map(|it| it.as_secs_f64());
-        (
-            stats.operations(),
-            stats.bytes(),
-            stats.batches(),
-            stats.fallbacks(),
-            transfer,
-            waits,
-            compute,
-            wait,
-        )
+    // Keeping order. `call/order.rs` explains these.
+
+    /// The same communicator, but keeping order among the calls that are made through the result.
+    fn keeping_order(&self) -> Self {
+        Self(Calls { order: Some(Order::default()), ..Self::new(self.comm().clone()).0 })
+    }
+
+    /// Gives each later call so many seconds, after which the communicator fails. Unless that
+    /// `limits_collectives`, the job's stall timeout alone applies to a collective that the engine has.
+    fn set_timeout(&self, seconds: f64, limits_collectives: bool) {
+        let of_waits = Some(duration(seconds));
+        let of_collectives = of_waits.filter(|_| limits_collectives);
+        *self.0.timeouts.lock() = Timeouts { of_waits, of_collectives };
+    }
+
+    /// Comes before each collective, and waits for the callbacks that must make their calls first.
+    fn wait_for_turn(&self, py: Python<'_>, is_in_backward: bool) -> PyResult<()> {
+        if self.order()?.turns.wait(py, is_in_backward, self.timeout_of_waits())? {
+            return Ok(());
+        }
+        // This rank can no longer keep its place in the order, so it leaves.
+        let why = format!("a call has timed out behind a callback. {ADVICE}");
+        self.order()?.abort(py);
+        erased::leave(self.comm(), Some(&why));
+        Err(Failure::Library(ErrorKind::Stalled, why).exception(py))
+    }
+
+    fn latest_collective(&self, py: Python<'_>) -> PyResult<Option<Py<Handle>>> {
+        Ok(self.order()?.latest_collective(py))
+    }
+
+    fn finish_calls(&self, py: Python<'_>, knows_of_lost_ranks: bool) -> PyResult<()> {
+        self.order()?.finish(py, self.timeout_of_waits(), knows_of_lost_ranks)
+    }
+
+    fn abort_calls(&self, py: Python<'_>) -> PyResult<()> {
+        self.order().map(|order| order.abort(py))
+    }
+
+    fn limit_deferrals(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
+        self.order().map(|order| order.limit_deferrals(py, duration(seconds)))
+    }
+
+    fn check_at_exit(&self, py: Python<'_>, knows_of_lost_ranks: bool) -> PyResult<()> {
+        self.order()?.check_at_exit(py, knows_of_lost_ranks)
+    }
+
+    // What involves no other rank.
+
+    /// A DLPack capsule of so many zero bytes in a shared buffer.
+    fn shared_buffer(&self, length: usize) -> PyResult<Bytes> {
+        shared::allocate(self.comm(), length).map_err(exception)
+    }
+
+    /// The `Stats` of `ringfuse/_stats.py`.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let stats = self.comm().stats();
+        let fields = PyDict::new(py);
+        fields.set_item("operations", stats.operations())?;
+        fields.set_item("bytes", stats.bytes())?;
+        fields.set_item("batches", stats.batches())?;
+        fields.set_item("fallbacks", stats.fallbacks())?;
+        fields.set_item("transfer_seconds", stats.transfer_time().as_secs_f64())?;
+        fields.set_item(
+            "waited_for",
+            Vec::from_iter(stats.waited_for().iter().map(Duration::as_secs_f64)),
+        )?;
+        fields.set_item("compute_seconds", stats.compute_time().as_secs_f64())?;
+        fields.set_item("wait_seconds", stats.wait_time().as_secs_f64())?;
+        py.import("ringfuse._stats")?.call_method("Stats", (), Some(&fields))
     }
 
     fn start_timeline(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        py.detach(|| self.comm.start_timeline(path)).map_err(exception)
+        py.detach(|| self.comm().start_timeline(path)).map_err(exception)
     }
 
     fn stop_timeline(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.comm.stop_timeline()).map_err(exception)
+        py.detach(|| self.comm().stop_timeline()).map_err(exception)
     }
-}
-
-fn kind_of(operation: &str, arguments: &Bound<'_, PyAny>) -> PyResult<Kind> {
-    Ok(match operation {
-        "allreduce" => Kind::Allreduce(reduce_options(arguments)?),
-        "reducescatter" => Kind::Reducescatter(reduce_options(arguments)?),
-        "allgather" => Kind::Allgather,
-        "alltoall" => Kind::Alltoall,
-        "broadcast" => Kind::Broadcast { root: arguments.extract()? },
-        "gather" => Kind::Gather { root: arguments.extract()? },
-        "scatter" => Kind::Scatter { root: arguments.extract()? },
-        "reduce" => {
-            let (options, root) = arguments.extract()?;
-            Kind::Reduce { options: reduce_options(&options)?, root }
-        }
-        "send" => arguments.extract().map(|(to, tag)| Kind::Send { to, tag })?,
-        "receive" => arguments.extract().map(|(from, tag)| Kind::Receive { from, tag })?,
-        other => return Err(PyValueError::new_err(format!("there is no operation {other}"))),
-    })
-}
-
-/// Reads Horovod's number for the op, the prescale, the postscale and the number of the compression.
-fn reduce_options(arguments: &Bound<'_, PyAny>) -> PyResult<ReduceOptions> {
-    use ReduceOp::*;
-    // Horovod has the first six. The seventh is `ActiveAverage`.
-    const OPS: [ReduceOp; 10] =
-        [Average, Sum, Adasum, Min, Max, Product, Average, BitAnd, BitOr, BitXor];
-    let (given, prescale, postscale, compression): (Bound<'_, PyAny>, _, _, usize) =
-        arguments.extract()?;
-    let Some(number) = given.extract().ok().filter(|&number: &usize| number < OPS.len()) else {
-        let known = "Average, ActiveAverage, Sum, Adasum, Min, Max or Product";
-        return Err(PyValueError::new_err(format!("op is {given:?}, and not {known}")));
-    };
-    let divisor = if number == 6 { Divisor::Active } else { Divisor::Size };
-    let compression = [Compression::None, Compression::F16, Compression::Bf16][compression];
-    Ok(ReduceOptions::new(OPS[number])
-        .divisor(divisor)
-        .prescale(prescale)
-        .postscale(postscale)
-        .compression(compression))
 }

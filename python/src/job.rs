@@ -14,8 +14,8 @@ use pyo3::types::PyDict;
 use ringfuse::{Config, elastic, erased};
 
 use crate::communicator::Communicator;
-use crate::error::{exception, kind_named};
-use crate::handle::{duration, interruptibly};
+use crate::error::{ErrorKind, exception};
+use crate::waiting::{duration, interruptibly};
 
 /// The jobs that are open, in the order in which they were started. No Python object owns a job, because
 /// the interpreter would drop it at exit. Dropping a job waits for the other ranks, which is right only if this rank has succeeded.
@@ -189,11 +189,11 @@ impl RetryPolicy {
     fn should_retry(
         &mut self,
         job: &Job,
-        kind: Option<&str>,
+        kind: Option<ErrorKind>,
         message: String,
         has_committed: bool,
     ) -> bool {
-        let kind = kind.map(kind_named);
+        let kind = kind.map(ringfuse::ErrorKind::from);
         job.elastic().is_some_and(|job| self.0.should_retry(&job, kind, message, has_committed))
     }
 }

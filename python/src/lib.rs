@@ -1,22 +1,17 @@
 //! `ringfuse._native`, the extension module that gives Python the Rust library.
 //!
-//! The extension knows addresses, shapes and element types, and nothing about PyTorch. The engine's
+//! The extension takes arrays through DLPack or as buffers, and knows nothing about PyTorch. The engine's
 //! threads never wait for the GIL, so a busy interpreter cannot stop their heartbeats.
 
-mod allocator;
+mod array;
+mod call;
 mod communicator;
-mod dlpack;
 mod error;
-mod event;
 mod exit;
-mod handle;
 mod job;
-mod memory_claims;
-mod shared;
+mod options;
 mod stacks;
-mod tasks;
-mod tensors;
-mod unconfirmed;
+mod waiting;
 mod warnings;
 
 #[pyo3::pymodule]
@@ -28,17 +23,17 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        allocator::stop_allocators,
-        communicator::{Communicator, set_round_owed},
-        event::Event,
-        exit::{check_at_exit, close_at_exit, exit_if_a_call_has_failed, fail_at_exit},
-        handle::Handle,
+        array::Array,
+        call::{
+            Gathered, Handle, Round, Staged, confirm, forget_calls, forget_unconfirmed,
+            overlapping, set_round_owed, stop_allocators, stop_completer, wait_until_written,
+        },
+        communicator::Communicator,
+        error::{ErrorKind, describe_error},
+        exit::{close_at_exit, exit_if_a_call_has_failed},
         job::{Invitation, Job, RetryPolicy, launcher_size_and_start_timeout, open_jobs},
-        memory_claims::MemoryClaims,
+        options::{CallOptions, Parts, ReduceOp, ReduceOptions, WireType},
         stacks::offer_stacks,
-        tasks::TaskQueue,
-        tensors::overlapping,
-        unconfirmed::{confirm, forget_unconfirmed},
         warnings::Warnings,
     };
 

@@ -56,18 +56,21 @@ pub fn submit<O: Send + 'static>(
     Ok(handle_of(comm, completion, submitted, will_wait))
 }
 
-/// Starts a barrier that counts as the communicator's next unnamed call, so that a rank which makes
-/// another call in its place causes a mismatch. `owner` and `will_wait` are as in [`submit`].
-pub fn unnamed_barrier<O: Send + 'static>(
+/// Starts a barrier. One that `is_unnamed` counts as the communicator's next unnamed call, so that a rank
+/// which makes another call in its place causes a mismatch. `owner` and `will_wait` are as in [`submit`].
+pub fn barrier<O: Send + 'static>(
     comm: &Communicator,
+    is_unnamed: bool,
     owner: O,
     will_wait: bool,
 ) -> Result<Pending<Vec<Output>, O>> {
-    let (completion, state) = (Completion::new(Mutex::new(Some(owner))), comm.state());
-    let (descriptor, driver) =
-        (Descriptor::control(state.id, Name::Unnamed), &comm.engine().driver);
+    let completion = Completion::new(Mutex::new(Some(owner)));
+    let state = comm.state();
+    let name = if is_unnamed { Name::Unnamed } else { Name::Barrier };
+    let request =
+        Request::new(state.rank, Descriptor::control(state.id, name), RankArgs::default());
     let operation = Operation { completion: Some(completion.clone()), ..Operation::default() };
-    driver.submit(state, Request::new(state.rank, descriptor, RankArgs::default()), operation)?;
+    comm.engine().driver.submit(state, request, operation)?;
     Ok(handle_of(comm, completion, Submitted::default(), will_wait))
 }
 

@@ -1,26 +1,67 @@
 """Drives the native module on the test double of CUDA and NCCL, where PyTorch cannot run."""
 
+import contextlib
 import ctypes as c
 
-from ringfuse import _native
-from ringfuse.torch._runtime.operations import _confirm_before_saving
-from ringfuse.torch._runtime.process_sets import world
+from ringfuse._native import CallOptions, ReduceOp, ReduceOptions
+from ringfuse.torch._job.process_sets import world
+from ringfuse.torch._tensors import confirm_before_saving
+
+
+class DLManagedTensor(c.Structure):
+    _fields_ = [
+        ("data", c.c_uint64),
+        ("device", c.c_int32 * 2),
+        ("dimensions", c.c_int32),
+        ("code_and_bits", c.c_uint8 * 2),
+        ("lanes", c.c_uint16),
+        ("shape", c.POINTER(c.c_int64)),
+        ("rest", c.c_uint64 * 4),
+    ]
+
+
+new_capsule = c.PYFUNCTYPE(c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)(
+    ("PyCapsule_New", c.pythonapi)
+)
 
 
 class Memory:
     """Floats on the current device."""
 
-    def __init__(self, cuda, values):
+    def __init__(self, cuda, device, values):
         self.cuda, self.pointer, self.type = cuda, c.c_uint64(), c.c_float * len(values)
         self.size = c.c_size_t(c.sizeof(self.type))
         assert cuda.cuMemAllocAsync(c.byref(self.pointer), self.size, None) == 0
         assert cuda.cuMemcpyHtoDAsync_v2(self.pointer, self.type(*values), self.size, None) == 0
-        self.tensor = "f32", self.pointer.value, [len(values)]
+        self.device, self.length = device, len(values)
+
+    def __dlpack__(self):
+        shape = c.pointer(c.c_int64(self.length))
+        tensor = DLManagedTensor(self.pointer.value, (2, self.device), 1, (2, 32), 1, shape)
+        # It has no deleter, so it is never freed.
+        c.pythonapi.Py_IncRef(c.py_object(tensor))
+        return new_capsule(c.addressof(tensor), b"dltensor", None)
 
     def load(self):
         values = self.type()
         assert self.cuda.cuMemcpyDtoHAsync_v2(values, self.pointer, self.size, None) == 0
         return list(values)
+
+
+class DefaultStream:
+    """All threads share it, so none has to be ordered after another."""
+
+    def __init__(self, gpu):
+        self.index, self.handle, self.allocate = gpu.number, 0, gpu.allocate
+
+    def keep_device(self):
+        return contextlib.nullcontext()
+
+    def order_current(self):
+        pass
+
+    def hand_over(self, owners):
+        pass
 
 
 class Gpu:
@@ -33,17 +74,18 @@ class Gpu:
 
     def store(self, values):
         assert self.cuda.cuCtxSetCurrent(self.context) == 0
-        return Memory(self.cuda, values)
+        return Memory(self.cuda, self.number, values)
 
     def allocate(self, length):
         memory = self.store([0] * (length // 4))
         return memory.pointer.value, memory
 
-    def submit(self, collective, input, outputs=(), is_blocking=True) -> _native.Handle:
-        _confirm_before_saving()
-        call = "", collective, (1, 1.0, 1.0, 0) if collective == "allreduce" else None
-        gpu, outputs = (self.number, 0, self.allocate), [each.tensor for each in outputs]
-        return world().submit(call, [input.tensor], outputs, None, gpu, is_blocking)
+    def submit(self, collective, input, outputs=None, is_blocking=True):
+        confirm_before_saving()
+        call = CallOptions(will_wait=is_blocking, stream=DefaultStream(self))
+        if collective == "allgather":
+            return world().allgather(call, [input])
+        return world().allreduce(call, [input], ReduceOptions(ReduceOp.Sum), outputs)
 
     def set(self, name, value):
         self.cuda.double_set(name.encode(), c.c_uint64(value))

@@ -12,7 +12,7 @@ import torch
 from launching import HERE, finish, free_port, program, run, run_tests, start
 
 import ringfuse.torch as hvd
-from ringfuse.torch._runtime.rendezvous import through_store
+from ringfuse.torch._rendezvous import through_store
 
 FOLDER = HERE / "distributed"
 

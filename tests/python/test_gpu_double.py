@@ -26,10 +26,10 @@ def test_results_lie_in_the_callers_memory_and_the_job_closes_before_cuda_does()
         hvd.init()
         gpu, own = Gpu(), hvd.rank() + 1
         input, output = gpu.store([own] * own), gpu.store([0, 0])
-        [(memory, counts)] = gpu.submit("allgather", input).wait()
-        assert (memory.load(), counts) == ([1, 2, 2], [1, 2])
+        [gathered] = gpu.submit("allgather", input).wait()
+        assert (gathered.memory.load(), gathered.counts) == ([1, 2, 2], [1, 2])
         input = gpu.store([own, own])
-        assert gpu.submit("allreduce", input).wait() == []
+        assert gpu.submit("allreduce", input).wait() is None
         gpu.submit("allreduce", input, [output]).wait()
         assert (input.load(), output.load()) == ([3, 3], [6, 6])
 
@@ -75,7 +75,7 @@ def test_a_rank_that_exits_during_and_before_its_allocations_still_gives_its_row
             has_begun.wait()
         else:
             for _ in range(2):
-                assert gpu.submit("allgather", gpu.store([1])).wait()[0][0].load() == [1, 2]
+                assert gpu.submit("allgather", gpu.store([1])).wait()[0].memory.load() == [1, 2]
 
     run_on_double(ranks)
 

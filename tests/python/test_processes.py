@@ -174,7 +174,7 @@ def test_the_example_learns(launcher):
 
 def test_torchruns_store_starts_a_job_of_several_agents_more_than_once():
     def ranks():
-        from ringfuse.torch._runtime import rendezvous
+        from ringfuse.torch import _rendezvous as rendezvous
 
         for _ in range(3):
             hvd.init()

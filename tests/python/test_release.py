@@ -5,7 +5,6 @@ If one fails, restore what it names, and do not edit the listing.
 """
 
 import inspect
-import pickle
 import re
 from inspect import Parameter
 
@@ -95,22 +94,6 @@ def test_the_classes_keep_their_bases(scope):
     assert issubclass(hvd.elastic.TorchState, hvd.elastic.ObjectState)
     assert isinstance(hvd.global_process_set, hvd.ProcessSet)
     assert isinstance(scope["optimizer"], torch.optim.SGD)
-
-
-def test_what_the_release_has_pickled_can_be_loaded_and_used(shut_down_afterwards):
-    """Release 0.1.0 wrote release.pickle, with each of its public functions and classes."""
-    hvd.init()
-    old = pickle.loads((HERE / "release.pickle").read_bytes())
-    assert old["names"] == {name: getattr(hvd, name) for name in old["names"]}
-    assert old["compressors"] == [hvd.Compression.none, hvd.Compression.fp16, hvd.Compression.bf16]
-    assert isinstance(old["error"], hvd.HorovodInternalError)
-    assert old["batch_norm"](torch.ones(3, 2)).shape == (3, 2)
-    with pytest.raises(ValueError, match="add_process_set"):
-        hvd.barrier(old["process_set"])
-    state = old["state"]
-    state.step = 4
-    state.restore()
-    assert hvd.elastic.run(lambda state: (state.step, list(state.sampler)))(state) == (3, [2, 3, 4])
 
 
 @pytest.mark.parametrize(

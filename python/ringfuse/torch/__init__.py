@@ -1,13 +1,41 @@
 """The interface of `horovod.torch`, on ringfuse: `import ringfuse.torch as hvd`."""
 
-import sys
-
 import _ringfuse_backend
 
 from .._errors import HorovodInternalError
 from . import elastic
 from ._batch_norm import SyncBatchNorm
 from ._compression import Compression
+from ._job.capabilities import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
+from ._job.job import (
+    cross_rank,
+    cross_size,
+    init,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    shared_tensor,
+    shutdown,
+    size,
+    start_timeline,
+    stats,
+    stop_timeline,
+)
+from ._job.process_sets import ProcessSet, global_process_set
+from ._job.set_changes import add_process_set, remove_process_set
 from ._ops.allgather import allgather, allgather_async, grouped_allgather, grouped_allgather_async
 from ._ops.allreduce import (
     allreduce,
@@ -18,10 +46,12 @@ from ._ops.allreduce import (
     grouped_allreduce_,
     grouped_allreduce_async,
     grouped_allreduce_async_,
+    sparse_allreduce_async,
 )
 from ._ops.alltoall import alltoall, alltoall_async
 from ._ops.barrier import barrier, join
 from ._ops.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
+from ._ops.handles import poll, synchronize
 from ._ops.objects import (
     allgather_object,
     broadcast_object,
@@ -35,51 +65,13 @@ from ._ops.reducescatter import (
     reducescatter_async,
 )
 from ._ops.reduction import ActiveAverage, Adasum, Average, Max, Min, Product, Sum
-from ._ops.sparse_allreduce import sparse_allreduce_async
-from ._optim import optimizer as _optimizer
 from ._optim.ddp import allreduce_hook
 from ._optim.epoch import join_and_sync
 from ._optim.local_sgd import LocalSGD
 from ._optim.optimizer import DistributedOptimizer
-from ._runtime.capabilities import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-)
-from ._runtime.handles import poll, synchronize
-from ._runtime.job import (
-    cross_rank,
-    cross_size,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
-)
-from ._runtime.process_sets import ProcessSet, global_process_set
-from ._runtime.set_changes import add_process_set, remove_process_set
-from ._runtime.shared import shared_tensor
-from ._runtime.stats import stats
 
 # PyTorch does this by itself from release 2.5 on.
 _ringfuse_backend.register()
-
-# A pickle names the module that defined each class or function. These are modules of release 0.1.0.
-for _name in "blocking build ddp handles job movement objects process_sets reduction".split():  # noqa: SIM905
-    sys.modules[f"{__name__}._{_name}"] = sys.modules[__name__]
-sys.modules[f"{__name__}._optimizer"] = _optimizer
 
 __all__ = [
     "ActiveAverage",

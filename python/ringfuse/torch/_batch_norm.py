@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._native import set_round_owed
-from ._ops.allgather import run_allgather
-from ._ops.allreduce import run_allreduce
-from ._ops.reduction import Sum
-from ._runtime.guard import collective
-from ._runtime.process_sets import global_process_set, world
+from ._job.process_sets import global_process_set, world
+from ._ops.allgather import start_allgather
+from ._ops.allreduce import start_one
+from ._ops.reduction import Reduction, Sum
+from ._ops.rounds import collective
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -61,7 +61,7 @@ class SyncBatchNorm(_BatchNorm):
         if input.numel():
             own[0] = input.numel() // input.shape[1]
             own[2], own[1] = torch.var_mean(precise, _other_dims(input), correction=0)
-        [(gathered, _)] = run_allgather([own[None]], None, global_process_set, is_blocking=True)
+        [(gathered, _)] = start_allgather([own[None]], None, global_process_set).wait()
         counts, means, variances = gathered.unbind(1)
         count = counts.sum(0)
         weights = counts / count.clamp(min=1)
@@ -110,7 +110,7 @@ class _Normalise(torch.autograd.Function):
         of_weight, of_bias, of_input = (gradient * normal).sum(dims), gradient.sum(dims), None
         if ctx.needs_input_grad[0]:
             sums = torch.stack([of_weight, of_bias])
-            run_allreduce([sums], None, (Sum, 1.0, 1.0, 0), global_process_set, True, True)
+            start_one(sums, None, Reduction(Sum), global_process_set, in_place=True).wait()
             slope, offset = (_along_channels(each, input) for each in sums / count.clamp(min=1))
             of_input = (gradient - offset - normal * slope) * _along_channels(gain, input)
         results = zip([of_input, of_weight, of_bias], ctx.needs_input_grad)

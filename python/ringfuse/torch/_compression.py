@@ -1,7 +1,7 @@
 """Compressors, which give tensors a narrower type on their way between ranks.
 
 For the built-in compressors the engine normally converts the values itself, and the methods here
-are not called. `delegate_compression` in `_ops/reduction.py` decides.
+are not called. `delegate_compression` in `_ops/allreduce.py` decides.
 """
 
 from __future__ import annotations

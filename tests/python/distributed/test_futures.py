@@ -1,6 +1,7 @@
 """Waits, futures and their callbacks."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -155,11 +156,11 @@ def test_a_signals_handler_may_wait_for_the_call_whose_wait_it_interrupts(rank, 
 
 def test_pending_receives_cost_no_threads(rank, size):
     future_sum(1.0).then(lambda _: None).wait()
-    before, tensors = threading.active_count(), [torch.zeros(1) for _ in range(100)]
+    before, tensors = len(os.listdir("/proc/self/task")), [torch.zeros(1) for _ in range(100)]
     futures = [
         dist.irecv(it, (rank - 1) % size, tag=n).get_future() for n, it in enumerate(tensors)
     ]
-    assert threading.active_count() <= before + 1
+    assert len(os.listdir("/proc/self/task")) <= before + 1
     dist.barrier()
     for tag in reversed(range(100)):
         dist.send(torch.full((1,), float(tag)), (rank + 1) % size, tag=tag)

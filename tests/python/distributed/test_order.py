@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from ringfuse._native import MemoryClaims
+from ringfuse._native import Array, CallOptions, ReduceOp, ReduceOptions
 
 
 def wait(works):
@@ -129,32 +129,20 @@ def test_conflicts_are_found_exactly():
         shape, strides = ([rng.randrange(top) for _ in range(3)] for top in (5, 25))
         return memory.as_strided(shape, strides, rng.randrange(100))
 
-    def layout(tensor):
-        return [(tensor.data_ptr(), 8, tensor.shape, tensor.stride())]
-
     found = 0
-    for a, b, a_writes in ((view(), view(), rng.random() < 0.5) for _ in range(3000)):
-        claims, owner = MemoryClaims(), object()
-        claims.claim(owner, *(([], layout(a)) if a_writes else (layout(a), [])))
+    for a, b in ((view(), view()) for _ in range(3000)):
         overlap = not set(a.flatten().tolist()).isdisjoint(b.flatten().tolist())
-        assert claims.conflicts([], layout(b)) == [owner] * overlap
-        assert claims.conflicts(layout(b), []) == [owner] * (overlap and a_writes)
-        claims.release(owner)
-        assert not claims
+        assert Array(a).overlaps(Array(b)) == Array(b).overlaps(Array(a)) == overlap
         found += overlap
     assert found > 100
 
 
 def test_the_calls_on_gpus_have_an_order_of_their_own(rank, size, group_of):
     """No PyTorch without a GPU has CUDA tensors, so host tensors go into that order by hand."""
-    from ringfuse.torch._c10d import operations
-
-    on_gpus, results = group_of(dist.group.WORLD)._gpus, []
+    on_gpus, results = group_of(dist.group.WORLD).gpus.comm, []
     calls = [
         lambda it: dist.all_reduce(it, async_op=True),
-        lambda it: on_gpus.submit(
-            operations.allreduce, False, ([it], dist.ReduceOp(dist.ReduceOp.SUM)), []
-        ),
+        lambda it: on_gpus.allreduce(CallOptions(), [it], ReduceOptions(ReduceOp.Sum)),
     ]
     for index in itertools.islice(itertools.cycle([0, 1]), rank, rank + 2):
         tensor = torch.full((2,), 10.0**index, device="cpu")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch.distributed as dist
 
 from ..._errors import HorovodInternalError, RefusedError
+from ..._native import ErrorKind
 
 
 class ArgumentError(dist.DistBackendError, ValueError):
@@ -20,18 +21,16 @@ class GroupTimeoutError(GroupError):
 
 
 _CLASSES = {
-    "InvalidArgument": dist.DistBackendError,
-    "Mismatch": dist.DistBackendError,
-    "Stalled": GroupTimeoutError,
+    ErrorKind.InvalidArgument: dist.DistBackendError,
+    ErrorKind.Mismatch: dist.DistBackendError,
+    ErrorKind.Stalled: GroupTimeoutError,
 }
 
 
-def translated(error: BaseException) -> BaseException:
+def translated(error: HorovodInternalError) -> Exception:
     if isinstance(error, RefusedError):
         return ArgumentError(str(error))
-    if isinstance(error, HorovodInternalError):
-        return _CLASSES.get(error._kind or "", GroupError)(str(error))
-    return error
+    return _CLASSES.get(error._kind or ErrorKind.System, GroupError)(str(error))
 
 
 class Told:
@@ -42,6 +41,9 @@ class Told:
     # The error of its latest wait, if that has timed out.
     timeout: BaseException | None = None
 
-    def note(self, error: BaseException | None) -> None:
-        self.has_group_error |= isinstance(error, GroupError)
-        self.timeout = error if isinstance(error, GroupTimeoutError) else None
+    def translate(self, error: HorovodInternalError) -> Exception:
+        """The exception that the program is about to get."""
+        ours = translated(error)
+        self.has_group_error |= isinstance(ours, GroupError)
+        self.timeout = ours if isinstance(ours, GroupTimeoutError) else None
+        return ours

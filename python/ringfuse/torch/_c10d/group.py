@@ -1,4 +1,4 @@
-"""A group of torch.distributed: how it is made, how it starts calls, and how it ends."""
+"""A group of torch.distributed: how it is made, how it numbers its ranks, and how it ends."""
 
 from __future__ import annotations
 
@@ -6,21 +6,13 @@ import contextlib
 import functools
 import math
 import os
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from typing import Any, TypeVar
 
 from ..._errors import HorovodInternalError
-from ..._native import Communicator, Job, check_at_exit, fail_at_exit, forget_unconfirmed, open_jobs
-from .._runtime import memory
-from .._runtime.guard import describe_error
-from .._runtime.rendezvous import through_store
-from .._runtime.startup import (
+from ..._native import Communicator, Job, confirm, forget_unconfirmed, open_jobs
+from ..._startup import (
     GRACE_SECONDS,
     before_exit,
     error_in_flight,
@@ -28,16 +20,12 @@ from .._runtime.startup import (
     leave_job,
     start_job,
 )
-from .._runtime.tensors import Tensors
-from .._runtime.variables import is_set
-from . import operations
-from .callbacks import ADVICE, wait_for_turn
-from .calls import Call, unsettled, with_earlier
-from .errors import GroupError, GroupTimeoutError, Told, translated
-from .order import Order
-from .work import BarrierWork, Work, confirm_gpu_calls
+from .._job.variables import is_set
+from .._rendezvous import through_store
+from .errors import Told, translated
 
-_NO_TIME = timedelta()
+T = TypeVar("T")
+
 # The groups that have not been shut down, oldest first.
 _groups: list[Group] = []
 
@@ -69,6 +57,28 @@ def _has_stall_timeout() -> bool:
     return is_set("RINGFUSE_STALL_TIMEOUT")
 
 
+class Order:
+    """The calls of a group that match by their order: those on the host, or those on GPUs.
+
+    A process set numbers its ranks in rising order, whereas a group may have them in any. `members`
+    has the job's number of each rank of the group.
+    """
+
+    def __init__(self, comm: Communicator, members: list[int]) -> None:
+        self.comm, self.size = comm.keeping_order(), comm.size
+        # The rank in the group of each rank of the process set, and the reverse.
+        self.ranks = sorted(range(self.size), key=members.__getitem__)
+        self._positions = sorted(range(self.size), key=self.ranks.__getitem__)
+        self.rank, self.is_shuffled = self.ranks[comm.rank], members != sorted(members)
+
+    def position(self, rank: int) -> int:
+        """The process set's number for a rank of the group. The engine refuses one out of range."""
+        return self._positions[rank] if 0 <= rank < self.size else rank
+
+    def in_set_order(self, for_each_rank: Sequence[T]) -> list[T]:
+        return [for_each_rank[rank] for rank in self.ranks]
+
+
 class Group:
     """Two process sets of the ranks `members` of a job, one for the host and one for GPUs.
 
@@ -84,137 +94,30 @@ class Group:
         told: Told,
         job: Job | None = None,
     ) -> None:
-        self._job_comm, self._members, self._told, self._job = job_comm, members, told, job
+        self._job_comm, self._members, self._job = job_comm, members, job
         new_set = functools.partial(job_comm.process_set, members, timeout.total_seconds())
-        self._host = Order(new_set() if job is None else job_comm, members)
-        self._gpus = Order(new_set(), members)
-        self.rank, self.size = self._host.rank, self._host.size
+        self.host = Order(new_set() if job is None else job_comm, members)
+        self.gpus = Order(new_set(), members)
+        self._comms = self.host.comm, self.gpus.comm
+        self.rank, self.size = self.host.rank, self.host.size
+        self.told = told
         self.set_timeout(timeout)
         # How many collectives this rank has started.
         self.sequence_number = 0
-        # While PyTorch coalesces calls, their handles. The engine fuses calls by itself.
-        self._coalesced: list[Work] | None = None
-        self._transfers: set[Call] = set()
-        # For each kind of transfer, peer and tag, the latest one.
-        self._latest_transfers: weakref.WeakValueDictionary[object, Call] = (
-            weakref.WeakValueDictionary()
-        )
-        self._is_open = True
+        self.is_open = True
         _groups.append(self)
 
     def subgroup(self, ranks: list[int], timeout: timedelta) -> Group:
         """A group of some ranks of this one, in the given order."""
         members = [self._members[rank] for rank in ranks]
         try:
-            return Group(self._job_comm, members, timeout, self._told)
+            return Group(self._job_comm, members, timeout, self.told)
         except HorovodInternalError as error:
             raise translated(error) from None
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._seconds = timeout.total_seconds()
-        if not _has_stall_timeout():
-            self._host.comm.set_timeout(self._seconds)
-            self._gpus.comm.set_timeout(self._seconds)
-
-    def collective(
-        self,
-        title: str,
-        options: Any,
-        read: Tensors,
-        written: list[Tensor],
-        operation: Callable[..., Any],
-        *arguments: Any,
-    ) -> Work:
-        """Calls one of `operations`. The tensors that it writes are its result."""
-        order, stream = self._order_of(written or read)
-        if not wait_for_turn(order.turns, self._seconds):
-            self.abort()
-            raise GroupTimeoutError(f"the {title} has timed out behind a callback. {ADVICE}")
-        self.sequence_number += 1
-        order.latest = previous = unsettled(order.latest)
-        is_blocking = not getattr(options, "asyncOp", True)
-        timeout = getattr(options, "timeout", _NO_TIME)
-        is_plain = is_blocking and stream is None and previous is None and timeout <= _NO_TIME
-        try:
-            if is_plain and not memory.conflicts(read, written):
-                order.submit(operation, True, arguments, [])
-                self._told.timeout = None
-                return Work((), written, self._told, None)
-            submit = functools.partial(order.submit, operation, False, arguments)
-            call = Call(title, order.comm, submit, previous, stream)
-            call.limit_deferral(self._seconds)
-            call.start(read, written, previous)
-        except GroupError as error:
-            self._told.note(error)
-            raise
-        order.latest = call
-        if timeout > _NO_TIME:
-            call.set_timeout(timeout.total_seconds())
-        work = self._record(Work([call], written, self._told, order.turns))
-        if is_blocking and self._coalesced is None:
-            work.wait()
-        return work
-
-    def barrier(self, options: Any) -> Work:
-        on_gpus = with_earlier(self._gpus.latest)
-        on_host = self.collective("barrier", options, (), [], operations.barrier)
-        work = BarrierWork(on_host.claim_calls(), [], self._told, self._host.turns)
-        work.on_gpus = on_gpus
-        return work
-
-    def transfer(self, kind: str, tensor: Tensor, peer: int | None, tag: int) -> Work:
-        """A "send" or a "receive"."""
-        order, stream = self._order_of([tensor])
-        envelope = None if peer is None else order.position(peer), tag
-        arguments = tensor, kind, envelope
-        submit = functools.partial(
-            order.submit, operations.transfer, False, arguments, transfer=(kind, envelope)
-        )
-        other = "any rank" if peer is None else f"rank {peer} of the group"
-        title = f"{kind} {'to' if kind == 'send' else 'from'} {other} with tag {tag}"
-        call = Call(title, order.comm, submit, None, stream)
-        call.seconds_once_awaited = self._seconds
-        # A receive from any rank competes with all others of its tag.
-        queue = order, kind, tag, peer if kind == "send" else None
-        read, written = ([tensor], []) if kind == "send" else ([], [tensor])
-        try:
-            call.start(read, written, self._latest_transfers.get(queue))
-        except GroupError as error:
-            self._told.note(error)
-            raise
-        self._latest_transfers[queue] = call
-        self._transfers.add(call)
-        call.ended.then(lambda: None if call.error else self._transfers.discard(call))
-        work = Work([call], [tensor], self._told, None)
-        if kind == "receive":
-            work.source = lambda: order.ranks[call.operation.handle.source()]  # type: ignore
-        return self._record(work)
-
-    def _order_of(self, tensors: Tensors) -> tuple[Order, Any]:
-        """The order of a call on these tensors, and its stream if it is on a GPU."""
-        if not self._is_open:
-            raise dist.DistBackendError(
-                "the process group has been destroyed, or this process is a forked child"
-            )
-        for tensor in tensors:
-            if tensor.is_cuda:
-                return self._gpus, torch.cuda.current_stream(tensor.device)
-        return self._host, None
-
-    def _record(self, work: Work) -> Work:
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
-
-    def start_coalescing(self) -> None:
-        self._coalesced = []
-
-    def end_coalescing(self) -> Work:
-        works, self._coalesced = self._coalesced or [], None
-        return Work([call for work in works for call in work.calls], [], self._told, None)
-
-    def _unsettled_collectives(self) -> list[Call]:
-        return with_earlier(self._host.latest) + with_earlier(self._gpus.latest)
+        for comm in self._comms:
+            comm.set_timeout(timeout.total_seconds(), limits_collectives=not _has_stall_timeout())
 
     def shutdown(self) -> None:
         """Finishes this rank's collectives and leaves. After an error, it waits for nobody.
@@ -223,7 +126,7 @@ class Group:
         """
         error = error_in_flight()
         try:
-            if self._is_open and error is None and self._told.timeout is None:
+            if self.is_open and error is None and self.told.timeout is None:
                 self._finish_calls()
         except BaseException as failure:
             error = failure
@@ -232,71 +135,51 @@ class Group:
             self._leave(error)
 
     def _finish_calls(self) -> None:
-        for call in self._unsettled_collectives():
-            call.ends_within(None)
-        for call in list(self._transfers):
-            call.limit_deferral(self._seconds)
-            call.submitted.wait(None)
-        for call in self._failed_unnoticed():
-            call.raise_unreported_error()
-        if not self._told.has_group_error:
-            confirm_gpu_calls()
-
-    def _failed_unnoticed(self) -> list[Call]:
-        """The calls that have failed in a way of which the program knows nothing.
-
-        A receive that is still open when its peer leaves has done no harm.
-        """
-        collectives, transfers = self._unsettled_collectives(), list(self._transfers)
-        failed = [call for call in collectives + transfers if call.poll() and not call.is_settled]
-        expected = collectives * self._told.has_group_error + transfers
-        return [it for it in failed if not (isinstance(it.error, GroupError) and it in expected)]
+        try:
+            for comm in self._comms:
+                comm.finish_calls(self.told.has_group_error)
+            if not self.told.has_group_error:
+                confirm()
+        except HorovodInternalError as error:
+            raise translated(error) from None
 
     def abort(self) -> None:
         """Ends the group at once: its calls fail on all ranks, as does a job that it started."""
-        if self._is_open and self._job is not None:
+        if self.is_open and self._job is not None:
             self._job.abort("it has aborted its process group")
-        for call in [*self._unsettled_collectives(), *self._transfers]:
-            call.set_timeout(0)
-            call.mark_reported()
+        for comm in self._comms:
+            comm.abort_calls()
         self._leave(RuntimeError("the process group has been aborted"))
 
     def _leave(self, error: BaseException | None) -> None:
-        if not self._is_open:
+        if not self.is_open:
             return
-        self._is_open = False
-        _groups.remove(self)
-        cause = error or self._told.timeout
-        reason = None if cause is None else describe_error(cause)
-        self._gpus.comm.leave(reason)
+        self._forget()
+        cause = error or self.told.timeout
+        self.gpus.comm.leave(cause)
         if self._job is None:
-            self._host.comm.leave(reason)
+            self.host.comm.leave(cause)
         elif cause is error:
             leave_job(self._job, error)
         else:
             # The program has handled the timeout, but the rank that it waited for may hang.
-            self._host.comm.leave(reason)
+            self.host.comm.leave(cause)
             self._job.close(GRACE_SECONDS)
 
     def _limit_deferrals(self) -> None:
         """Python is exiting, perhaps after an error, so deferred calls get only a little longer."""
-        for call in [*self._unsettled_collectives(), *self._transfers]:
-            call.limit_deferral(GRACE_SECONDS)
+        for comm in self._comms:
+            comm.limit_deferrals(GRACE_SECONDS)
 
     def _check_at_exit(self) -> None:
-        """The exit status is not known yet, so this must not wait for other ranks."""
-        if self._told.timeout is not None:
+        if self.told.timeout is not None:
             self._leave(None)
             return
-        for call in self._failed_unnoticed():
-            fail_at_exit(str(call.error))
-        for call in [] if self._told.has_group_error else self._unsettled_collectives():
-            if call.operation is not None and not call.is_reported:
-                check_at_exit(call.operation.handle)
+        for comm in self._comms:
+            comm.check_at_exit(self.told.has_group_error)
 
     def _forget(self) -> None:
-        """A forked child has no part in its parent's groups."""
-        self._is_open = False
+        self.is_open = False
         _groups.remove(self)
 
 
@@ -310,4 +193,5 @@ def _for_each_group(method: Callable[[Group], None]) -> Callable[[], None]:
 
 before_exit.append(_for_each_group(Group._limit_deferrals))
 exit_checks.append(_for_each_group(Group._check_at_exit))
+# A forked child has no part in its parent's groups.
 os.register_at_fork(after_in_child=_for_each_group(Group._forget))

@@ -1,202 +1,479 @@
 """The methods that PyTorch calls on a backend and on a process group alike.
 
-PyTorch's C++ code gives them lists of tensors and an object with options. A program that calls them
-itself may also give one tensor, and a reduction or a root in place of the options.
+Each operation is a function that takes PyTorch's arguments and starts one call. PyTorch's C++ code
+gives it lists of tensors and an object with options. A program that calls a method itself may also
+give one tensor, and a reduction or a root in place of the options. The engine compares the ranks'
+shapes and types, so the checks here are only those of PyTorch's conventions.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._runtime.compiler import Function, outside_graphs
-from .._runtime.tensors import Tensors
-from . import operations
-from .group import Group
-from .work import Work
+from ..._errors import HorovodInternalError
+from ..._native import CallOptions, Handle, Parts, ReduceOp, ReduceOptions, Round, set_round_owed
+from .._guard import guard, is_tracing, outside_graphs
+from .._sparse import start_sparse_allreduce
+from .._tensors import Operand, Shape, Tensors, lend, lend_group, stage, stream_for
+from .errors import ArgumentError
+from .group import Group, Order
+from .work import BarrierWork, TransferWork, Work
 
-_SUM = dist.ReduceOp(dist.ReduceOp.SUM)
+_HAS_DISPATCHER = hasattr(dist, "BackendBase")
+_NO_TIME = timedelta()
+_OPS = {
+    int(dist.ReduceOp.SUM): ReduceOp.Sum,
+    int(dist.ReduceOp.PREMUL_SUM): ReduceOp.Sum,
+    int(dist.ReduceOp.AVG): ReduceOp.Average,
+    int(dist.ReduceOp.MIN): ReduceOp.Min,
+    int(dist.ReduceOp.MAX): ReduceOp.Max,
+    int(dist.ReduceOp.PRODUCT): ReduceOp.Product,
+    int(dist.ReduceOp.BAND): ReduceOp.BitAnd,
+    int(dist.ReduceOp.BOR): ReduceOp.BitOr,
+    int(dist.ReduceOp.BXOR): ReduceOp.BitXor,
+}
+_PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)
+# A bool travels as a byte, which must stay 0 or 1.
+_BOOL_OPS = {ReduceOp.Sum: ReduceOp.Max, ReduceOp.Product: ReduceOp.Min}
 
 
-def _op(options: Any) -> Any:
-    if isinstance(options, dist.ReduceOp.RedOpType):
-        return dist.ReduceOp(options)
-    return _SUM if options is None else getattr(options, "reduceOp", options)
+def _allreduce(order: Order, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
+    tensor = _only(tensors)
+    op, factor = _reduction([tensor], opts)
+    if tensor.is_sparse and factor is None:
+        return start_sparse_allreduce(order.comm, call, tensor, op, in_place=True)
+    return order.comm.allreduce(call, [_term(tensor, call, factor)], ReduceOptions(op))
 
 
-def _root(options: Any) -> int:
-    return getattr(options, "rootRank", options or 0)
+def _allreduce_group(order: Order, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
+    op, factor = _reduction(tensors, opts)
+    terms = lend_group(tensors, call.stream)
+    if factor is not None:
+        terms = [_term(tensor, call, factor) for tensor in tensors]
+    return order.comm.allreduce(call, terms, ReduceOptions(op))
 
 
-def _list(tensors: Tensor | Tensors) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+def _reduce(
+    order: Order, call: CallOptions, tensors: Any, opts: Any = None, op: Any = None
+) -> Handle:
+    tensor = _only(tensors)
+    op, factor = _reduction([tensor], op if isinstance(opts, int) else opts)
+    root = order.position(_root(opts))
+    return order.comm.reduce(call, [_term(tensor, call, factor)], ReduceOptions(op), root)
 
 
-def _lists(tensors: Any) -> list[list[Tensor]]:
-    return [list(tensors)] if tensors and isinstance(tensors[0], Tensor) else list(tensors)
+def _reduce_scatter(
+    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+) -> Handle:
+    output, parts, stream = _only(outputs), _flatten(inputs), call.stream
+    _check_list("input", parts, order, output)
+    op, factor = _reduction(parts, opts)
+    if len({part.shape for part in parts}) == 1:
+        whole = stage(order.in_set_order(parts), stream, (order.size, *output.shape), factor=factor)
+        return order.comm.reducescatter(call, [whole], ReduceOptions(op), [lend(output, stream)])
+    # The engine's shares are even. So uneven ones are reduced in full, and each rank keeps its own.
+    terms = [
+        stage(
+            [part], stream, part.shape, factor=factor, into=[output] if rank == order.rank else []
+        )
+        for rank, part in enumerate(parts)
+    ]
+    return order.comm.allreduce(call, terms, ReduceOptions(op))
 
 
-def _call(title: str) -> Callable[[Function], Function]:
-    """Decorates a method that starts a call, which the profiler shows under `title`."""
+def _reduce_scatter_single(
+    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+) -> Handle:
+    outputs, inputs = _flatten(outputs), _flatten(inputs)
+    _check_wholes("input", inputs, "output", outputs, order.size)
+    op, factor = _reduction(inputs, opts)
+    wholes, parts = _lend_wholes(order, call, inputs, outputs, factor)
+    return order.comm.reducescatter(call, wholes, ReduceOptions(op), parts)
 
-    def decorate(method: Function) -> Function:
-        @outside_graphs
-        @functools.wraps(method)
-        def profiled(self: Any, *arguments: Any, **keywords: Any) -> Any:
-            if not torch._C._autograd._profiler_enabled():
-                return method(self, title, *arguments, **keywords)
-            with torch.profiler.record_function(f"ringfuse:{title}") as span:
-                work = method(self, title, *arguments, **keywords)
-                for call in work.calls:
-                    call.end_promptly()
-                if work.calls:
-                    span._call_end_callbacks_on_future(work.get_future_result())
-            return work
 
-        return cast(Function, profiled)
+def _broadcast(order: Order, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
+    root = order.position(_root(opts))
+    return order.comm.broadcast(call, [lend(_only(tensors), call.stream)], root)
 
-    return decorate
+
+def _all_gather(
+    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+) -> Handle:
+    inputs, lists, stream = _flatten(inputs), _lists(outputs), call.stream
+    wholes, parts = _stage_lists(order, call, lists, inputs)
+    is_even = all(len({output.shape for output in each}) == 1 for each in lists)
+    rows = [lend(it, stream, (1, *it.shape) if is_even else (it.numel(),)) for it in inputs]
+    # With even shapes the engine compares the inputs, which costs less than comparing what every
+    # rank expects of every other.
+    is_like_input = is_even and all(each[0].shape == it.shape for each, it in zip(lists, inputs))
+    return order.comm.allgather(call, rows, wholes, None if is_like_input else parts)
+
+
+def _all_gather_coalesced(
+    order: Order, call: CallOptions, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+) -> Handle:
+    """Here `outputs` has a list for each rank, and not a list for each input."""
+    return _all_gather(order, call, list(zip(*outputs)), inputs)
+
+
+def _gather(order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None) -> Handle:
+    own, root = _only(inputs), _root(opts)
+    wholes, parts = None, Parts([own.shape], [])
+    if root == order.rank:
+        wholes, parts = _stage_lists(order, call, _lists(outputs), [own])
+    rows = [lend(own, call.stream, (own.numel(),))]
+    return order.comm.gather(call, rows, order.position(root), wholes, parts)
+
+
+def _all_gather_single(
+    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+) -> Handle:
+    outputs, inputs = _flatten(outputs), _flatten(inputs)
+    _check_wholes("output", outputs, "input", inputs, order.size)
+    wholes, parts = _lend_wholes(order, call, outputs, inputs)
+    return order.comm.allgather(call, parts, wholes)
+
+
+def _gather_single(
+    order: Order, call: CallOptions, output: Tensor, input: Tensor, opts: Any = None
+) -> Handle:
+    root = _root(opts)
+    if root != order.rank:
+        part = lend(input, call.stream, (1, *input.shape))
+        return order.comm.gather(call, [part], order.position(root))
+    _check_wholes("output", [output], "input", [input], order.size)
+    wholes, parts = _lend_wholes(order, call, [output], [input])
+    return order.comm.gather(call, parts, order.position(root), wholes)
+
+
+def _scatter(
+    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+) -> Handle:
+    output, parts, root, wholes = _only(outputs), _flatten(inputs), _root(opts), None
+    if root == order.rank:
+        _check_list("input", parts, order, output)
+        if any(part.shape != parts[0].shape for part in parts):
+            shapes = [list(part.shape) for part in parts]
+            raise ValueError(f"the shapes of the input list differ: {shapes}")
+        wholes = [_stage_list(order, call, parts)]
+    return order.comm.scatter(call, [lend(output, call.stream)], order.position(root), wholes)
+
+
+def _all_to_all(
+    order: Order, call: CallOptions, outputs: Tensors, inputs: Tensors, opts: Any = None
+) -> Handle:
+    _check_list("input", inputs, order, None)
+    _check_list("output", outputs, order, inputs[order.rank])
+    sent, expected = (order.in_set_order([it.shape for it in each]) for each in (inputs, outputs))
+    whole, result = _stage_list(order, call, inputs), _stage_list(order, call, outputs, False)
+    splits = [shape.numel() for shape in sent]
+    return order.comm.alltoall(call, [whole], splits, [result], Parts(sent, expected))
+
+
+def _all_to_all_single(
+    order: Order,
+    call: CallOptions,
+    output: Tensor,
+    input: Tensor,
+    output_splits: Sequence[int],
+    input_splits: Sequence[int],
+    opts: Any = None,
+) -> Handle:
+    sent, expected = _splits(input, input_splits, order), _splits(output, output_splits, order)
+    if order.is_shuffled:
+        return _all_to_all(order, call, output.detach().split(expected), input.detach().split(sent))
+    whole, result = lend_group([input, output], call.stream)
+    parts = Parts(_flat_shapes(input, sent), _flat_shapes(output, expected))
+    return order.comm.alltoall(call, [whole], sent, [result], parts)
+
+
+def _barrier(order: Order, call: CallOptions, opts: Any = None) -> Handle:
+    return order.comm.barrier(call)
+
+
+def _flatten(tensors: Any) -> list[Tensor]:
+    """The tensors of an argument, which may be one, a list, a list of lists, or something else."""
+    if not isinstance(tensors, (list, tuple)):
+        return [tensors] if isinstance(tensors, Tensor) else []
+    if tensors and not isinstance(tensors[0], Tensor):
+        return [tensor for each in tensors for tensor in _flatten(each)]
+    return list(tensors)
+
+
+def _lists(tensors: Any) -> list[Tensors]:
+    return [tensors] if tensors and isinstance(tensors[0], Tensor) else list(tensors)
+
+
+def _only(tensors: Tensor | Tensors) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"ringfuse takes one tensor from each process, not {len(tensors)}")
+    return tensors[0]
+
+
+def _root(opts: Any) -> int:
+    return getattr(opts, "rootRank", opts or 0)
+
+
+def _reduction(terms: Tensors, opts: Any) -> tuple[ReduceOp, Any]:
+    """The op, and this rank's factor for PREMUL_SUM. The engine's scales are the same on all."""
+    given = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    number = int(getattr(given, "op", given))
+    op = _OPS[number]
+    if number == _PREMUL_SUM:
+        if not all(each.is_floating_point() or each.is_complex() for each in terms):
+            raise ValueError(f"PREMUL_SUM needs floats, but the tensor is {terms[0].dtype}")
+        factor = given.__getstate__()[1]
+        return op, factor if isinstance(factor, float) else factor.view(())
+    if terms and terms[0].dtype is torch.bool and all(it.dtype is torch.bool for it in terms):
+        return _BOOL_OPS.get(op, op), None
+    return op, None
+
+
+def _term(tensor: Tensor, call: CallOptions, factor: Any) -> Operand:
+    if factor is None:
+        return lend(tensor, call.stream)
+    return stage([tensor], call.stream, tensor.shape, factor=factor)
+
+
+def _lend_wholes(
+    order: Order, call: CallOptions, wholes: Tensors, parts: Tensors, factor: Any = None
+) -> tuple[list[Operand], list[Operand]]:
+    """Each whole has a row like its part for each rank. A part may lie within it, as FSDP's do."""
+    shapes = [(rows, *part.shape) for rows in (order.size, 1) for part in parts]
+    operands = lend_group([*wholes, *parts], call.stream, shapes)
+    if order.is_shuffled or factor is not None:
+        for index, whole in enumerate(wholes):
+            rows = order.in_set_order(_rows(whole, order.size)) if order.is_shuffled else [whole]
+            operands[index] = stage(rows, call.stream, shapes[index], factor=factor)
+    return operands[: len(wholes)], operands[len(wholes) :]
+
+
+def _rows(whole: Tensor, count: int) -> Tensors:
+    whole = whole.detach().view(-1) if whole.is_contiguous() else whole.detach()
+    return whole.unflatten(0, (count, -1)).unbind()
+
+
+def _stage_list(order: Order, call: CallOptions, tensors: Tensors, is_read: bool = True) -> Operand:
+    length = sum(tensor.numel() for tensor in tensors)
+    return stage(order.in_set_order(tensors), call.stream, (length,), is_read)
+
+
+def _stage_lists(
+    order: Order, call: CallOptions, lists: Sequence[Tensors], inputs: Tensors
+) -> tuple[list[Operand], Parts]:
+    """The outputs of a gather, which has one list for each input."""
+    if len(lists) != len(inputs):
+        raise ValueError(f"there are {len(inputs)} inputs but {len(lists)} lists of outputs")
+    for outputs, own in zip(lists, inputs):
+        _check_list("output", outputs, order, own)
+    expected = [output.shape for outputs in lists for output in order.in_set_order(outputs)]
+    wholes = [_stage_list(order, call, outputs, is_read=False) for outputs in lists]
+    return wholes, Parts([own.shape for own in inputs], expected)
+
+
+def _splits(tensor: Tensor, given: Sequence[int], order: Order) -> list[int]:
+    """The tensor's rows for each rank."""
+    rows, size = len(tensor), order.size
+    splits = list(given) or [rows // size] * size
+    if len(splits) != size or sum(splits) != rows or min(splits) < 0:
+        raise ArgumentError(f"the splits {splits} do not divide {rows} rows among {size} ranks")
+    return splits
+
+
+def _flat_shapes(tensor: Tensor, splits: list[int]) -> list[Shape]:
+    row = math.prod(tensor.shape[1:])
+    return [[count * row] for count in splits]
+
+
+def _check_wholes(whole: str, wholes: Tensors, part: str, parts: Tensors, size: int) -> None:
+    if len(wholes) != len(parts):
+        raise ValueError(f"there are {len(wholes)} {whole}s but {len(parts)} {part}s")
+    for large, small in zip(wholes, parts):
+        if large.dtype != small.dtype or large.numel() != size * small.numel():
+            raise RuntimeError(
+                f"the {part} has {small.numel()} elements of {small.dtype}, so the {whole} needs "
+                f"{size} times as many, but it has {large.numel()} of {large.dtype}"
+            )
+
+
+def _check_list(role: str, tensors: Tensors, order: Order, own: Tensor | None) -> None:
+    """Checks a list with one tensor for each rank. This rank's must have the elements of `own`."""
+    if len(tensors) != order.size:
+        raise RuntimeError(f"the {role} list has {len(tensors)} tensors for {order.size} ranks")
+    listed = tensors[order.rank]
+    own = listed if own is None else own
+    if any(each.dtype != own.dtype for each in tensors) or listed.numel() != own.numel():
+        raise RuntimeError(
+            f"this rank's tensor is {own.dtype}{list(own.shape)}, but the {role} list has "
+            f"{listed.dtype}{list(listed.shape)} for it"
+        )
+
+
+def _method(
+    title: str, operator: str, start: Callable[..., Work], round_of: Callable[..., Round]
+) -> Callable[..., Work]:
+    """Guards a method. `operator` is the name that PyTorch's dispatcher has for it."""
+
+    def refuse(given: dict[str, Any], error: BaseException) -> None:
+        group, tensors = given["self"]._group, _flatten(list(given.values()))
+        order = group.gpus if any(tensor.is_cuda for tensor in tensors) else group.host
+        # A transfer whose peer or tag is itself the fault has no round.
+        with contextlib.suppress(KeyError, OverflowError, TypeError):
+            order.comm.refuse(round_of(order, given), error)
+
+    def profile(call: Callable[[], Work]) -> Work:
+        span_of = torch.profiler.record_function
+        outer = contextlib.nullcontext() if _HAS_DISPATCHER else span_of(f"c10d::{operator}")
+        with outer, span_of(f"ringfuse:{title}") as span:
+            work = call()
+            span._call_end_callbacks_on_future(work.get_future_result(is_urgent=True))
+        return work
+
+    return guard(start, refuse, profile)
+
+
+def _collective(
+    title: str, operator: str, operation: Callable[..., Handle], work_class: type[Work] = Work
+) -> Callable[..., Work]:
+    """The tensors of a collective's first parameter are its result."""
+    parameters = list(inspect.signature(operation).parameters)[2:]
+
+    def start(self: Methods, *arguments: Any, **keywords: Any) -> Work:
+        given = dict(zip(parameters, arguments), **keywords)
+        group, results, opts = self._group, _flatten(given.get(parameters[0])), given.get("opts")
+        if _needs_no_call(group, results):
+            return Work([], results, group)
+        stream = stream_for(results or _flatten(arguments))
+        order = group.host if stream is None else group.gpus
+        is_blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
+        call = CallOptions(None, is_blocking and stream is None, stream, None, title)
+        try:
+            order.comm.wait_for_turn(torch._C._current_graph_task_id() != -1)
+            group.sequence_number += 1
+            handle = operation(order, call, *arguments, **keywords)
+        except HorovodInternalError as error:
+            raise group.told.translate(error) from None
+        if (timeout := getattr(opts, "timeout", _NO_TIME)) > _NO_TIME:
+            handle.set_timeout(timeout.total_seconds())
+        work = work_class([handle], results, group)
+        if is_blocking:
+            work.finish()
+        elif self._coalesced is not None:
+            self._coalesced.append(handle)
+        return work
+
+    return _method(title, operator, start, lambda *_: Round.named(None))
+
+
+def _transfer(self: Methods, tensors: Tensors, is_send: bool, peer: int | None, tag: int) -> Work:
+    group, tensor = self._group, _only(tensors)
+    if _needs_no_call(group, [tensor]):
+        return Work([], [tensor], group)
+    if tag < 0:
+        raise ValueError(f"a tag cannot be negative, as {tag} is")
+    other = "any rank" if peer is None else f"rank {peer} of the group"
+    title = f"{'send to' if is_send else 'receive from'} {other} with tag {tag}"
+    stream = stream_for([tensor])
+    order = group.host if stream is None else group.gpus
+    entry: Any = order.comm.send if is_send else order.comm.receive
+    position = None if peer is None else order.position(peer)
+    try:
+        handle = entry(
+            CallOptions(stream=stream, title=title), [lend(tensor, stream)], position, tag
+        )
+    except HorovodInternalError as error:
+        raise group.told.translate(error) from None
+    if self._coalesced is not None:
+        self._coalesced.append(handle)
+    return TransferWork([handle], [tensor], group)
+
+
+def _send(self: Methods, tensors: Tensors, dstRank: int, tag: int) -> Work:
+    return _transfer(self, tensors, True, dstRank, tag)
+
+
+def _recv(self: Methods, tensors: Tensors, srcRank: int, tag: int) -> Work:
+    return _transfer(self, tensors, False, srcRank, tag)
+
+
+def _recv_anysource(self: Methods, tensors: Tensors, tag: int) -> Work:
+    return _transfer(self, tensors, False, None, tag)
+
+
+def _round_of_transfer(order: Order, given: dict[str, Any]) -> Round:
+    if "dstRank" in given:
+        return Round.send(order.position(given["dstRank"]), given["tag"])
+    source = order.position(given["srcRank"]) if "srcRank" in given else None
+    return Round.receive(source, given["tag"])
+
+
+def _needs_no_call(group: Group, tensors: Tensors) -> bool:
+    """Before 2.16 a call does not pass PyTorch's dispatcher, so this does what that would."""
+    if not group.is_open:
+        message = "the process group has been destroyed, or this process is a forked child"
+        raise dist.DistBackendError(message)
+    if _HAS_DISPATCHER or not (is_tracing() or (tensors and tensors[0].is_meta)):
+        return False
+    set_round_owed(False)
+    if is_tracing():
+        raise RuntimeError(
+            f"a call of torch.distributed on ringfuse can be traced from PyTorch 2.16 on, and "
+            f"this is {torch.__version__}. Use torch.compile or the functional collectives"
+        )
+    return True
 
 
 class Methods:
     _group: Group
+    # While PyTorch coalesces calls, their handles. The engine fuses calls by itself.
+    _coalesced: list[Handle] | None = None
 
-    @_call("all_reduce")
-    def allreduce(self, title: str, tensors: Any, opts: Any = None) -> Work:
-        tensors = _list(tensors)
-        call = operations.allreduce_one, tensors, _op(opts)
-        return self._group.collective(title, opts, (), tensors, *call)
-
-    allreduce_sparse = allreduce
-
-    @_call("all_reduce")
-    def allreduce_coalesced(self, title: str, tensors: Tensors, opts: Any = None) -> Work:
-        tensors = _list(tensors)
-        call = operations.allreduce, tensors, _op(opts)
-        return self._group.collective(title, opts, (), tensors, *call)
-
-    @_call("reduce")
-    def reduce(self, title: str, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        tensors = _list(tensors)
-        call = operations.reduce, tensors, _op(op if isinstance(opts, int) else opts), _root(opts)
-        return self._group.collective(title, opts, (), tensors, *call)
-
-    @_call("reduce_scatter")
-    def reduce_scatter(self, title: str, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        outputs, inputs = _list(outputs), next(iter(_lists(inputs)), [])
-        call = operations.reduce_scatter, outputs, inputs, _op(opts)
-        return self._group.collective(title, opts, inputs, outputs, *call)
-
-    @_call("reduce_scatter")
-    def reduce_scatter_single_coalesced(
-        self, title: str, outputs: Any, inputs: Any, opts: Any = None
-    ) -> Work:
-        outputs, inputs = _list(outputs), _list(inputs)
-        call = operations.reduce_scatter_single, outputs, inputs, _op(opts)
-        return self._group.collective(title, opts, inputs, outputs, *call)
-
-    reduce_scatter_single = reduce_scatter_single_coalesced
-
-    @_call("broadcast")
-    def broadcast(self, title: str, tensors: Any, opts: Any = None) -> Work:
-        tensors, root = _list(tensors), _root(opts)
-        return self._group.collective(title, opts, (), tensors, operations.broadcast, tensors, root)
-
-    @_call("all_gather")
-    def allgather(self, title: str, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._gather(title, _lists(outputs), _list(inputs), None, opts)
-
-    @_call("all_gather")
-    def allgather_coalesced(
-        self, title: str, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
-        """Here `outputs` has a list for each rank, and not a list for each input."""
-        return self._gather(title, list(zip(*outputs)), _list(inputs), None, opts)
-
-    @_call("gather")
-    def gather(self, title: str, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._gather(title, _lists(outputs), _list(inputs), _root(opts), opts)
-
-    def _gather(
-        self, title: str, lists: Sequence[Tensors], inputs: Tensors, root: int | None, opts: Any
-    ) -> Work:
-        results = [tensor for each in lists for tensor in each]
-        call = operations.gather, lists, inputs, root
-        return self._group.collective(title, opts, inputs, results, *call)
-
-    @_call("all_gather")
-    def all_gather_single_coalesced(
-        self, title: str, outputs: Any, inputs: Any, opts: Any = None
-    ) -> Work:
-        outputs, inputs = _list(outputs), _list(inputs)
-        call = operations.gather_single, outputs, inputs, None
-        return self._group.collective(title, opts, inputs, outputs, *call)
-
-    all_gather_single = all_gather_single_coalesced
-
-    @_call("gather")
-    def gather_single(self, title: str, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        call = operations.gather_single, [output], [input], _root(opts)
-        return self._group.collective(title, opts, [input], [output], *call)
-
-    @_call("scatter")
-    def scatter(self, title: str, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        outputs, inputs = _list(outputs), next(iter(_lists(inputs)), [])
-        call = operations.scatter, outputs, inputs, _root(opts)
-        return self._group.collective(title, opts, inputs, outputs, *call)
-
-    @_call("all_to_all")
-    def all_to_all_single(
-        self,
-        title: str,
-        output: Tensor,
-        input: Tensor,
-        output_splits: Sequence[int],
-        input_splits: Sequence[int],
-        opts: Any = None,
-    ) -> Work:
-        call = operations.all_to_all_single, output, input, list(output_splits), list(input_splits)
-        return self._group.collective(title, opts, [input], [output], *call)
-
-    @_call("all_to_all")
-    def alltoall(self, title: str, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        outputs, inputs = _list(outputs), _list(inputs)
-        call = operations.all_to_all, outputs, inputs
-        return self._group.collective(title, opts, inputs, outputs, *call)
-
-    @_call("barrier")
-    def barrier(self, title: str, opts: Any = None) -> Work:
-        return self._group.barrier(opts)
+    allreduce = allreduce_sparse = _collective("all_reduce", "allreduce_", _allreduce)
+    allreduce_coalesced = _collective("all_reduce", "allreduce_coalesced_", _allreduce_group)
+    reduce = _collective("reduce", "reduce_", _reduce)
+    reduce_scatter = _collective("reduce_scatter", "reduce_scatter_", _reduce_scatter)
+    reduce_scatter_single = reduce_scatter_single_coalesced = _collective(
+        "reduce_scatter", "_reduce_scatter_base_", _reduce_scatter_single
+    )
+    broadcast = _collective("broadcast", "broadcast_", _broadcast)
+    allgather = _collective("all_gather", "allgather_", _all_gather)
+    allgather_coalesced = _collective("all_gather", "allgather_coalesced_", _all_gather_coalesced)
+    all_gather_single = all_gather_single_coalesced = _collective(
+        "all_gather", "_allgather_base_", _all_gather_single
+    )
+    gather = _collective("gather", "gather_", _gather)
+    gather_single = _collective("gather", "gather_into_tensor_", _gather_single)
+    scatter = _collective("scatter", "scatter_", _scatter)
+    alltoall = _collective("all_to_all", "alltoall_", _all_to_all)
+    all_to_all_single = _collective("all_to_all", "alltoall_base_", _all_to_all_single)
+    barrier = _collective("barrier", "barrier", _barrier, BarrierWork)
+    send = _method("send", "send", _send, _round_of_transfer)
+    recv = _method("recv", "recv_", _recv, _round_of_transfer)
+    recv_anysource = _method("recv", "recv_any_source_", _recv_anysource, _round_of_transfer)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """As with Gloo, the timeout is for rank 0's wait. The error names all missing ranks."""
-        timeout = getattr(opts, "timeout", opts) if self._group.rank == 0 else timedelta()
-        self.barrier(SimpleNamespace(timeout=timeout)).wait()  # type: ignore[arg-type]
-
-    @_call("send")
-    def send(self, title: str, tensors: Tensors, dstRank: int, tag: int) -> Work:
-        return self._group.transfer("send", operations.only(tensors), dstRank, tag)
-
-    @_call("recv")
-    def recv(self, title: str, tensors: Tensors, srcRank: int, tag: int) -> Work:
-        return self._group.transfer("receive", operations.only(tensors), srcRank, tag)
-
-    @_call("recv")
-    def recv_anysource(self, title: str, tensors: Tensors, tag: int) -> Work:
-        return self._group.transfer("receive", operations.only(tensors), None, tag)
+        timeout = getattr(opts, "timeout", opts) if self._group.rank == 0 else _NO_TIME
+        self.barrier(SimpleNamespace(timeout=timeout)).wait()
 
     def start_coalescing(self, _device: object = None) -> None:
-        self._group.start_coalescing()
+        self._coalesced = []
 
     def end_coalescing(self, _device: object = None) -> Work:
-        return self._group.end_coalescing()
+        handles, self._coalesced = self._coalesced or [], None
+        return TransferWork(handles, [], self._group)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.set_timeout(timeout)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -13,13 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._errors import HorovodInternalError
-from ..._native import Event, confirm
-from .._runtime import background
-from .._runtime.compiler import outside_graphs
-from .._runtime.futures import complete, new_promise
-from .callbacks import Turn
-from .calls import Call, seconds_until, with_earlier
-from .errors import GroupTimeoutError, Told, translated
+from ..._native import ErrorKind, Handle, confirm
+from .._futures import complete, new_promise
+from .._guard import outside_graphs
+from .group import Group
 
 # Before 2.7, C++ does not keep alive a Python object that it has been given as a handle.
 _IS_KEPT_BY_CALLER = torch.__version__ >= "2.7"
@@ -32,22 +30,14 @@ _succeeded.set_result(_SUCCESS)
 
 
 class Work(dist.Work):
-    """Stands for `calls`, which is empty if the call has already ended.
-
-    A wait for a collective is also a wait for the earlier ones of its order, and raises the error
-    of one that nobody has waited for. `turns` is None unless the calls are collectives.
-    """
+    """Stands for a collective. A wait for it is also a wait for the earlier ones of its order."""
 
     _future: Any = None
     _outcome: Any = None
-    # After a receive, this gives the sender's rank in the group.
-    source: Callable[[], int] | None = None
 
-    def __init__(
-        self, calls: Sequence[Call], tensors: list[Tensor], told: Told, turns: list[Turn] | None
-    ) -> None:
+    def __init__(self, handles: list[Handle], tensors: list[Tensor], group: Group) -> None:
         super().__init__()
-        self.calls, self._tensors, self._told, self._turns = calls, tensors, told, turns
+        self._handles, self._tensors, self._group = handles, tensors, group
         if not _IS_KEPT_BY_CALLER:
             _unclaimed.add(self)
 
@@ -58,36 +48,38 @@ class Work(dist.Work):
         If a `timeout` of its own runs out, the call goes on and the wait can be repeated.
         """
         _unclaimed.discard(self)
-        self._finish(timeout.total_seconds() if timeout and timeout > timedelta() else None)
+        if timeout and timeout > timedelta():
+            self._wait_for_end(timeout.total_seconds())
+        self.finish()
         if self._future is not None:
             self._future.wait()
         return True
 
-    def claim_calls(self) -> Sequence[Call]:
-        """Gives the calls to another handle, which PyTorch gets in place of this one."""
-        _unclaimed.discard(self)
-        return self.calls
+    def finish(self) -> list[Tensor]:
+        try:
+            self._wait_for_handles()
+        except HorovodInternalError as error:
+            raise self._group.told.translate(error) from None
+        self._group.told.timeout = None
+        return self._tensors
 
-    def _earlier(self) -> list[Call]:
-        return [each for call in self.calls for each in with_earlier(call.previous)]
+    def _wait_for_handles(self) -> None:
+        for handle in self._handles:
+            handle.wait()
 
-    def _finish(self, seconds: float | None) -> None:
-        deadline, earlier = None if seconds is None else time.monotonic() + seconds, self._earlier()
-        for call in (*earlier, *self.calls):
-            # On a GPU, nothing else would limit the time from the launch to the end.
-            if seconds is None or call.stream is not None:
-                call.begin_timeout()
-            if not call.ends_within(seconds_until(deadline)):
-                error = dist.DistBackendError(f"the {call.title} has timed out after {seconds:g} s")
-                if self._turns is not None:
-                    self._told.timeout = error
+    def _wait_for_end(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for handle in self._awaited():
+            if not handle.ends_within(deadline - time.monotonic()):
+                error = dist.DistBackendError(
+                    f"the {handle.title} has timed out after {seconds:g} s"
+                )
+                if not isinstance(self, TransferWork):
+                    self._group.told.timeout = error
                 raise error
-            call.order_current_stream()
-        for call in self.calls:
-            self._told.note(call.error)
-            call.raise_error()
-        for call in earlier:
-            call.raise_unreported_error()
+
+    def _awaited(self) -> list[Handle]:
+        return self._handles
 
     def synchronize(self) -> None:
         self.wait()
@@ -97,11 +89,9 @@ class Work(dist.Work):
 
     @outside_graphs
     def is_completed(self) -> bool:
-        if not all(call.poll() for call in (*self.calls, *self._earlier())):
+        if not all(handle.poll() for handle in self._awaited()):
             return False
         _unclaimed.discard(self)
-        for call in self.calls:
-            call.order_current_stream()
         return True
 
     def exception(self) -> BaseException | None:
@@ -120,10 +110,10 @@ class Work(dist.Work):
         return self._tensors
 
     def source_rank(self) -> int:
-        if self.source is None:
-            raise RuntimeError("only the handle of a receive has a source rank")
         self.wait()
-        return self.source()
+        if len(self._handles) != 1 or (source := self._handles[0].source) is None:
+            raise RuntimeError("only the handle of a receive has a source rank")
+        return self._group.host.ranks[source]
 
     _source_rank = source_rank
 
@@ -133,77 +123,55 @@ class Work(dist.Work):
         _unclaimed.discard(self)
         if self._future is None:
             promise, self._future = new_promise(self._tensors)
-            for call in self.calls:
-                call.mark_reported()
             if self.is_completed():
-                complete(promise, self._finished_tensors)
+                complete(promise, self.finish)
             else:
-                self._complete_later(promise)
+                self._handles[-1].then(functools.partial(complete, promise, self.finish))
         return self._future
 
-    def _complete_later(self, promise: Any) -> None:
-        stream = next((call.stream for call in self.calls), None)
-        task = functools.partial(complete, promise, self._finished_tensors, stream)
-        # A receive may wait for any time, so the callbacks of other futures do not wait for it.
-        if self._turns is not None:
-            task = functools.partial(Turn(self._turns).take, task)
-        for call in self.calls:
-            call.hurry()
-        _after_all([call.ended for call in self.calls], lambda: background.run(task))
-
-    def _finished_tensors(self) -> list[Tensor]:
-        self._finish(None)
-        return self._tensors
-
     @outside_graphs
-    def get_future_result(self) -> Any:
+    def get_future_result(self, is_urgent: bool = False) -> Any:
         """A future of a `WorkResult`. PyTorch's flight recorder asks for it in every call."""
-        if not self.calls:
-            return _succeeded
         if self._outcome is None:
+            running = [handle for handle in self._handles if not handle.has_ended]
+            if not running and _outcome_of(self._handles) == _SUCCESS:
+                return _succeeded
             self._outcome = torch.futures.Future()
-            listener = functools.partial(_set_outcome, self._outcome, self.calls)
-            _after_all([call.published for call in self.calls], listener)
+            arguments = self._outcome, self._handles, itertools.count(1)
+            for handle in self._handles:
+                handle.on_end(functools.partial(_count_end, *arguments), is_urgent)
         return self._outcome
+
+
+class TransferWork(Work):
+    """Stands for sends and receives. A program may well go on when a wait for one times out."""
 
 
 class BarrierWork(Work):
     """When a barrier ends, so have this rank's earlier collectives on GPUs."""
 
-    on_gpus: Sequence[Call] = ()
+    def __init__(self, handles: list[Handle], tensors: list[Tensor], group: Group) -> None:
+        super().__init__(handles, tensors, group)
+        self._on_gpus = group.gpus.comm.latest_collective()
 
-    def _earlier(self) -> list[Call]:
-        return [*super()._earlier(), *self.on_gpus]
+    def _awaited(self) -> list[Handle]:
+        return self._handles if self._on_gpus is None else [*self._handles, self._on_gpus]
 
-    def _finish(self, seconds: float | None) -> None:
-        super()._finish(seconds)
-        confirm_gpu_calls()
-
-
-def confirm_gpu_calls() -> None:
-    """Waits for the end of the calls that have been launched, and raises the error of one."""
-    try:
+    def _wait_for_handles(self) -> None:
+        super()._wait_for_handles()
+        if self._on_gpus is not None:
+            self._on_gpus.settle()
         confirm()
-    except HorovodInternalError as error:
-        raise translated(error) from None
 
 
-def _set_outcome(future: Any, calls: Sequence[Call]) -> None:
-    for call in calls:
-        if call.error is not None:
-            future.set_result(
-                _TIMEOUT if isinstance(call.error, GroupTimeoutError) else _COMM_ERROR
-            )
-            return
-    future.set_result(_SUCCESS)
+def _count_end(future: Any, handles: list[Handle], ends: Iterator[int]) -> None:
+    """The calls may end on several threads. Taking a number from `ends` is atomic."""
+    if next(ends) == len(handles):
+        future.set_result(_outcome_of(handles))
 
 
-def _after_all(events: list[Event], listener: Callable[[], object]) -> None:
-    while events and events[-1].is_set:
-        events.pop()
-    if len(events) == 1:
-        events[0].then(listener)
-    elif events:
-        events.pop().then(lambda: _after_all(events, listener))
-    else:
-        listener()
+def _outcome_of(ended: list[Handle]) -> int:
+    for handle in ended:
+        if (error := handle.exception()) is not None:
+            return _TIMEOUT if getattr(error, "_kind", None) == ErrorKind.Stalled else _COMM_ERROR
+    return _SUCCESS

@@ -1,1 +1,4 @@
-"""One file for each collective, with its blocking, asynchronous and differentiable forms."""
+"""Horovod's argument conventions, and the gradients of its collectives.
+
+Each collective has a file, with one `start_` function behind its blocking and asynchronous forms.
+"""

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from .._runtime import operators
-from .._runtime.compiler import is_tracing
-from .._runtime.guard import collective, scoped_name
-from .._runtime.handles import register
-from .._runtime.memory import wait_until_free
-from .._runtime.operations import Finish, Operation, submit
-from .._runtime.process_sets import ProcessSet, communicator, global_process_set
-from .._runtime.tensors import Tensors, prepare, write_back
+from ..._native import CallOptions, Gathered
+from .._guard import is_tracing
+from .._job.process_sets import ProcessSet, communicator, global_process_set
+from .._tensors import Tensors, checked, from_engine, lend, stage, stream_for
+from . import operators
 from .allreduce import differentiable_allreduce
 from .autograd import attach
-from .reduction import AVERAGE_OPTIONS
+from .handles import Call, Traced, register
+from .reduction import Average, Reduction
+from .rounds import collective
+
+# Each result, with the number of rows that came from each rank. While tracing, those are a tensor.
+Pairs = list[tuple[Tensor, list[int]]]
 
 
 @collective("allgather", is_operator=True)
@@ -32,8 +35,7 @@ def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Starts `allgather`. Do not change the tensor until the handle has been synchronized."""
-    operation = run_allgather([tensor], name, process_set, False, lambda pairs: pairs[0][0])
-    return register(operation, read=[tensor])
+    return register(start_allgather([tensor], name, process_set, False, lambda pairs: pairs[0][0]))
 
 
 @collective("allgather", is_operator=True)
@@ -49,8 +51,11 @@ def grouped_allgather_async(
     tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Starts `grouped_allgather`."""
-    tensors, results = list(tensors), lambda pairs: tuple(each for each, _ in pairs)
-    return register(run_allgather(tensors, name, process_set, False, results), read=tensors)
+    return register(start_allgather(list(tensors), name, process_set, False, _results))
+
+
+def _results(pairs: Pairs) -> tuple[Tensor, ...]:
+    return tuple(result for result, _ in pairs)
 
 
 def differentiable_allgather(
@@ -64,56 +69,52 @@ def differentiable_allgather(
 def _run(
     tensors: Tensors, name: str | None, process_set: ProcessSet
 ) -> tuple[Tensors, operators.Counts]:
-    pairs = run_allgather(tensors, name, process_set, is_blocking=True)
-    return [result for result, _ in pairs], [counts for _, counts in pairs]
+    pairs = start_allgather(tensors, name, process_set).wait()
+    return _results(pairs), [counts for _, counts in pairs]
 
 
 def _backward(
     gradients: Tensors, rows: object, counts: operators.Counts, process_set: ProcessSet
 ) -> Tensors:
-    means = differentiable_allreduce(gradients, AVERAGE_OPTIONS, process_set)
+    means = differentiable_allreduce(gradients, Reduction(Average), process_set)
     return [mean.split(list(each))[process_set.rank()] for mean, each in zip(means, counts)]
 
 
 _OPERATOR = operators.define("allgather", [], _run, _backward, None)
 
 
-def run_allgather(
+def start_allgather(
     tensors: Tensors,
     name: str | None,
     process_set: ProcessSet,
-    is_blocking: bool,
-    pack: Finish = list,
-) -> Any:
-    """Submits an allgather. `pack` makes the call's result. While tracing, counts are tensors."""
+    will_wait: bool = True,
+    pack: Callable[[Pairs], Any] = list,
+) -> Call:
+    """`pack` makes the call's result."""
     if is_tracing():
-        inputs = tensors if is_blocking else [each.detach() for each in tensors]
-        *results, counts = operators.call("allgather", inputs, name, process_set)
-        result = pack(list(zip(results, counts.unbind())))
-        return result if is_blocking else Operation.of_result(result)
+        *results, counts = operators.trace("allgather", tensors, name, process_set, (), will_wait)
+        return Traced(pack(list(zip(results, counts.unbind()))))
+    inputs, stream = list(map(checked, tensors)), stream_for(tensors)
 
-    def finish(pairs: list[tuple[Tensor, list[int]]]) -> Any:
-        return pack([(new.to(old.device), counts) for old, (new, counts) in zip(tensors, pairs)])
+    def finish(results: list[Gathered]) -> Any:
+        return pack([(from_engine(it, like), it.counts) for it, like in zip(results, inputs)])
 
-    comm, call = communicator(process_set), (scoped_name("allgather", name), "allgather", None)
-    wait_until_free(tensors, will_write=False)
-    return submit(comm, call, prepare(tensors), [], is_blocking, finish)
+    call = CallOptions(None if name is None else f"allgather.{name}", will_wait, stream)
+    operands = [lend(each, stream) for each in inputs]
+    return communicator(process_set).allgather(call, operands, finish=finish)
 
 
 def own_share(tensor: Tensor, process_set: ProcessSet) -> Tensor:
     """This rank's rows of the tensor, as a reducescatter divides them."""
-    first, count = communicator(process_set).row_share(len(tensor))
-    return tensor.narrow(0, first, count)
+    return tensor[communicator(process_set).row_share(len(tensor))]
 
 
 @collective("allgather")
 def allgather_shares_(tensors: Tensors, name: str, process_set: ProcessSet) -> None:
     """Gives each tensor the `own_share` that each rank has in its tensor."""
-    outputs = prepare(tensors)
-    shares = [own_share(output, process_set) for output in outputs]
+    stream, shares = stream_for(tensors), [own_share(each, process_set) for each in tensors]
     # Only on the host may an input lie within its output.
-    inputs = [share.clone() if share.is_cuda else share for share in shares]
-    call = scoped_name("allgather", name), "allgather", None
-    submit(communicator(process_set), call, inputs, outputs, True, list)
-    for tensor, output in zip(tensors, outputs):
-        write_back(tensor, output)
+    inputs = [stage([it], stream, it.shape) if stream else lend(it, stream) for it in shares]
+    outputs = [lend(each, stream) for each in tensors]
+    call = CallOptions(f"allgather.{name}", will_wait=True, stream=stream)
+    communicator(process_set).allgather(call, inputs, outputs).wait()

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._log import warn
+from ..._native import CallOptions
 from .._compression import Compression, Compressor
-from .._runtime import operators
-from .._runtime.compiler import is_tracing
-from .._runtime.guard import collective, scoped_name
-from .._runtime.handles import register
-from .._runtime.memory import is_used, wait_until_free
-from .._runtime.operations import Operation, submit, submit_ready
-from .._runtime.process_sets import ProcessSet, communicator, global_process_set
-from .._runtime.tensors import Tensors, copy, is_ready, prepare, separate, write_back
+from .._guard import is_tracing, outside_graphs
+from .._job.process_sets import ProcessSet, communicator, global_process_set
+from .._sparse import start_sparse_allreduce
+from .._tensors import NUMBERS, Tensors, checked, lend_group, lend_plain, snapshot, stream_for
+from . import operators
 from .autograd import attach
-from .reduction import (
-    OPTIONS_SCHEMA,
-    Adasum,
-    ReduceOptions,
-    check_types,
-    reduce_options,
-    with_compression,
-)
+from .handles import Call, Traced, register
+from .reduction import BUILT_IN, UNSCALED, Adasum, Average, Reduction, Sum, engine_op
+from .rounds import collective
+
+_CONTIGUOUS = torch.contiguous_format
 
 
 @collective("allreduce", is_operator=True)
@@ -45,11 +40,11 @@ def allreduce(
 
     Calls match by `name`, or by their order if they have none. `average` is the old form of `op`.
     """
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
     if compression is Compression.none and not getattr(tensor, "requires_grad", False):
-        return run_single(tensor, name, options, process_set, in_place=False, is_blocking=True)
+        return start_one(tensor, name, reduction, process_set, in_place=False).wait()
     reduce = functools.partial(differentiable_allreduce, process_set=process_set, name=name)
-    return with_compression([tensor], options, compression, reduce)[0]
+    return with_compression([tensor], reduction, compression, reduce)[0]
 
 
 @collective("allreduce", is_operator=True)
@@ -63,8 +58,8 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`allreduce` in place."""
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
-    return run_single(tensor, name, options, process_set, in_place=True, is_blocking=True)
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
+    return start_one(tensor, name, reduction, process_set, in_place=True).wait()
 
 
 @collective("allreduce")
@@ -78,9 +73,9 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `allreduce` on a copy of the tensor. Returns a handle for `poll` and `synchronize`."""
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
     return register(
-        run_single(tensor, name, options, process_set, in_place=False, is_blocking=False)
+        start_one(tensor, name, reduction, process_set, in_place=False, will_wait=False)
     )
 
 
@@ -95,9 +90,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `allreduce_`. Leave the tensor alone until the handle has been synchronized."""
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
-    operation = run_single(tensor, name, options, process_set, in_place=True, is_blocking=False)
-    return register(operation, written=[tensor])
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
+    return register(start_one(tensor, name, reduction, process_set, in_place=True, will_wait=False))
 
 
 @collective("allreduce", is_operator=True)
@@ -112,9 +106,9 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors in one call. They may differ in type and device."""
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
     reduce = functools.partial(differentiable_allreduce, process_set=process_set, name=name)
-    return with_compression(tensors, options, compression, reduce)
+    return with_compression(tensors, reduction, compression, reduce)
 
 
 @collective("allreduce", is_operator=True)
@@ -128,8 +122,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     """`grouped_allreduce` in place. An element that two tensors share is reduced only once."""
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
-    return run_allreduce(tensors, name, options, process_set, in_place=True, is_blocking=True)
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
+    return start_allreduce(tensors, name, reduction, process_set, in_place=True).wait()
 
 
 @collective("allreduce")
@@ -143,8 +137,9 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `grouped_allreduce` on copies of the tensors."""
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
-    return register(run_allreduce(tensors, name, options, process_set, False, is_blocking=False))
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
+    call = start_allreduce(tensors, name, reduction, process_set, in_place=False, will_wait=False)
+    return register(call)
 
 
 @collective("allreduce")
@@ -158,86 +153,146 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `grouped_allreduce_`."""
-    options = reduce_options(average, op, prescale_factor, postscale_factor)
-    tensors = list(tensors)
-    operation = run_allreduce(tensors, name, options, process_set, True, is_blocking=False)
-    return register(operation, written=tensors)
+    reduction = _reduction(average, op, prescale_factor, postscale_factor)
+    call = start_allreduce(tensors, name, reduction, process_set, in_place=True, will_wait=False)
+    return register(call)
+
+
+@collective("allreduce")
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Starts the Sum or an average of sparse COO tensors. Call the result to wait for it."""
+    # The name is that of an allreduce, so that a rank whose tensor is dense causes a mismatch.
+    call = CallOptions(_scoped(name), stream=stream_for([tensor]))
+    handle = start_sparse_allreduce(communicator(process_set), call, tensor, engine_op(op))
+    return outside_graphs(lambda: handle.wait())
+
+
+def _reduction(
+    average: bool | None, op: int | None, prescale: float, postscale: float
+) -> Reduction:
+    if op is None:
+        op = Average if average or average is None else Sum
+    elif average is not None:
+        raise ValueError("op supersedes average: give only one of them")
+    if prescale == postscale == 1.0 and op in UNSCALED:
+        return UNSCALED[op]
+    return Reduction(op, prescale, postscale)
+
+
+def _scoped(name: str | None) -> str | None:
+    return None if name is None else f"allreduce.{name}"
+
+
+def start_one(
+    tensor: Tensor,
+    name: str | None,
+    reduction: Reduction,
+    process_set: ProcessSet,
+    in_place: bool,
+    will_wait: bool = True,
+) -> Call:
+    """`start_allreduce` of one tensor. For most CPU tensors it saves a microsecond or two."""
+    comm = process_set._comm
+    array = None if is_tracing() else lend_plain(tensor)
+    if comm is None or array is None:
+        return start_allreduce([tensor], name, reduction, process_set, in_place, will_wait, next)
+    result, outputs = tensor, None
+    if not in_place and will_wait:
+        result = torch.empty_like(tensor)
+        outputs = [lend_plain(result)]
+    elif not in_place:
+        result = snapshot(tensor)
+        array = lend_plain(result)
+    call = CallOptions(_scoped(name), will_wait, None, result)
+    return comm.allreduce(call, [array], reduction.options, outputs)
+
+
+def start_allreduce(
+    tensors: Tensors,
+    name: str | None,
+    reduction: Reduction,
+    process_set: ProcessSet,
+    in_place: bool,
+    will_wait: bool = True,
+    pack: Callable[[Iterator[Tensor]], Any] = tuple,
+) -> Call:
+    """`pack` makes the call's result from the reduced tensors."""
+    comm, inputs = process_set._comm or communicator(process_set), list(tensors)
+    if is_tracing():
+        arguments = name, process_set, reduction.parameters(), will_wait, in_place
+        return Traced(pack(iter(operators.trace("allreduce", inputs, *arguments))))
+    outputs = []
+    if not in_place and will_wait:
+        outputs = [torch.empty_like(checked(each), memory_format=_CONTIGUOUS) for each in inputs]
+    elif not in_place:
+        # The caller of an asynchronous call may change its tensors at once.
+        inputs = list(map(snapshot, inputs))
+    stream = stream_for(inputs)
+    if stream is not None and reduction.op == Adasum:
+        _warn_of_adasum_on_gpus()
+        stream = None
+    operands = lend_group(inputs + outputs, stream)
+    call = CallOptions(_scoped(name), will_wait, stream, pack(iter(outputs or inputs)))
+    count = len(inputs)
+    return comm.allreduce(call, operands[:count], reduction.options, operands[count:] or None)
 
 
 def differentiable_allreduce(
-    tensors: Tensors, options: ReduceOptions, process_set: ProcessSet, name: str | None = None
+    tensors: Tensors, reduction: Reduction, process_set: ProcessSet, name: str | None = None
 ) -> Tensors:
     """A blocking allreduce whose backward pass is the same allreduce of the gradients."""
-    results = run_allreduce(tensors, name, options, process_set, in_place=False, is_blocking=True)
-    return attach(_OPERATOR, tensors, results, [], process_set, options)
+    results = start_allreduce(tensors, name, reduction, process_set, in_place=False).wait()
+    return attach(_OPERATOR, tensors, results, [], process_set, reduction.parameters())
 
 
 def _run(
-    tensors: Tensors, name: str | None, process_set: ProcessSet, *options: Any
+    tensors: Tensors, name: str | None, process_set: ProcessSet, *parameters: Any
 ) -> tuple[Tensors, operators.Counts]:
-    return run_allreduce(tensors, name, options, process_set, False, is_blocking=True), []
+    return start_allreduce(tensors, name, Reduction(*parameters), process_set, False).wait(), []
 
 
 def _backward(
-    gradients: Tensors, rows: object, counts: object, process_set: ProcessSet, *options: Any
+    gradients: Tensors, rows: object, counts: object, process_set: ProcessSet, *parameters: Any
 ) -> Tensors:
-    return differentiable_allreduce(gradients, options, process_set)
+    return differentiable_allreduce(gradients, Reduction(*parameters), process_set)
 
 
-_OPERATOR = operators.define("allreduce", OPTIONS_SCHEMA, _run, _backward, lambda it, *_: it.shape)
+_OPERATOR = operators.define(
+    "allreduce", Reduction.SCHEMA, _run, _backward, lambda it, *_: it.shape
+)
 
 
-def run_allreduce(
+def delegate_compression(
+    tensors: Tensors, reduction: Reduction, compression: Compressor
+) -> tuple[Reduction, Compressor]:
+    """Moves a built-in compressor into the reduction, and returns what is left for Python to run.
+
+    The engine compresses while it reduces, with no extra pass over the data. It cannot do so for
+    Adasum or for types that it does not know, and it knows nothing of a user's subclass.
+    """
+    is_for_engine = compression in BUILT_IN[1:] and reduction.op != Adasum
+    if not is_for_engine or any(getattr(each, "dtype", None) not in NUMBERS for each in tensors):
+        return reduction, compression
+    index = BUILT_IN.index(compression)
+    return Reduction(reduction.op, reduction.prescale, reduction.postscale, index), Compression.none
+
+
+def with_compression(
     tensors: Tensors,
-    name: str | None,
-    options: ReduceOptions,
-    process_set: ProcessSet,
-    in_place: bool,
-    is_blocking: bool,
-    pack: Callable[[Any], Any] = tuple,
-) -> Any:
-    """Submits an allreduce. `pack` makes the call's result from an iterator of reduced tensors."""
-    comm, given, op = communicator(process_set), list(tensors), options[0]
-    if is_tracing():
-        inputs = given if is_blocking and not in_place else [each.detach() for each in given]
-        results = operators.call("allreduce", inputs, name, process_set, *options)
-        if in_place:
-            results = operators.write_back(given, results)
-        return pack(iter(results)) if is_blocking else Operation.of_result(pack(iter(results)))
-    wait_until_free(given, will_write=in_place)
-    # The caller of an asynchronous call may change its tensors at once, so the engine gets copies.
-    inputs = prepare(given, must_copy=not (in_place or is_blocking), on_host=op == Adasum)
-    check_types(inputs, op)
-    if op == Adasum and any(tensor.is_cuda for tensor in given):
-        _warn_of_adasum_on_gpus()
-    if in_place:
-        inputs = separate(inputs)
-    outputs = list(map(torch.empty_like, inputs)) if is_blocking and not in_place else []
-
-    def finish(_: object) -> Any:
-        if in_place:
-            return pack(map(write_back, given, inputs))
-        return pack(result.to(tensor.device) for tensor, result in zip(given, outputs or inputs))
-
-    call = scoped_name("allreduce", name), "allreduce", options
-    return submit(comm, call, inputs, outputs, is_blocking, finish)
-
-
-def run_single(
-    tensor: Tensor,
-    name: str | None,
-    options: ReduceOptions,
-    process_set: ProcessSet,
-    in_place: bool,
-    is_blocking: bool,
-) -> Any:
-    """`run_allreduce` of one tensor. For most CPU tensors it skips steps that cost microseconds."""
-    if is_tracing() or not is_ready(tensor) or is_used(tensor):
-        return run_allreduce([tensor], name, options, process_set, in_place, is_blocking, next)
-    input = tensor if in_place or is_blocking else copy(tensor)
-    result = torch.empty_like(input) if is_blocking and not in_place else input
-    call = scoped_name("allreduce", name), "allreduce", options
-    return submit_ready(communicator(process_set), call, input, result, is_blocking)
+    reduction: Reduction,
+    compression: Compressor,
+    reduce: Callable[[Tensors, Reduction], Tensors],
+) -> list[Tensor]:
+    """Runs the blocking `reduce` between the compressor's two methods."""
+    tensors = list(tensors)
+    reduction, compression = delegate_compression(tensors, reduction, compression)
+    if compression is Compression.none:
+        return list(reduce(tensors, reduction))
+    pairs = [compression.compress(tensor) for tensor in tensors]
+    results = reduce([tensor for tensor, _ in pairs], reduction)
+    return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]
 
 
 @functools.cache

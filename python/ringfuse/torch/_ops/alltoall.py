@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import operators
-from .._runtime.compiler import is_tracing
-from .._runtime.guard import collective, scoped_name
-from .._runtime.handles import register
-from .._runtime.memory import wait_until_free
-from .._runtime.operations import Operation, submit
-from .._runtime.process_sets import ProcessSet, communicator, global_process_set
-from .._runtime.tensors import Tensors, prepare
+from ..._native import CallOptions, Gathered
+from .._guard import is_tracing
+from .._job.process_sets import ProcessSet, communicator, global_process_set
+from .._tensors import Tensors, checked, from_engine, lend, stream_for
+from . import operators
 from .autograd import attach
+from .handles import Call, Traced, register
+from .rounds import collective
 
 
 @collective("alltoall", is_operator=True)
@@ -44,20 +43,20 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `alltoall`. The result is always the pair. Do not change the tensor meanwhile."""
-    return register(_submit(tensor, splits, name, process_set, is_blocking=False), read=[tensor])
+    return register(_start(tensor, splits, name, process_set, will_wait=False))
 
 
 def _differentiable(
     tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
 ) -> tuple[Tensor, Tensor]:
-    result, received = _submit(tensor, splits, name, process_set, is_blocking=True)
+    result, received = _start(tensor, splits, name, process_set).wait()
     return attach(_OPERATOR, [tensor], [result], [received], process_set, [None])[0], received
 
 
 def _run(
     tensors: Tensors, name: str | None, process_set: ProcessSet, splits: Tensor | None
 ) -> tuple[Tensors, operators.Counts]:
-    result, received = _submit(tensors[0], splits, name, process_set, is_blocking=True)
+    result, received = _start(tensors[0], splits, name, process_set).wait()
     return [result], [received.tolist()]
 
 
@@ -76,28 +75,28 @@ def _backward(
 _OPERATOR = operators.define("alltoall", ["Tensor? splits"], _run, _backward, None)
 
 
-def _submit(
-    tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet, is_blocking: bool
-) -> Any:
+def _start(
+    tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet, will_wait: bool = True
+) -> Call:
     device = splits.device if isinstance(splits, Tensor) else "cpu"
     if is_tracing():
         if splits is not None and not isinstance(splits, Tensor):
             splits = torch.tensor(splits, dtype=torch.int32, device=device)
-        input = tensor if is_blocking else tensor.detach()
-        result, counts = operators.call("alltoall", [input], name, process_set, splits)
-        pair = result, counts[0].to(device, torch.int32)
-        return pair if is_blocking else Operation.of_result(pair)
-    wait_until_free([tensor], will_write=False)
-    comm, [input], rows = communicator(process_set), prepare([tensor]), _read_splits(splits)
+        result, counts = operators.trace(
+            "alltoall", [tensor], name, process_set, [splits], will_wait
+        )
+        return Traced((result, counts[0].to(device, torch.int32)))
+    input, stream, rows = checked(tensor), stream_for([tensor]), _read_splits(splits)
     # As in Horovod, the splits may leave the last rows unsent. The engine wants every row counted.
     sent = input[: sum(rows)] if rows and input.dim() else input
 
-    def finish(pairs: list[tuple[Tensor, list[int]]]) -> tuple[Tensor, Tensor]:
-        [(result, counts)] = pairs
-        return result, torch.tensor(counts, dtype=torch.int32, device=device)
+    def finish(results: list[Gathered]) -> tuple[Tensor, Tensor]:
+        [received] = results
+        counts = torch.tensor(received.counts, dtype=torch.int32, device=device)
+        return from_engine(received, input), counts
 
-    call = scoped_name("alltoall", name), "alltoall", rows
-    return submit(comm, call, [sent], [], is_blocking, finish)
+    call = CallOptions(None if name is None else f"alltoall.{name}", will_wait, stream)
+    return communicator(process_set).alltoall(call, [lend(sent, stream)], rows, finish=finish)
 
 
 def _read_splits(splits: Any) -> list[int] | None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.compiler import is_tracing
-from .._runtime.operators import Counts, Operator, rows_of, run_backward
-from .._runtime.process_sets import ProcessSet
-from .._runtime.tensors import Tensors
+from .._guard import is_tracing
+from .._job.process_sets import ProcessSet
+from .._tensors import Tensors
+from .operators import Counts, Operator, rows_of, run_backward
 
 
 def attach(

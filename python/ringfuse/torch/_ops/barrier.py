@@ -2,10 +2,11 @@
 
 import torch
 
-from .._runtime.compiler import is_tracing, outside_graphs, refuse_tracing
-from .._runtime.guard import collective
-from .._runtime.process_sets import ProcessSet, added, communicator, global_process_set
+from ..._native import CallOptions
+from .._guard import is_tracing, outside_graphs, refuse_tracing
+from .._job.process_sets import ProcessSet, added, communicator, global_process_set
 from .joined_tasks import join_and_serve
+from .rounds import collective
 
 
 @collective("barrier", is_operator=True)
@@ -15,7 +16,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     if is_tracing():
         torch.ops.ringfuse.barrier.default(list(process_set.ranks))
     else:
-        comm.barrier()
+        comm.barrier(CallOptions(will_wait=True)).wait()
 
 
 @outside_graphs

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .._runtime import operators
-from .._runtime.compiler import is_tracing
-from .._runtime.guard import collective, scoped_name
-from .._runtime.handles import register
-from .._runtime.memory import wait_until_free
-from .._runtime.operations import Operation, submit
-from .._runtime.process_sets import ProcessSet, communicator, global_process_set, world
-from .._runtime.tensors import Tensors, prepare, write_back
+from ..._native import CallOptions
+from .._guard import is_tracing
+from .._job.process_sets import ProcessSet, communicator, global_process_set, world
+from .._tensors import Tensors, lend, snapshot, stream_for
+from . import operators
 from .allreduce import differentiable_allreduce
 from .autograd import attach
-from .reduction import AVERAGE_OPTIONS
+from .handles import Call, Traced, register
+from .reduction import Average, Reduction
+from .rounds import collective
 
 
 @collective("broadcast", is_operator=True)
@@ -28,7 +25,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The tensor of `root_rank`, which is a rank of the whole job even within a process set."""
-    result = run_broadcast(tensor, root_rank, name, process_set, in_place=False, is_blocking=True)
+    result = start_broadcast(tensor, root_rank, name, process_set, in_place=False).wait()
     return attach(_OPERATOR, [tensor], [result], [], process_set, [root_rank])[0]
 
 
@@ -40,7 +37,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`broadcast` in place."""
-    return run_broadcast(tensor, root_rank, name, process_set, in_place=True, is_blocking=True)
+    return start_broadcast(tensor, root_rank, name, process_set, in_place=True).wait()
 
 
 @collective("broadcast")
@@ -51,7 +48,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `broadcast` on a copy of the tensor. Returns a handle for `poll` and `synchronize`."""
-    return register(run_broadcast(tensor, root_rank, name, process_set, False, is_blocking=False))
+    return register(start_broadcast(tensor, root_rank, name, process_set, False, will_wait=False))
 
 
 @collective("broadcast")
@@ -62,49 +59,39 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `broadcast_`. Leave the tensor alone until the handle has been synchronized."""
-    operation = run_broadcast(tensor, root_rank, name, process_set, True, is_blocking=False)
-    return register(operation, written=[tensor])
+    return register(start_broadcast(tensor, root_rank, name, process_set, True, will_wait=False))
 
 
 def _run(
     tensors: Tensors, name: str | None, process_set: ProcessSet, root_rank: int
 ) -> tuple[Tensors, operators.Counts]:
-    return [run_broadcast(tensors[0], root_rank, name, process_set, False, is_blocking=True)], []
+    return [start_broadcast(tensors[0], root_rank, name, process_set, in_place=False).wait()], []
 
 
 def _backward(
     gradients: Tensors, rows: object, counts: object, process_set: ProcessSet, root_rank: int
 ) -> Tensors:
-    [mean] = differentiable_allreduce(gradients, AVERAGE_OPTIONS, process_set)
+    [mean] = differentiable_allreduce(gradients, Reduction(Average), process_set)
     return [mean if world().rank == root_rank else torch.zeros_like(mean)]
 
 
 _OPERATOR = operators.define("broadcast", ["int root"], _run, _backward, lambda it, *_: it.shape)
 
 
-def run_broadcast(
+def start_broadcast(
     tensor: Tensor,
     root_rank: int,
     name: str | None,
     process_set: ProcessSet,
     in_place: bool,
-    is_blocking: bool,
-) -> Any:
+    will_wait: bool = True,
+) -> Call:
     if is_tracing():
-        input = tensor if is_blocking and not in_place else tensor.detach()
-        results = operators.call("broadcast", [input], name, process_set, root_rank)
-        [result] = operators.write_back([tensor], results) if in_place else results
-        return result if is_blocking else Operation.of_result(result)
-    wait_until_free([tensor], will_write=in_place)
-    comm, [input] = communicator(process_set), prepare([tensor], must_copy=not in_place)
+        arguments = name, process_set, [root_rank], will_wait, in_place
+        return Traced(operators.trace("broadcast", [tensor], *arguments)[0])
+    comm, stream = communicator(process_set), stream_for([tensor])
     if root_rank not in process_set.ranks:
         raise ValueError(f"broadcast: the root, rank {root_rank}, is not part of {process_set}")
-    root = process_set.ranks.index(root_rank)
-
-    def finish(_: object) -> Tensor:
-        if not in_place:
-            return input
-        return tensor if comm.rank == root else write_back(tensor, input)
-
-    call = scoped_name("broadcast", name), "broadcast", root
-    return submit(comm, call, [input], [], is_blocking, finish)
+    result = tensor if in_place else snapshot(tensor)
+    call = CallOptions(None if name is None else f"broadcast.{name}", will_wait, stream, result)
+    return comm.broadcast(call, [lend(result, stream)], process_set.ranks.index(root_rank))

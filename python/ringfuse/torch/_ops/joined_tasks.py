@@ -11,7 +11,7 @@ import weakref
 from typing import Any, Protocol
 
 from ..._errors import program_error
-from .._runtime.process_sets import world
+from .._job.process_sets import world
 from .objects import allgather_object
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.guard import collective
-from .._runtime.process_sets import ProcessSet, global_process_set, world
-from .allgather import run_allgather
-from .broadcast import broadcast_, run_broadcast
+from .._job.process_sets import ProcessSet, global_process_set, world
+from .allgather import start_allgather
+from .broadcast import broadcast_, start_broadcast
+from .handles import Call
+from .rounds import collective
 
 
 @collective("broadcast.object")
@@ -29,7 +30,7 @@ def broadcast_object(
     data = bytearray(_pickle(obj) if world().rank == root_rank else b"")
     length = broadcast_(torch.tensor([len(data)], device="cpu"), root_rank, name, process_set)
     data = data or bytearray(int(length))
-    run_broadcast(_as_tensor(data), root_rank, name, process_set, in_place=True, is_blocking=True)
+    start_broadcast(_as_tensor(data), root_rank, name, process_set, in_place=True).wait()
     return pickle.loads(data)
 
 
@@ -39,7 +40,7 @@ def allgather_object(
 ) -> list[Any]:
     """All ranks' objects in rank order, which travel pickled. Joined ranks are left out."""
     own = _as_tensor(bytearray(_pickle(obj)))
-    [(gathered, counts)] = run_allgather([own], name, process_set, True)
+    [(gathered, counts)] = start_allgather([own], name, process_set).wait()
     received = bytearray(len(gathered))
     _as_tensor(received).copy_(gathered)
     stream = io.BytesIO(received)
@@ -111,14 +112,14 @@ def _broadcast_all(
     # A rank that has failed before this point cannot know the others' tensors, so all ranks first
     # make one unnamed call, which that rank refuses. Its shape holds the number of tensors.
     count = torch.empty((0, len(named)), dtype=torch.uint8, device="cpu")
-    agreement = run_broadcast(count, root_rank, None, process_set, True, is_blocking=False)
+    agreement = start_broadcast(count, root_rank, None, process_set, True, will_wait=False)
     operations, errors = [], list[BaseException]()
     # The other ranks start every tensor, so this rank must go on after an interrupt or an error
     # too.
     try:
         agreement.wait()
     except BaseException as error:
-        if agreement.ended.is_set:
+        if agreement.has_ended:
             raise
         errors.append(error)
     for name, tensor in named:
@@ -126,7 +127,7 @@ def _broadcast_all(
             operations.append(_start_broadcast(tensor, root_rank, name, process_set))
         except BaseException as error:
             errors.append(error)
-    for operation in operations if agreement.ended.is_set else []:
+    for operation in operations if agreement.has_ended else []:
         try:
             operation.wait()
         except Exception as error:
@@ -138,8 +139,8 @@ def _broadcast_all(
 @collective("broadcast")
 def _start_broadcast(
     tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet
-) -> Any:
-    return run_broadcast(tensor, root_rank, name, process_set, True, is_blocking=False)
+) -> Call:
+    return start_broadcast(tensor, root_rank, name, process_set, True, will_wait=False)
 
 
 def _pickle(obj: object, tensors: list[Tensor] | None = None) -> bytes:

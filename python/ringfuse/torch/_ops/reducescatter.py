@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._native import CallOptions
 from .._compression import Compression, Compressor
-from .._runtime import operators
-from .._runtime.compiler import is_tracing
-from .._runtime.guard import collective, scoped_name
-from .._runtime.handles import register
-from .._runtime.memory import wait_until_free
-from .._runtime.operations import Operation, submit
-from .._runtime.process_sets import ProcessSet, communicator, global_process_set
-from .._runtime.tensors import Tensors, prepare
-from .allgather import differentiable_allgather
+from .._guard import is_tracing
+from .._job.process_sets import ProcessSet, communicator, global_process_set
+from .._tensors import Tensors, checked, lend, stream_for
+from . import operators
+from .allgather import differentiable_allgather, own_share
+from .allreduce import with_compression
 from .autograd import attach
-from .reduction import (
-    OPTIONS_SCHEMA,
-    ActiveAverage,
-    Average,
-    ReduceOptions,
-    Sum,
-    check_types,
-    with_compression,
-)
+from .handles import Call, Traced, register
+from .reduction import ActiveAverage, Average, Reduction, Sum
+from .rounds import collective
 
 
 @collective("reducescatter", is_operator=True)
@@ -43,8 +35,8 @@ def reducescatter(
 ) -> Tensor:
     """This rank's rows of the reduction. Of d rows over n ranks, the first d % n get one more."""
     reduce = functools.partial(_differentiable, name, process_set)
-    options = op, prescale_factor, postscale_factor, 0
-    return with_compression([tensor], options, compression, reduce)[0]
+    reduction = Reduction(op, prescale_factor, postscale_factor)
+    return with_compression([tensor], reduction, compression, reduce)[0]
 
 
 @collective("reducescatter")
@@ -57,9 +49,8 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Starts `reducescatter`. Do not change the tensor until the handle has been synchronized."""
-    options = op, prescale_factor, postscale_factor, 0
-    operation = _submit([tensor], name, options, process_set, is_blocking=False, pack=next)
-    return register(operation, read=[tensor])
+    reduction = Reduction(op, prescale_factor, postscale_factor)
+    return register(_start([tensor], name, reduction, process_set, will_wait=False, pack=next))
 
 
 @collective("reducescatter", is_operator=True)
@@ -74,8 +65,8 @@ def grouped_reducescatter(
 ) -> list[Tensor]:
     """`reducescatter` of several tensors in one call. They may differ in type and device."""
     reduce = functools.partial(_differentiable, name, process_set)
-    options = op, prescale_factor, postscale_factor, 0
-    return with_compression(tensors, options, compression, reduce)
+    reduction = Reduction(op, prescale_factor, postscale_factor)
+    return with_compression(tensors, reduction, compression, reduce)
 
 
 @collective("reducescatter")
@@ -88,27 +79,27 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Starts `grouped_reducescatter`."""
-    tensors, options = list(tensors), (op, prescale_factor, postscale_factor, 0)
-    return register(_submit(tensors, name, options, process_set, is_blocking=False), read=tensors)
+    reduction = Reduction(op, prescale_factor, postscale_factor)
+    return register(_start(list(tensors), name, reduction, process_set, will_wait=False))
 
 
 def _differentiable(
-    name: str | None, process_set: ProcessSet, tensors: Tensors, options: ReduceOptions
+    name: str | None, process_set: ProcessSet, tensors: Tensors, reduction: Reduction
 ) -> Tensors:
-    shares, _ = _run(tensors, name, process_set, *options)
-    return attach(_OPERATOR, tensors, shares, [], process_set, options)
+    shares = _start(tensors, name, reduction, process_set).wait()
+    return attach(_OPERATOR, tensors, shares, [], process_set, reduction.parameters())
 
 
 def _run(
-    tensors: Tensors, name: str | None, process_set: ProcessSet, *options: Any
+    tensors: Tensors, name: str | None, process_set: ProcessSet, *parameters: Any
 ) -> tuple[Tensors, operators.Counts]:
-    return _submit(tensors, name, options, process_set, is_blocking=True), []
+    return _start(tensors, name, Reduction(*parameters), process_set).wait(), []
 
 
 def _backward(
-    gradients: Tensors, rows: list[int], _: object, process_set: ProcessSet, *options: Any
+    gradients: Tensors, rows: list[int], _: object, process_set: ProcessSet, *parameters: Any
 ) -> Tensors:
-    op, prescale, postscale, _ = options
+    op, prescale, postscale, _ = parameters
     if op not in (Sum, Average, ActiveAverage):
         raise ValueError("only the Sum and the averages of reducescatter have a gradient")
     factor = (communicator(process_set).size if op == Sum else 1) * prescale * postscale
@@ -121,7 +112,7 @@ def _share_shape(tensor: Tensor, rank: int, size: int) -> Sequence[int]:
     return (tensor.shape[0] + size - 1 - rank) // size, *tensor.shape[1:]
 
 
-_OPERATOR = operators.define("reducescatter", OPTIONS_SCHEMA, _run, _backward, _share_shape)
+_OPERATOR = operators.define("reducescatter", Reduction.SCHEMA, _run, _backward, _share_shape)
 
 
 def _fill_joined(rows: Tensor, counts: Sequence[int], length: int) -> Tensor:
@@ -133,31 +124,22 @@ def _fill_joined(rows: Tensor, counts: Sequence[int], length: int) -> Tensor:
     return torch.cat([own if len(own) else zeros for own, zeros in parts])
 
 
-def _submit(
+def _start(
     tensors: Tensors,
     name: str | None,
-    options: ReduceOptions,
+    reduction: Reduction,
     process_set: ProcessSet,
-    is_blocking: bool,
-    pack: Callable[[Any], Any] = tuple,
-) -> Any:
-    """Submits a reducescatter. `pack` makes the call's result from an iterator of shares."""
+    will_wait: bool = True,
+    pack: Callable[[Iterator[Tensor]], Any] = tuple,
+) -> Call:
+    """`pack` makes the call's result from the shares."""
     if is_tracing():
-        inputs = list(tensors) if is_blocking else [each.detach() for each in tensors]
-        result = pack(iter(operators.call("reducescatter", inputs, name, process_set, *options)))
-        return result if is_blocking else Operation.of_result(result)
-    wait_until_free(tensors, will_write=False)
-    comm, inputs = communicator(process_set), prepare(tensors)
-    check_types(inputs, options[0])
-
-    def new_share(input: Tensor) -> Tensor:
-        # A scalar has no rows, and the engine refuses it.
-        rows = [comm.row_share(total)[1] for total in input.shape[:1]]
-        return input.new_empty((*rows, *input.shape[1:]))
-
-    def finish(_: object) -> Any:
-        return pack(share.to(tensor.device) for tensor, share in zip(tensors, outputs))
-
-    outputs = list(map(new_share, inputs))
-    call = scoped_name("reducescatter", name), "reducescatter", options
-    return submit(comm, call, inputs, outputs, is_blocking, finish)
+        arguments = name, process_set, reduction.parameters(), will_wait
+        return Traced(pack(iter(operators.trace("reducescatter", tensors, *arguments))))
+    inputs, stream = list(map(checked, tensors)), stream_for(tensors)
+    # A scalar has no rows, and the engine refuses it.
+    shares = [it.new_empty(own_share(it, process_set).shape if it.dim() else ()) for it in inputs]
+    scoped = None if name is None else f"reducescatter.{name}"
+    call = CallOptions(scoped, will_wait, stream, pack(iter(shares)))
+    operands, outputs = ([lend(it, stream) for it in each] for each in (inputs, shares))
+    return communicator(process_set).reducescatter(call, operands, reduction.options, outputs)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._runtime.process_sets import ProcessSet, added
+from .._job.process_sets import ProcessSet, added
 from .gradient import Gradient, Owner
 from .reducer import reducer_of
 

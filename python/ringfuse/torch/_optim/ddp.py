@@ -9,16 +9,14 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._native import CallOptions, Handle, ReduceOp, ReduceOptions
+from .._futures import complete, new_promise
+from .._guard import outside_graphs
+from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._ops.allgather import allgather
-from .._ops.allreduce import run_single
-from .._ops.reduction import AVERAGE_OPTIONS, Average
-from .._ops.sparse_allreduce import start_sparse_allreduce
-from .._runtime import background
-from .._runtime.compiler import outside_graphs
-from .._runtime.futures import complete, new_promise
-from .._runtime.guard import collective
-from .._runtime.operations import Operation
-from .._runtime.process_sets import ProcessSet, communicator, global_process_set
+from .._ops.rounds import collective
+from .._sparse import start_sparse_allreduce
+from .._tensors import lend, stream_for
 
 # For the first parameter of each first bucket: a process set, its epoch, and the numbers that
 # torch.distributed has for the set's ranks.
@@ -40,21 +38,19 @@ def allreduce_hook(
     tensor, ranks = bucket.buffer(), state or global_process_set
     if bucket.index() == 0:
         _check_ranks(bucket.parameters()[0], tensor, ranks)
-    operation, (promise, future) = _start(tensor, ranks), new_promise([tensor])
-
-    def finish() -> None:
-        complete(promise, operation.wait, operation.stream)
-
-    operation.ended.then(lambda: background.run(finish))
-    operation.finish_in_background(at_launch=True)
+    handle = _start(tensor, ranks)
+    promise, future = new_promise([tensor])
+    handle.then(lambda: complete(promise, handle.wait))
     return future
 
 
 @collective("allreduce")
-def _start(tensor: Tensor, process_set: ProcessSet) -> Operation:
+def _start(tensor: Tensor, process_set: ProcessSet) -> Handle:
+    comm, stream = communicator(process_set), stream_for([tensor])
+    call = CallOptions(stream=stream, result=tensor)
     if tensor.is_sparse:
-        return start_sparse_allreduce(communicator(process_set), tensor, None, Average)
-    return run_single(tensor, None, AVERAGE_OPTIONS, process_set, True, is_blocking=False)
+        return start_sparse_allreduce(comm, call, tensor, ReduceOp.Average)
+    return comm.allreduce(call, [lend(tensor, stream)], ReduceOptions(ReduceOp.Average))
 
 
 def _check_ranks(parameter: Tensor, buffer: Tensor, process_set: ProcessSet) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._ops.barrier import join
 from .._ops.objects import broadcast_state
-from .._runtime.guard import collective
+from .._ops.rounds import collective
 from .local_sgd import LocalStepper
 from .wrapper import Wrapper
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
 from .._compression import Compression, Compressor
-from .._ops.reduction import AVERAGE_OPTIONS, ReduceOptions
-from .._runtime.process_sets import ProcessSet
+from .._job.process_sets import ProcessSet
+from .._ops.reduction import UNSCALED, Average, Reduction
 
 # The layout of a gradient. The layout of a sparse gradient is its number of sparse dimensions.
 # Ranks use the greatest of their layouts, because the sum of a sparse and a dense tensor is dense.
@@ -31,7 +31,7 @@ class Owner:
 
     process_set: ProcessSet
     reduces_gradients: bool = False
-    options: ReduceOptions = AVERAGE_OPTIONS
+    options: Reduction = UNSCALED[Average]
     compression: Compressor = Compression.none
     passes_per_step: int = 1
     sparse_as_dense: bool = False

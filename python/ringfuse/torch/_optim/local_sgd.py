@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compression import Compression, Compressor
+from .._job.process_sets import ProcessSet, global_process_set, is_member
 from .._ops.allgather import allgather
-from .._ops.allreduce import run_allreduce
+from .._ops.allreduce import delegate_compression, start_allreduce
 from .._ops.objects import broadcast_state
-from .._ops.reduction import ActiveAverage, delegate_compression
-from .._runtime.guard import collective
-from .._runtime.process_sets import ProcessSet, global_process_set, is_member
+from .._ops.reduction import ActiveAverage, Reduction
+from .._ops.rounds import collective
 from .gradient import Owner
 from .wrapper import Closure, PlainStep, Stepper, Wrapper, check_is_plain, wrap
 
@@ -121,10 +121,10 @@ class LocalStepper(Stepper):
     def _send(self, name: str, process_set: ProcessSet) -> Callable[[], None]:
         weights = self._weights()
         changes = [start - weight for start, weight in zip(self.start, weights)]
-        options = ActiveAverage, 1.0, 1.0, 0
+        options = Reduction(ActiveAverage)
         options, compression = delegate_compression(changes, options, self.owner.compression)
         sent, contexts = zip(*map(compression.compress, changes))
-        operation = run_allreduce(sent, name, options, process_set, True, is_blocking=False)
+        operation = start_allreduce(sent, name, options, process_set, True, will_wait=False)
 
         def finish() -> None:
             means = list(map(compression.decompress, operation.wait(), contexts))

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 from ..._errors import program_error
-from .._runtime.operations import submit
-from .._runtime.process_sets import ProcessSet, communicator
+from .._job.process_sets import ProcessSet
+from .._ops.allgather import start_allgather
 from .gradient import Gradient
 
 
@@ -105,7 +105,6 @@ def _choose(name: str, all_offers: dict[int, Any], process_set: ProcessSet) -> d
 def _gather(own: object, process_set: ProcessSet) -> dict[int, Any]:
     """The value of each rank of the set that has not joined."""
     sent = torch.frombuffer(bytearray(json.dumps(own), "ascii"), dtype=torch.uint8)
-    call = "ringfuse.parameter names", "allgather", None
-    [(gathered, counts)] = submit(communicator(process_set), call, [sent], [], True, list)
+    [(gathered, counts)] = start_allgather([sent], "ringfuse.parameter names", process_set).wait()
     parts = enumerate(gathered.split(counts))
     return {rank: json.loads(bytes(part.tolist())) for rank, part in parts if len(part)}

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
 
 from .._compression import Compression, Compressor
-from .._ops.reduction import ActiveAverage, Adasum, Average
-from .._runtime.process_sets import ProcessSet, global_process_set, is_member
+from .._job.process_sets import ProcessSet, global_process_set, is_member
+from .._ops.reduction import ActiveAverage, Adasum, Average, Reduction
 from .backward import gradient_of
 from .gradient import Owner
 from .scaler import hook_grad_scaler
@@ -62,7 +62,7 @@ def DistributedOptimizer(
     owner = Owner(
         process_set,
         reduces_gradients=issubclass(kind, ReducingStepper),
-        options=(op, 1 / gradient_predivide_factor, gradient_predivide_factor, 0),
+        options=Reduction(op, 1 / gradient_predivide_factor, gradient_predivide_factor),
         compression=compression,
         passes_per_step=_read_passes(backward_passes_per_step),
         sparse_as_dense=sparse_as_dense,

@@ -20,10 +20,10 @@ from typing import NamedTuple
 import torch
 
 from ..._errors import program_error
+from .._job.process_sets import ProcessSet, communicator
+from .._ops.allgather import start_allgather
 from .._ops.allreduce import allreduce_
 from .._ops.reduction import Average, Max, Sum
-from .._runtime.operations import submit
-from .._runtime.process_sets import ProcessSet, communicator
 from . import transfers
 from .checksum import checksum
 from .gradient import ABSENT, DENSE, Gradient, Owner
@@ -166,8 +166,7 @@ class Reducer:
     def _gather(self, own: list[int], name: str) -> dict[int, list[int]]:
         """The list of each rank that has not joined, by its rank in the job."""
         row = torch.tensor([own], dtype=torch.int64, device="cpu")
-        call = name, "allgather", None
-        [(rows, counts)] = submit(communicator(self.process_set), call, [row], [], True, list)
+        [(rows, counts)] = start_allgather([row], name, self.process_set).wait()
         active = (rank for rank, count in zip(self.process_set.ranks, counts) if count)
         return dict(zip(active, rows.tolist()))
 
@@ -206,7 +205,7 @@ class Reducer:
                 errors.append(error)
                 results = [None] * len(gradients)
             self._in_flight.pop()
-            share = shares.get(gradients[0].owner.options[0], 1.0)
+            share = shares.get(gradients[0].owner.options.op, 1.0)
             for gradient, result in zip(gradients, results):
                 gradient.receive(result, share)
             received += gradients

@@ -23,12 +23,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import program_error
+from .._job.process_sets import ProcessSet, global_process_set
 from .._ops import joined_tasks
-from .._ops.allgather import allgather_shares_, own_share, run_allgather
+from .._ops.allgather import allgather_shares_, own_share, start_allgather
 from .._ops.broadcast import broadcast_async_
-from .._runtime.guard import collective
-from .._runtime.handles import synchronize
-from .._runtime.process_sets import ProcessSet, global_process_set
+from .._ops.handles import synchronize
+from .._ops.rounds import collective
 from .gradient import Owner
 from .steppers import ReducingStepper
 from .wrapper import Closure, PlainStep
@@ -220,7 +220,7 @@ class ShardedStepper(ReducingStepper):
 def _compare(plan: str, name: str, process_set: ProcessSet) -> list[int]:
     """Checks that the active ranks have the same plan. Returns 1 for each of them, and else 0."""
     own = torch.tensor([zlib.crc32(plan.encode())], device="cpu")
-    [(hashes, counts)] = run_allgather([own], name, process_set, True)
+    [(hashes, counts)] = start_allgather([own], name, process_set).wait()
     if len(set(hashes.tolist())) > 1:
         raise program_error(
             "with shard=True, all ranks must have the same parameters in the same order and memory "

@@ -45,7 +45,7 @@ class ReducingStepper(Stepper):
                 return loss
             # The line search of L-BFGS depends on the loss, and must decide alike on all ranks.
             own = torch.as_tensor(loss, dtype=getattr(loss, "dtype", torch.float64)).detach()
-            return allreduce(own, op=self.owner.options[0], process_set=self.owner.process_set)
+            return allreduce(own, op=self.owner.options.op, process_set=self.owner.process_set)
 
         return evaluate
 

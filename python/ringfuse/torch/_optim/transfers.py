@@ -7,11 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._ops.allreduce import run_allreduce, run_single
-from .._ops.reduction import delegate_compression
-from .._ops.sparse_allreduce import sparse_allreduce_async
-from .._runtime.guard import collective
-from .._runtime.process_sets import ProcessSet
+from .._job.process_sets import ProcessSet
+from .._ops.allreduce import (
+    delegate_compression,
+    sparse_allreduce_async,
+    start_allreduce,
+    start_one,
+)
+from .._ops.rounds import collective
 from .gradient import DENSE, Gradient, Owner
 
 Wait = Callable[[], list[Tensor]]
@@ -40,7 +43,7 @@ def _start(gradients: list[Gradient], layout: int, name: str, process_set: Proce
         return _start_dense(grads, [], owner, name, process_set)
     [grad] = grads
     if not owner.sparse_as_dense:
-        wait = sparse_allreduce_async(grad, name, owner.options[0], process_set)
+        wait = sparse_allreduce_async(grad, name, owner.options.op, process_set)
         return lambda: [wait().coalesce()]
     # SparseAdam updates each row that the gradient lists, even a row of zeros. So a mask of the
     # listed rows travels with the values.
@@ -85,10 +88,10 @@ def _start_dense(
     options, compression = delegate_compression(grads, owner.options, owner.compression)
     sent, contexts = zip(*map(compression.compress, grads))
     if len(sent) + len(extra) == 1:
-        operation = run_single(sent[0], name, options, process_set, True, is_blocking=False)
+        operation = start_one(sent[0], name, options, process_set, True, will_wait=False)
     else:
         tensors = [*sent, *extra]
-        operation = run_allreduce(tensors, name, options, process_set, True, is_blocking=False)
+        operation = start_allreduce(tensors, name, options, process_set, True, will_wait=False)
 
     def finish() -> list[Tensor]:
         operation.wait()

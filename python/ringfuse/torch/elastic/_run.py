@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..._errors import HorovodInternalError
-from ..._native import RetryPolicy
+from ..._native import ErrorKind, RetryPolicy
+from .._job.job import JOB, enter_generation
 from .._ops.barrier import join
-from .._runtime.job import JOB, enter_generation
 from ._state import HostsUpdatedInterrupt, ObjectState
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             except HorovodInternalError as error:
                 # The job is closed because another rank saw the final join complete, although that
                 # join failed here. This rank's result therefore stands.
-                if error._kind == "Closed" and results:
+                if error._kind == ErrorKind.Closed and results:
                     break
                 raise
             commits = state._own_commits

@@ -10,12 +10,12 @@ import torch
 
 from ..._errors import program_error
 from ..._native import confirm
+from .._job.job import JOB
 from .._ops.allgather import allgather
 from .._ops.allreduce import allreduce_
 from .._ops.objects import broadcast_state
 from .._ops.reduction import Max
-from .._runtime.guard import collective
-from .._runtime.job import JOB
+from .._ops.rounds import collective
 
 # The values of `_era`. A process that enters a running job has no state. A founder, which is one of
 # the job's first processes, has the initial state. After a sync, the era is _SYNCED plus the

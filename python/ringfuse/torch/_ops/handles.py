@@ -1,0 +1,78 @@
+"""The handles by which users of `ringfuse.torch` wait for their asynchronous calls."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Union
+
+from ..._errors import program_error
+from ..._native import Handle, forget_unconfirmed
+from .._guard import outside_graphs
+
+
+class Traced:
+    """Stands in for the handle of a call that has been traced, and so has already ended."""
+
+    has_ended = True
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def wait(self) -> Any:
+        return self._result
+
+
+Call = Union[Handle, Traced]
+
+_calls: dict[int, Call] = {}
+_numbers = itertools.count(1)
+_first_number_of_job = 0
+
+
+def register(call: Call) -> int:
+    """Returns the call's handle for the user, which is a number, as it is in Horovod."""
+    if isinstance(call, Handle):
+        call.claim_memory()
+    number = next(_numbers)
+    _calls[number] = call
+    return number
+
+
+@outside_graphs
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return at once. After True, the name may be used again."""
+    if handle not in _calls:
+        raise ValueError(f"there is no handle {handle!r}, or it has been synchronized")
+    call = _calls[handle]
+    return isinstance(call, Traced) or call.poll()
+
+
+@outside_graphs
+def synchronize(handle: int) -> Any:
+    """Waits for an asynchronous call and returns its result. A second call returns None.
+
+    For CUDA tensors it returns once the call has been launched, and the current stream waits for
+    the result. If the call fails after that, later calls and `torch.save` raise its error.
+    """
+    call = _calls.get(handle)
+    if call is None:
+        if isinstance(handle, int) and 0 < handle < _first_number_of_job:
+            raise program_error(f"handle {handle} belongs to a job or a generation that has ended")
+        return None
+    try:
+        return call.wait()
+    finally:
+        # A wait that a signal's handler has interrupted can be repeated.
+        if call.has_ended:
+            _calls.pop(handle, None)
+
+
+def drop_all_handles() -> None:
+    """Drops the handles that a job has left behind, before the next job or generation starts."""
+    global _first_number_of_job
+    for call in _calls.values():
+        if isinstance(call, Handle):
+            call.abandon()
+    _calls.clear()
+    forget_unconfirmed()
+    _first_number_of_job = next(_numbers)

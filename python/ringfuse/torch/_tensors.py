@@ -1,0 +1,261 @@
+"""Lends PyTorch's tensors to the extension, and turns its results into tensors.
+
+No other module knows about layouts, subclasses, streams or the allocator.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Union
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from .._native import Array, Gathered, Staged, confirm, overlapping, wait_until_written
+
+Tensors = Sequence[Tensor]
+Shape = Sequence[int]
+Operand = Union[Array, Staged]
+
+_FLOATS = "float16 bfloat16 float32 float64"
+_INTEGERS = "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+# The types that the engine computes with. Old PyTorch lacks some of them.
+NUMBERS = {
+    getattr(torch, name) for name in f"{_FLOATS} {_INTEGERS}".split() if hasattr(torch, name)
+}
+# Any other real type, such as bool or an 8-bit float, travels as integers of its size.
+_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+_unwrapped = threading.local()
+
+
+def lend_plain(tensor: Tensor, shape: Shape | None = None) -> Array | None:
+    """`lend` for the commonest sort of tensor: contiguous numbers on the host. Otherwise None."""
+    is_plain = type(tensor) in _PLAIN_CLASSES and tensor.dtype in NUMBERS
+    if not is_plain or not tensor.is_cpu or tensor.is_neg():
+        return None
+    try:
+        # The storage stays alive even if someone assigns to the tensor's `.data`.
+        array = Array(to_dlpack(tensor), tensor.untyped_storage(), shape)
+    except (BufferError, RuntimeError):
+        # It is sparse or nested.
+        return None
+    return array if array.is_contiguous else None
+
+
+def lend(tensor: Tensor, stream: Stream | None, shape: Shape | None = None) -> Operand:
+    """The tensor's own memory, or else a copy, for a call on the stream's device or the host."""
+    if stream is None and (array := lend_plain(tensor, shape)):
+        return array
+    tensor = checked(tensor)
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    array = _describe(tensor, shape)
+    if array.is_contiguous and not is_lazy and tensor.device == _device_of(stream):
+        return array
+    return stage([tensor], stream, tensor.shape if shape is None else shape)
+
+
+def lend_group(
+    tensors: Tensors, stream: Stream | None, shapes: Sequence[Shape] | None = None
+) -> list[Operand]:
+    """Lends all tensors of one call. Of two that overlap, the one that starts later is copied."""
+    wanted: Sequence[Shape | None] = shapes or [None] * len(tensors)
+    operands = [lend(tensor, stream, shape) for tensor, shape in zip(tensors, wanted)]
+    for index in overlapping(operands):
+        shape = shapes[index] if shapes else tensors[index].shape
+        operands[index] = stage([tensors[index]], stream, shape)
+    return operands
+
+
+def stage(
+    tensors: Tensors,
+    stream: Stream | None,
+    shape: Shape,
+    is_read: bool = True,
+    factor: float | Tensor | None = None,
+    into: Tensors | None = None,
+) -> Staged:
+    """One contiguous copy of all elements of tensors of one type, perhaps times a `factor`.
+
+    If the call writes to the copy, its result goes back to the tensors, or `into` others.
+    """
+    sources = list(map(checked, tensors))
+    targets = sources if into is None else list(map(checked, into))
+
+    def load() -> Array:
+        whole = torch.empty(shape, dtype=sources[0].dtype, device=_device_of(stream))
+        if is_read:
+            for part, source in zip(_parts(whole, sources), sources):
+                part.copy_(source)
+        return _describe(whole if factor is None else whole.mul_(factor))
+
+    def store(whole: Tensor) -> None:
+        for part, target in zip(_parts(whole, targets), targets):
+            overwrite(target, part)
+
+    covered = sources if into is None else sources + targets
+    return Staged(list(map(_describe, covered)), load, store if targets else None)
+
+
+def _parts(whole: Tensor, tensors: Tensors) -> list[Tensor]:
+    flat = whole.view(-1).split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(flat, tensors)]
+
+
+def stage_part(sparse: Tensor, part: Callable[[], Tensor]) -> Staged:
+    """A part of a sparse tensor, such as its values, as it is when the call is submitted."""
+    return Staged([identity_of(sparse)], lambda: _describe(part().contiguous()))
+
+
+def identity_of(sparse: Tensor) -> Array:
+    """A result replaces a sparse tensor's memory, so a byte of the object stands for that."""
+    return Array(ctypes.c_char.from_address(sparse._cdata), sparse)
+
+
+def _describe(tensor: Tensor, shape: Shape | None = None) -> Array:
+    """The memory of a tensor from `checked`, whatever its strides."""
+    if tensor.is_complex():
+        pairs = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+        return Array(to_dlpack(pairs), tensor, shape, has_pairs=True)
+    if tensor.dtype in NUMBERS:
+        return Array(to_dlpack(tensor), tensor, shape)
+    carrier = tensor.view(_CARRIERS[tensor.element_size()])
+    return Array(to_dlpack(carrier), tensor, shape, alias=str(tensor.dtype).removeprefix("torch."))
+
+
+def checked(tensor: Tensor) -> Tensor:
+    """An alias of the tensor that holds the values. It keeps its memory, and has no gradient."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ValueError("the tensor is not dense. For a sparse one, use sparse_allreduce_async")
+    if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
+        raise ValueError(f"tensors on {tensor.device} are not supported, only on the CPU and CUDA")
+    plain = _unwrap(tensor)
+    if not _is_wrapper(plain):
+        return plain.detach()
+    if plain.numel():
+        raise ValueError(f"a {type(tensor).__name__} has no memory of its own")
+    return torch.empty(plain.shape, dtype=plain.dtype, device=plain.device)
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    if type(tensor) in _PLAIN_CLASSES:
+        return False
+    # A wrapper has no storage, so its address is only its offset.
+    return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size())
+
+
+def _unwrap(tensor: Tensor) -> Tensor:
+    """The tensor that holds the values, if this one is a subclass that only wraps another.
+
+    The output of a tensor-parallel layer is an example. The subclass is asked to run an operator,
+    which notes what it is given. A subclass that cannot stand for one plain tensor, such as a
+    DTensor, is returned as it is.
+    """
+    if not _is_wrapper(tensor):
+        return tensor
+    found = _unwrapped.tensors = list[Tensor]()
+    try:
+        _unwrapping_library()
+        with torch.no_grad():
+            torch.ops.ringfuse.unwrap.default(tensor)
+    except Exception:
+        return tensor
+    finally:
+        del _unwrapped.tensors
+    is_whole = [(each.shape, each.dtype) for each in found] == [(tensor.shape, tensor.dtype)]
+    return found[0] if is_whole else tensor
+
+
+@functools.cache
+def _unwrapping_library() -> Any:
+    library = torch.library.Library("ringfuse", "FRAGMENT")
+    library.define("unwrap(Tensor tensor) -> ()")
+    library.impl("unwrap", lambda it: _unwrapped.tensors.append(it), "CompositeExplicitAutograd")
+    return library
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A contiguous copy, made once the calls in flight that write to the tensor have ended."""
+    array = lend_plain(tensor)
+    source = tensor.detach() if array else checked(tensor)
+    wait_until_written([array or _describe(source)])
+    return source.clone(memory_format=torch.contiguous_format)
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """This may run on another thread than the call, and so in another mode."""
+    mode = torch.inference_mode() if tensor.is_inference() else torch.no_grad()
+    with mode, torch._C.DisableTorchFunctionSubclass():
+        tensor.copy_(values)
+
+
+def from_engine(gathered: Gathered, like: Tensor) -> Tensor:
+    """A result whose rows, type and device are like those of a tensor from `checked`."""
+    shape = (sum(gathered.counts), *like.shape[1:])
+    if 0 in shape:
+        return like.new_empty(shape)
+    memory = gathered.memory
+    flat = memory if isinstance(memory, Tensor) else torch.from_dlpack(memory)
+    result = like.new_empty(0, device=flat.device).set_(flat.untyped_storage(), 0, shape)
+    return result.to(like.device)
+
+
+def stream_for(tensors: Tensors) -> Stream | None:
+    """The engine takes one device in each call. That is the first GPU, or else the host."""
+    for tensor in tensors:
+        if getattr(tensor, "is_cuda", False):
+            return Stream(torch.cuda.current_stream(tensor.device))
+    return None
+
+
+def _device_of(stream: Stream | None) -> torch.device:
+    return torch.device("cpu") if stream is None else stream.device
+
+
+class Stream:
+    """The stream of one call on a GPU. The extension's stub explains its methods."""
+
+    def __init__(self, stream: Any) -> None:
+        confirm_before_saving()
+        self._stream, self.device = stream, stream.device
+        self.index: int = stream.device.index
+        self.handle: int = stream.cuda_stream
+
+    def keep_device(self) -> Any:
+        return torch.cuda.device(self.device)
+
+    def allocate(self, length: int) -> tuple[int, Tensor]:
+        with torch.cuda.stream(self._stream):
+            memory = torch.empty(length, dtype=torch.uint8, device=self.device)
+        return memory.data_ptr(), memory
+
+    def make_current(self) -> None:
+        torch.cuda.set_stream(self._stream)
+
+    def order_current(self) -> None:
+        current = torch.cuda.current_stream(self.device)
+        if current != self._stream:
+            current.wait_stream(self._stream)
+
+    def hand_over(self, owners: list[Any]) -> None:
+        self.order_current()
+        self._stream = torch.cuda.current_stream(self.device)
+        # The operation may still be running. PyTorch must not reuse its memory for another stream.
+        for tensor in owners:
+            tensor.record_stream(self._stream)
+
+
+@functools.cache
+def confirm_before_saving() -> None:
+    """Sees to it that nothing is saved which a failed operation on a GPU may have written.
+
+    `torch.save` and `pickle` ask each registered package where a storage lies, in the order of
+    these numbers, and PyTorch's own begin at 10. Two packages cannot have the same number.
+    """
+    torch.serialization.register_package(-7464, lambda storage: confirm(), lambda *_: None)

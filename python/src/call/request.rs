@@ -1,0 +1,261 @@
+//! One call as its caller has described it, and its way into the engine and out again.
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use ringfuse::erased::{self, Call, Kind, Location, Output, Progress, RawTensors, Storage};
+use ringfuse::{Communicator, Pending, UNNAMED};
+
+use super::operands::{Loaded, Operands, Role};
+use super::round::Match;
+use super::stream::Stream;
+use super::unconfirmed;
+use crate::array::{Array, Bytes};
+use crate::error::{Failure, describe_error};
+use crate::options::{CallOptions, Parts};
+
+/// The engine may drop the arrays on a thread of its own, where PyO3 only queues them for the next holder
+/// of the GIL.
+type InEngine = Pending<Vec<Output>, Loaded>;
+
+pub enum Operation {
+    OnArrays {
+        kind: Kind,
+        splits: Option<Vec<usize>>,
+        parts: Option<Py<Parts>>,
+    },
+    Barrier {
+        is_unnamed: bool,
+    },
+    /// Takes the place of a call that has failed on this rank.
+    Refusal {
+        round: Match,
+        reason: String,
+    },
+}
+
+impl Operation {
+    pub fn of(kind: Kind) -> Self {
+        Self::OnArrays { kind, splits: None, parts: None }
+    }
+
+    pub fn refusal(py: Python<'_>, round: Match, error: &PyErr) -> Self {
+        mark_round_as_failed(py, error);
+        Self::Refusal { round, reason: describe_error(error.value(py)) }
+    }
+
+    /// The kind of a send or a receive, or of its refusal.
+    pub fn transfer(&self) -> Option<Kind> {
+        match self {
+            Self::OnArrays { kind, .. } => kind.is_transfer().then_some(*kind),
+            Self::Refusal { round: Match::Transfer(kind), .. } => Some(*kind),
+            _ => None,
+        }
+    }
+}
+
+pub struct Request {
+    pub operation: Operation,
+    pub operands: Operands,
+    pub options: Py<CallOptions>,
+    /// Makes the call's result from a list of [`Gathered`].
+    pub finish: Option<Py<PyAny>>,
+}
+
+/// A result that the engine has allocated.
+#[pyclass(frozen, get_all, module = "ringfuse._native")]
+pub struct Gathered {
+    /// A DLPack capsule of bytes. On a GPU, it is what the stream's `allocate` has made.
+    memory: Py<PyAny>,
+    /// How many rows came from each rank.
+    counts: Vec<usize>,
+}
+
+/// A request that the engine has taken.
+pub struct Submitted {
+    pub pending: InEngine,
+    loaded: Loaded,
+    /// Whether the caller's wait ends at the launch, and leaves the rest to the stream.
+    ends_at_launch: bool,
+}
+
+impl Submitted {
+    pub fn progress_to_ready(&self) -> Progress {
+        let launch = erased::progress_to_launch(&self.pending).filter(|_| self.ends_at_launch);
+        launch.unwrap_or_else(|| erased::progress_to_end(&self.pending))
+    }
+
+    pub fn progress_if_not_ready(&self) -> Option<Progress> {
+        if self.pending.is_done() {
+            return None;
+        }
+        Some(self.progress_to_ready()).filter(|progress| !progress.is_done())
+    }
+}
+
+pub struct Finished {
+    pub result: Option<Py<PyAny>>,
+    /// The rank that has sent the array of a receive.
+    pub source: Option<usize>,
+}
+
+impl Finished {
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self {
+            result: self.result.as_ref().map(|result| result.clone_ref(py)),
+            source: self.source,
+        }
+    }
+}
+
+impl Request {
+    pub fn round(&self) -> Match {
+        match &self.operation {
+            Operation::Refusal { round, .. } => round.clone(),
+            Operation::Barrier { is_unnamed: false } => Match::Barrier,
+            Operation::Barrier { is_unnamed: true } => Match::Name(UNNAMED.into()),
+            Operation::OnArrays { kind, .. } if kind.is_transfer() => Match::Transfer(*kind),
+            Operation::OnArrays { .. } => Match::Name(self.options.get().name().into()),
+        }
+    }
+
+    /// Takes the call's round, so that the other ranks fail too.
+    pub fn refuse(&self, py: Python<'_>, comm: &Communicator, failure: Failure) -> Failure {
+        self.round().refuse(comm, &failure.message(py));
+        if let Failure::Python(error) = &failure {
+            mark_round_as_failed(py, error);
+        }
+        failure
+    }
+
+    /// The call has taken its round when this returns, whether or not it has failed.
+    pub fn submit(
+        &self,
+        py: Python<'_>,
+        comm: &Communicator,
+        will_wait: bool,
+    ) -> Result<Submitted, Failure> {
+        let mut loaded = Loaded::new();
+        let mut pending = None;
+        match &self.operation {
+            Operation::OnArrays { kind, splits, parts } => {
+                let name = self.options.get().name();
+                let parts = parts.as_ref().map(|parts| &parts.get().0);
+                let call = Call { name, kind: *kind, splits: splits.as_deref(), parts };
+                let stream = Stream::of(py, self.options.get());
+                let mut submit = || -> Result<(), Failure> {
+                    loaded = self.operands.load(py)?;
+                    stream.keeping_device(|| {
+                        let tensors = self.raw_tensors(*kind, &loaded, stream.location()?)?;
+                        let owner = loaded.iter().map(|array| array.clone_ref(py)).collect();
+                        pending = Some(erased::submit(comm, call, tensors, owner, will_wait));
+                        Ok(())
+                    })?
+                };
+                // Once the engine has the call, it takes the round itself.
+                match submit() {
+                    Err(failure) if pending.is_none() => return Err(self.refuse(py, comm, failure)),
+                    outcome => outcome?,
+                }
+            }
+            Operation::Barrier { is_unnamed } => {
+                pending = Some(erased::barrier(comm, *is_unnamed, Loaded::new(), will_wait));
+            }
+            Operation::Refusal { reason, .. } => {
+                return Err(self.refuse(py, comm, Failure::Refused(reason.clone())));
+            }
+        }
+        match pending.expect("every other way has returned") {
+            Ok(pending) => {
+                let ends_at_launch = !will_wait && self.options.get().stream.is_some();
+                Ok(Submitted { pending, loaded, ends_at_launch })
+            }
+            Err(why) if why.kind() == ringfuse::ErrorKind::InvalidArgument => {
+                Err(Failure::Refused(why.to_string()))
+            }
+            Err(why) => Err(why.into()),
+        }
+    }
+
+    /// Pairs each input with its output, if it has one.
+    fn raw_tensors(
+        &self,
+        kind: Kind,
+        loaded: &[Py<Array>],
+        gpu: Option<(usize, Location)>,
+    ) -> Result<RawTensors<'static>, Failure> {
+        let refused = |why: &str| Failure::Refused(format!("{kind}: {why}"));
+        let raw = |array: &Py<Array>, is_written| {
+            let element = &array.get().layout.element;
+            if let Some(options) = kind.options().filter(|it| !element.can_be_reduced_by(it.op)) {
+                let why = format!("{:?} is not supported for elements of {element}", options.op);
+                return Err(refused(&why));
+            }
+            // SAFETY: the engine gets the loaded arrays as the owner of the call's memory.
+            unsafe { array.get().raw(gpu.as_ref(), is_written, !kind.keeps_shape()) }
+                .map_err(refused)
+        };
+        let is_input = |role| matches!(role, Role::Input | Role::InPlace | Role::Broadcast);
+        let count = self.operands.iter().filter(|operand| is_input(operand.role)).count();
+        let (inputs, outputs) = loaded.split_at(count);
+        if inputs.is_empty() {
+            return Err(refused("the group has no tensors"));
+        } else if !outputs.is_empty() && outputs.len() != count {
+            return Err(refused(&format!("{count} inputs have {} outputs", outputs.len())));
+        }
+        let mut tensors = RawTensors::with_capacity(count);
+        for (index, (operand, array)) in self.operands.iter().zip(inputs).enumerate() {
+            let input = raw(array, operand.is_written())?;
+            tensors.push(match (outputs.get(index), kind) {
+                (None, _) => input,
+                (Some(output), Kind::Scatter { .. }) => raw(output, true)?.with_input(input),
+                (Some(output), _) => input.with_output(raw(output, true)?),
+            });
+        }
+        Ok(tensors)
+    }
+
+    /// Takes the result from the engine, where it must be ready, and gives it to the caller's arrays.
+    pub fn finish(&self, py: Python<'_>, submitted: Submitted) -> Result<Finished, Failure> {
+        let Submitted { pending, loaded, ends_at_launch } = submitted;
+        let stream = Stream::of(py, self.options.get());
+        let outputs = stream.keeping_device(|| {
+            if !ends_at_launch {
+                return pending.wait();
+            }
+            let end = erased::progress_to_end(&pending);
+            py.detach(|| erased::wait_on_stream(pending)).inspect(|_| unconfirmed::add(end))
+        })??;
+        let source = outputs.first().and_then(|output| output.source);
+        let mut gathered = Vec::new();
+        for Output { storage, counts, .. } in outputs {
+            if let Some(storage) = storage {
+                gathered.push(Gathered { memory: memory_of(py, storage)?, counts });
+            }
+        }
+        let owners = loaded.iter().filter_map(|array| array.get().owner.as_ref());
+        stream.hand_over(owners.chain(gathered.iter().map(|it| &it.memory)))?;
+        self.operands.store(py, &loaded)?;
+        let result = match &self.finish {
+            Some(finish) => Some(finish.call1(py, (gathered,))?),
+            None if gathered.is_empty() => {
+                self.options.get().result.as_ref().map(|it| it.clone_ref(py))
+            }
+            None => Some(gathered.into_pyobject(py)?.into_any().unbind()),
+        };
+        Ok(Finished { result, source })
+    }
+}
+
+/// All ranks fail in that round, so a front's outer call must not refuse its own round for the same error.
+fn mark_round_as_failed(py: Python<'_>, error: &PyErr) {
+    let _ = error.value(py).setattr("_is_refused", true);
+}
+
+fn memory_of(py: Python<'_>, storage: Storage) -> PyResult<Py<PyAny>> {
+    match storage {
+        Storage::Device(owner) => owner.downcast().map(|owner| *owner).map_err(|_| {
+            PyRuntimeError::new_err("a result cannot be allocated on a GPU while Python exits")
+        }),
+        host => Bytes::new(host).into_pyobject(py).map(Bound::unbind),
+    }
+}
