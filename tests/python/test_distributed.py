@@ -17,10 +17,8 @@ from ringfuse.torch._rendezvous import through_store
 FOLDER = HERE / "distributed"
 
 
-FILES = [
-    FOLDER / f"test_{name}.py"
-    for name in "operations order futures groups mismatches dispatcher against_gloo".split()  # noqa: SIM905
-]
+NAMES = "operations order futures groups mismatches dispatcher against_gloo way_of_a_call"
+FILES = [FOLDER / f"test_{name}.py" for name in NAMES.split()]
 
 
 def test_the_backend():

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd import profiler
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .._errors import HorovodInternalError
@@ -67,18 +68,13 @@ def _never_compile(function: Function) -> Function:
     return function
 
 
-def outside_graphs(function: Function, traced: Callable[..., Any] | None = None) -> Function:
-    """Under `torch.compile`, the graph ends before the function, which then runs as plain Python.
-
-    If there is a `traced` form of the function, Dynamo puts that into its graph instead.
-    """
+def outside_graphs(function: Function) -> Function:
+    """Under `torch.compile`, the graph ends before the function, which runs as plain Python."""
 
     @_never_compile
     @functools.wraps(function)
     def uncompiled(*arguments: Any, **keywords: Any) -> Any:
         if is_in_dynamo():
-            if traced is not None:
-                return traced(*arguments, **keywords)
             torch._dynamo.graph_break()
         compiler = _eval_frame.set_eval_frame(None)
         try:
@@ -95,19 +91,26 @@ def guard(
     profile: Callable[[Callable[[], Any]], Any],
     is_operator: bool = False,
 ) -> Function:
-    """Guards a function that submits one call.
+    """Guards a function that submits one call, and keeps it `outside_graphs`.
 
     `refuse` gets the arguments by name, and the error. While the profiler is on, `profile` makes
     the call. Dynamo may compile a function that `is_operator`, which only calls one when traced.
     """
     parameters = list(inspect.signature(function).parameters)
 
+    # A second wrapper would add a tenth to the time of a small call.
+    @_never_compile
     @functools.wraps(function)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
+        if is_in_dynamo():
+            if is_operator and CAN_ORDER_OPERATORS:
+                return function(*arguments, **keywords)
+            torch._dynamo.graph_break()
         outer_owes = False
+        compiler = _eval_frame.set_eval_frame(None)
         try:
             outer_owes = set_round_owed(True)
-            if torch._C._autograd._profiler_enabled():
+            if profiler._is_profiler_enabled:
                 return profile(functools.partial(function, *arguments, **keywords))
             return function(*arguments, **keywords)
         except BaseException as error:
@@ -120,6 +123,6 @@ def guard(
             raise
         finally:
             set_round_owed(outer_owes)
+            _eval_frame.set_eval_frame(compiler)
 
-    traced = function if is_operator and CAN_ORDER_OPERATORS else None
-    return cast(Function, outside_graphs(guarded, traced))
+    return cast(Function, guarded)

@@ -30,21 +30,26 @@ NUMBERS = {
 # Any other real type, such as bool or an 8-bit float, travels as integers of its size.
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+_HOST = torch.device("cpu")
 _unwrapped = threading.local()
 
 
 def lend_plain(tensor: Tensor, shape: Shape | None = None) -> Array | None:
     """`lend` for the commonest sort of tensor: contiguous numbers on the host. Otherwise None."""
-    is_plain = type(tensor) in _PLAIN_CLASSES and tensor.dtype in NUMBERS
-    if not is_plain or not tensor.is_cpu or tensor.is_neg():
+    if type(tensor) not in _PLAIN_CLASSES or tensor.is_neg():
         return None
     try:
         # The storage stays alive even if someone assigns to the tensor's `.data`.
         array = Array(to_dlpack(tensor), tensor.untyped_storage(), shape)
-    except (BufferError, RuntimeError):
-        # It is sparse or nested.
+    except (BufferError, RuntimeError, ValueError):
+        # DLPack lacks its layout, its device or its type.
         return None
-    return array if array.is_contiguous else None
+    return array if array.is_plain else None
+
+
+def lend_new(tensor: Tensor) -> object:
+    """For a tensor that has been made like one from `lend_plain`, and that nobody else has yet."""
+    return to_dlpack(tensor)
 
 
 def lend(tensor: Tensor, stream: Stream | None, shape: Shape | None = None) -> Operand:
@@ -102,7 +107,7 @@ def stage(
 
 
 def _parts(whole: Tensor, tensors: Tensors) -> list[Tensor]:
-    flat = whole.view(-1).split([tensor.numel() for tensor in tensors])
+    flat = whole.view(-1).split_with_sizes([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(flat, tensors)]
 
 
@@ -190,6 +195,9 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """This may run on another thread than the call, and so in another mode."""
+    if type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_inference()):
+        tensor.copy_(values)
+        return
     mode = torch.inference_mode() if tensor.is_inference() else torch.no_grad()
     with mode, torch._C.DisableTorchFunctionSubclass():
         tensor.copy_(values)
@@ -215,7 +223,7 @@ def stream_for(tensors: Tensors) -> Stream | None:
 
 
 def _device_of(stream: Stream | None) -> torch.device:
-    return torch.device("cpu") if stream is None else stream.device
+    return _HOST if stream is None else stream.device
 
 
 class Stream:

@@ -78,6 +78,13 @@ impl Array {
         self.layout.is_contiguous()
     }
 
+    /// Whether it is contiguous, lies on the host, and holds real numbers that the engine computes with.
+    #[getter]
+    fn is_plain(&self) -> bool {
+        let Layout { gpu, element, .. } = &self.layout;
+        self.is_contiguous() && gpu.is_none() && element.alias.is_none() && !element.is_complex
+    }
+
     /// Whether the two arrays have a byte in common.
     fn overlaps(&self, other: &Self) -> bool {
         self.footprint().zip(other.footprint()).is_some_and(|(ours, theirs)| ours.overlaps(&theirs))

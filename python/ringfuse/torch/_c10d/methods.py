@@ -229,7 +229,8 @@ def _root(opts: Any) -> int:
 def _reduction(terms: Tensors, opts: Any) -> tuple[ReduceOp, Any]:
     """The op, and this rank's factor for PREMUL_SUM. The engine's scales are the same on all."""
     given = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-    number = int(getattr(given, "op", given))
+    # The hash of an op is its number, and is far quicker to get.
+    number = hash(given)
     op = _OPS[number]
     if number == _PREMUL_SUM:
         if not all(each.is_floating_point() or each.is_complex() for each in terms):
@@ -349,10 +350,12 @@ def _collective(
 ) -> Callable[..., Work]:
     """The tensors of a collective's first parameter are its result."""
     parameters = list(inspect.signature(operation).parameters)[2:]
+    index_of_opts = parameters.index("opts")
 
     def start(self: Methods, *arguments: Any, **keywords: Any) -> Work:
-        given = dict(zip(parameters, arguments), **keywords)
-        group, results, opts = self._group, _flatten(given.get(parameters[0])), given.get("opts")
+        group = self._group
+        results = _flatten(arguments[0] if arguments else keywords.get(parameters[0]))
+        opts = arguments[index_of_opts] if index_of_opts < len(arguments) else keywords.get("opts")
         if _needs_no_call(group, results):
             return Work([], results, group)
         stream = stream_for(results or _flatten(arguments))

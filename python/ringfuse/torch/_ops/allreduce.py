@@ -15,7 +15,16 @@ from .._compression import Compression, Compressor
 from .._guard import is_tracing, outside_graphs
 from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._sparse import start_sparse_allreduce
-from .._tensors import NUMBERS, Tensors, checked, lend_group, lend_plain, snapshot, stream_for
+from .._tensors import (
+    NUMBERS,
+    Tensors,
+    checked,
+    lend_group,
+    lend_new,
+    lend_plain,
+    snapshot,
+    stream_for,
+)
 from . import operators
 from .autograd import attach
 from .handles import Call, Traced, register
@@ -195,16 +204,16 @@ def start_one(
 ) -> Call:
     """`start_allreduce` of one tensor. For most CPU tensors it saves a microsecond or two."""
     comm = process_set._comm
-    array = None if is_tracing() else lend_plain(tensor)
+    array: object = None if is_tracing() else lend_plain(tensor)
     if comm is None or array is None:
         return start_allreduce([tensor], name, reduction, process_set, in_place, will_wait, next)
     result, outputs = tensor, None
     if not in_place and will_wait:
         result = torch.empty_like(tensor)
-        outputs = [lend_plain(result)]
+        outputs = [lend_new(result)]
     elif not in_place:
         result = snapshot(tensor)
-        array = lend_plain(result)
+        array = lend_new(result)
     call = CallOptions(_scoped(name), will_wait, None, result)
     return comm.allreduce(call, [array], reduction.options, outputs)
 
