@@ -12,7 +12,9 @@ use proto::{Descriptor, Key, LeaveCause, Name, RankArgs, Request, Signature, lim
 pub use super::call::Call;
 pub use super::pending::Progress;
 use super::pending::Submitted;
+pub use super::prepared_job::{PreparedJob, StoreGroup, launcher_size};
 use super::{Communicator, Pending};
+pub use crate::bootstrap::{Bootstrap, KeyValueStore};
 use crate::buffer::Shared;
 pub use crate::buffer::{Location, Output, RawTensor, RawTensors, Storage, overlapping};
 pub use crate::collective::row_share;

@@ -17,7 +17,12 @@ pub(super) fn launcher_rendezvous(
 ) -> Result<Option<RendezvousConfig>> {
     let through_mpi = cfg_select! {
         feature = "mpi" => { crate::mpi::rendezvous }
-        _ => { |_: Option<&_>, _: &_| Ok(Err("this build of ringfuse lacks the `mpi` feature".into())) }
+        _ => {
+            |_: Option<&_>, _: &_| {
+                let why = "this build of ringfuse lacks the `mpi` feature".to_owned();
+                Ok(crate::bootstrap::MpiStart::Unavailable(why))
+            }
+        }
     };
     RendezvousConfig::of_launcher(settings, environment, through_mpi)
 }

@@ -16,6 +16,7 @@ mod gather;
 mod invitation;
 mod names;
 mod pending;
+mod prepared_job;
 mod reduce;
 mod reducescatter;
 mod scatter;

@@ -88,8 +88,7 @@ impl Config {
     /// [`init`] with these settings.
     pub fn init(&self) -> Result<Communicator> {
         let (settings, rendezvous) = self.rendezvous()?;
-        let engine = super::start_engine(rendezvous, &settings, Vec::new())?;
-        Ok(Communicator::of_job(engine.clone(), engine.ranks.start))
+        connect(rendezvous, &settings)
     }
 
     /// [`launch`] with these settings.
@@ -145,13 +144,23 @@ impl Config {
 
     fn prepare(&self) -> Result<(Settings, Option<RendezvousConfig>)> {
         let (settings, environment) = Settings::of_process(self)?;
-        if settings.min_ranks.is_some() {
-            warn(
-                "RINGFUSE_MIN_RANKS is ignored: a job is elastic only if it starts with `elastic::init`",
-            );
-        }
+        warn_if_meant_to_be_elastic(&settings);
         let rendezvous = super::features::launcher_rendezvous(&settings, &environment)?;
         Ok((settings, rendezvous))
+    }
+}
+
+/// Blocks until all ranks are connected, and returns this rank's communicator of the whole job.
+pub(super) fn connect(rendezvous: RendezvousConfig, settings: &Settings) -> Result<Communicator> {
+    let engine = super::start_engine(rendezvous, settings, Vec::new())?;
+    Ok(Communicator::of_job(engine.clone(), engine.ranks.start))
+}
+
+pub(super) fn warn_if_meant_to_be_elastic(settings: &Settings) {
+    if settings.min_ranks.is_some() {
+        warn(
+            "RINGFUSE_MIN_RANKS is ignored: a job is elastic only if it starts with `elastic::init`",
+        );
     }
 }
 

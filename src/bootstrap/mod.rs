@@ -1,16 +1,20 @@
 //! Starts a job: each process learns its rank, finds the other ranks and makes its links to them.
 //!
-//! 1. [`launcher`] reads the variables that mpirun, srun or torchrun has set. Those variables and
-//!    the launcher's key-value [`store`], or else MPI, give a [`RendezvousConfig`]. It holds this
-//!    rank's number and the address of rank 0.
+//! 1. [`launcher`] reads the variables that mpirun, srun or torchrun has set, for a
+//!    [`RendezvousConfig`]. That holds this rank's number and the address of rank 0. If the variables
+//!    give no address, [`contact`] passes one through a [`Bootstrap`]: the launcher's [`store`], MPI,
+//!    or a [`key_value`] store of the program.
 //! 2. In the [`rendezvous`], every rank connects to rank 0, which passes messages between them.
 //! 3. [`connect()`] uses the rendezvous to learn where each member runs, and makes the links.
 //!
 //! Ranks that are threads of one process start in the same way as ranks that are processes.
 
+mod address;
 mod clock_sync;
 mod connect;
+mod contact;
 pub(crate) mod framed;
+mod key_value;
 pub(crate) mod launcher;
 pub(crate) mod listen;
 mod member_info;
@@ -21,11 +25,14 @@ mod shared_memory;
 mod store;
 pub(crate) mod wait;
 
+pub(crate) use address::{RendezvousAddress, secret};
 pub(crate) use connect::{Connections, HeldSockets, connect};
+pub use contact::Bootstrap;
+pub(crate) use contact::{UserChoices, find_rank_0};
+pub(crate) use key_value::KeyValueBootstrap;
+pub use key_value::KeyValueStore;
 pub(crate) use launcher::detect as detect_launcher;
-pub(crate) use rendezvous_config::{
-    RankKind, RendezvousAddress, RendezvousConfig, check_rank, secret,
-};
+pub(crate) use rendezvous_config::{MpiStart, RankKind, RendezvousConfig, check_rank};
 pub(crate) use wait::{Deadline, block_on};
 
 /// Describes what start-up would find on this host, as topics and findings for `ringfuse doctor`.

@@ -2,14 +2,13 @@
 //! listens.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 use proto::{Layout, Rank, limits};
 
+use super::address::RendezvousAddress;
 use super::launcher::{self, Launcher, Placement};
-use super::network;
-use super::store::{Contact, Store};
+use super::store::Failure;
 use crate::config::{Environment, Settings};
 use crate::error::{Error, Result, error};
 use crate::sys;
@@ -44,18 +43,11 @@ pub(crate) enum RankKind {
     Generation(Arc<OnceLock<Error>>),
 }
 
-/// Where rank 0 waits for the other ranks.
-pub(crate) enum RendezvousAddress {
-    /// A Unix socket that is named after the job. All ranks are on this host.
-    Host { job: String },
-    /// A TCP port. Each connection to it must prove that it knows `secret`.
-    Network {
-        /// Texts of the form `host:port`, of which at least one leads to rank 0.
-        addresses: Vec<String>,
-        /// Rank 0's listener, if rank 0 had to open it early in order to learn its port.
-        listener: Option<OwnedFd>,
-        secret: Vec<u8>,
-    },
+/// The result of an attempt to start through the MPI library that ringfuse is linked to.
+pub(crate) enum MpiStart {
+    Started(RendezvousConfig),
+    /// MPI cannot start this process, for this reason. The process then starts without MPI.
+    Unavailable(String),
 }
 
 impl RendezvousConfig {
@@ -91,17 +83,17 @@ impl RendezvousConfig {
 
     /// Returns the config that this process's launcher implies, or `None` without a launcher.
     ///
-    /// `through_mpi` is tried first. Its inner error says why MPI cannot start this process, and
-    /// the config then comes from the launcher's variables, its store and the settings.
+    /// `through_mpi` is tried first. If MPI is unavailable, the config comes from the launcher's
+    /// variables, its store and the settings.
     pub fn of_launcher(
         settings: &Settings,
         environment: &Environment,
-        through_mpi: impl FnOnce(Option<&Placement>, &Settings) -> Result<Result<Self, String>>,
+        through_mpi: impl FnOnce(Option<&Placement>, &Settings) -> Result<MpiStart>,
     ) -> Result<Option<Self>> {
         let placement = launcher::detect(settings, environment)?;
         let why_no_mpi = match through_mpi(placement.as_ref(), settings)? {
-            Ok(config) => return Ok(Some(config)),
-            Err(why) => why,
+            MpiStart::Started(config) => return Ok(Some(config)),
+            MpiStart::Unavailable(why) => why,
         };
         let Some(placement) = placement else {
             return match settings.coordinator {
@@ -114,8 +106,12 @@ impl RendezvousConfig {
             };
         };
         let &Placement { launcher, rank, store, .. } = &placement;
-        let ask_store = || store.map_or(Err("it offers no PMIx".into()), Store::job_size);
-        let size = placement.size.map_or_else(ask_store, Ok).map_err(|why| {
+        let size = match (placement.size, store) {
+            (Some(size), _) => Ok(size),
+            (None, Some(store)) => store.job_size(),
+            (None, None) => Err("it offers no PMIx".to_owned()),
+        };
+        let size = size.map_err(|why| {
             error!(
                 Startup,
                 "{launcher} has started this process as rank {rank} and does not tell the job's \
@@ -126,58 +122,55 @@ impl RendezvousConfig {
         // The names that other launchers give to a job may differ between its hosts.
         let is_job_wide = matches!(launcher, Launcher::OpenMpi | Launcher::Slurm { .. });
         let run = settings.job.clone().or(placement.job.clone().filter(|_| is_job_wide));
-        let address = RendezvousAddress::of_launcher(&placement, size, settings)?;
+        let address = address_under_launcher(&placement, size, settings)?;
         let config = Self::new(rank, size, address, Err(why_no_mpi));
         Ok(Some(Self { run, may_be_pinned: launcher.may_pin(), ..config }))
     }
 }
 
-impl RendezvousAddress {
-    fn of_launcher(placement: &Placement, size: usize, settings: &Settings) -> Result<Self> {
-        let &Placement { launcher, rank, one_host, store, .. } = placement;
-        if size == 1 {
-            return Ok(Self::Host { job: String::new() });
-        } else if let Some(addresses) = placement.coordinator(settings) {
-            let (secret, addresses) = (secret(settings)?, network::split_coordinator(addresses)?);
-            return Ok(Self::Network { addresses, listener: None, secret });
-        }
-        // An unknown launcher of MPI programs does not say whether all ranks are on one host.
-        let why = match store.filter(|_| !one_host || launcher == Launcher::Pmi) {
-            None => "it offers them no way to find each other".to_owned(),
-            Some(store) => match store.exchange(rank, size, settings)? {
-                Ok((Contact { addresses, secret }, listener)) => {
-                    let addresses = addresses.iter().map(ToString::to_string).collect();
-                    return Ok(Self::Network { addresses, listener, secret: secret.into() });
-                }
-                Err(why) => why,
-            },
-        };
-        match settings.job.clone().or(placement.job.clone()) {
-            Some(job) if one_host => Ok(Self::Host { job }),
-            None if one_host => Err(error!(
-                Config,
-                "this job has no name that distinguishes it from other jobs on this host: set \
-                 RINGFUSE_JOB on every rank or, for several hosts, RINGFUSE_COORDINATOR and \
-                 RINGFUSE_SECRET"
-            )),
-            _ => Err(error!(
-                Config,
-                "{launcher} has started {size} ranks on several hosts, but {why}. {}",
-                launcher.advice()
-            )),
-        }
+fn address_under_launcher(
+    placement: &Placement,
+    size: usize,
+    settings: &Settings,
+) -> Result<RendezvousAddress> {
+    let &Placement { launcher, rank, one_host, store, .. } = placement;
+    if size == 1 {
+        return Ok(RendezvousAddress::Host { job: String::new() });
+    } else if let Some(list) = placement.coordinator(settings) {
+        return RendezvousAddress::of_coordinator(list, settings);
     }
-}
-
-/// Returns the secret, which every job with a coordinator address must have.
-pub(crate) fn secret(settings: &Settings) -> Result<Vec<u8>> {
-    settings.secret.as_ref().map(|secret| secret.0.clone().into()).ok_or_else(|| {
-        error!(
+    // An unknown launcher of MPI programs does not say whether all ranks are on one host.
+    let may_span_hosts = !one_host || launcher == Launcher::Pmi;
+    let why_no_store = match store {
+        Some(store) if may_span_hosts => match store.address(rank, size, settings) {
+            Ok(address) => return Ok(address),
+            Err(Failure::Unusable(why)) => why,
+            Err(Failure::Fatal(error)) => return Err(error),
+            Err(Failure::TimedOut) => {
+                return Err(error!(
+                    Startup,
+                    "rank {rank} has waited for RINGFUSE_START_TIMEOUT, and not all {size} ranks \
+                     have started. The launcher does not say which are missing, so look at their \
+                     output"
+                ));
+            }
+        },
+        _ => "it offers them no way to find each other".to_owned(),
+    };
+    match settings.job.clone().or(placement.job.clone()) {
+        Some(job) if one_host => Ok(RendezvousAddress::Host { job }),
+        None if one_host => Err(error!(
             Config,
-            "RINGFUSE_COORDINATOR is set but RINGFUSE_SECRET is not. Set it to the same long \
-             random text on every rank, so that no other process can connect to the job"
-        )
-    })
+            "this job has no name that distinguishes it from other jobs on this host: set \
+             RINGFUSE_JOB on every rank or, for several hosts, RINGFUSE_COORDINATOR and \
+             RINGFUSE_SECRET"
+        )),
+        _ => Err(error!(
+            Config,
+            "{launcher} has started {size} ranks on several hosts, but {why_no_store}. {}",
+            launcher.advice()
+        )),
+    }
 }
 
 pub(crate) fn check_rank(rank: Rank, size: usize) -> Result<()> {

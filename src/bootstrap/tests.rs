@@ -1,7 +1,7 @@
 //! Launcher detection, with the variables that each launcher's documentation or source gives.
 
 use super::launcher::{Launcher, detect};
-use super::{RendezvousAddress, RendezvousConfig};
+use super::{MpiStart, RendezvousAddress, RendezvousConfig};
 use crate::config::{Config, Environment, Settings};
 use crate::error::Result;
 
@@ -29,7 +29,7 @@ fn place(variables: &[&str]) -> Option<(Launcher, usize, Option<usize>, bool)> {
 
 fn address(variables: &[&str]) -> Result<RendezvousAddress> {
     let (settings, environment) = parse(variables);
-    let no_mpi = |_: Option<&_>, _: &_| Ok(Err("the test has no MPI".into()));
+    let no_mpi = |_: Option<&_>, _: &_| Ok(MpiStart::Unavailable("the test has no MPI".into()));
     Ok(RendezvousConfig::of_launcher(&settings, &environment, no_mpi)?.unwrap().address)
 }
 

@@ -8,6 +8,7 @@ mod erased;
 mod failures;
 mod handles;
 mod join;
+mod key_value_stores;
 mod network;
 mod outputs;
 mod process_sets;

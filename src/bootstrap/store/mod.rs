@@ -1,26 +1,26 @@
-//! Passes rank 0's address and a new secret to all ranks through the launcher's key-value store, so
-//! that a job on several hosts needs no settings and no MPI.
+//! The launcher's key-value store as a [`Bootstrap`], so that a job on several hosts needs no
+//! settings and no MPI.
 //!
 //! mpirun and srun offer such a store to MPI libraries, through [`pmi`] or [`pmix`]. If the
-//! program's own MPI library has connected to the store already, [`program_mpi`] sends the message.
+//! program's own MPI library has connected to the store already, [`program_mpi`] carries the bytes.
 
+mod failure;
 mod libraries;
-mod message;
 mod pmi;
 mod pmix;
 mod program_mpi;
+mod round;
 
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::RawFd;
 
 use proto::Rank;
 
-pub(super) use self::message::Contact;
-use self::message::{Failure, MAX_ADDRESSES, MESSAGE_BYTES, decode, encode};
-use super::network;
+pub(super) use self::failure::Failure;
+use self::round::{Round, from_hex, to_hex};
+use super::address::RendezvousAddress;
+use super::contact::{Bootstrap, UserChoices, find_rank_0};
 use super::wait::Deadline;
 use crate::config::Settings;
-use crate::error::{Result, error};
-use crate::sys;
 
 /// How a launcher offers its key-value store.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,44 +39,68 @@ impl Store {
         }
     }
 
-    /// Opens rank 0's listener, and returns the same contact on all ranks. All ranks must call this
-    /// together. The inner error says why the store cannot be used.
-    pub(super) fn exchange(
+    /// Returns rank 0's address. All ranks must call this together.
+    pub(super) fn address(
         self,
         rank: Rank,
         size: usize,
         settings: &Settings,
-    ) -> Result<Result<(Contact, Option<OwnedFd>), String>> {
-        let mut listener = None;
-        let mut message = [0; MESSAGE_BYTES];
-        if rank == 0 {
-            let mut listen = || {
-                let (socket, mut addresses) =
-                    network::listen_on_all(settings.interface.as_deref())?;
-                listener = Some(socket);
-                addresses.truncate(MAX_ADDRESSES);
-                let failed = |why| error!(System, "cannot make a secret: {why}");
-                Ok(Contact { addresses, secret: sys::random().map_err(failed)? })
-            };
-            // Rank 0 sends its error too, so that the other ranks do not wait for it.
-            message = encode(listen());
-        }
+    ) -> Result<RendezvousAddress, Failure> {
         let deadline = Deadline::after(settings.start_timeout);
-        let received = match (program_mpi::find(rank, size), self) {
-            (Ok(Some(mpi)), _) => mpi.broadcast(message, deadline),
-            (Err(why), Self::Pmi(_)) => Err(Failure::Unusable(why)),
-            (Ok(None), Self::Pmi(socket)) => pmi::broadcast(socket, rank, message, deadline),
+        let choices = UserChoices::default();
+        let (_job, address) = match (program_mpi::find(rank, size, deadline), self) {
+            (Ok(Some(mut mpi)), _) => find_rank_0(&mut mpi, settings, choices)?,
+            (Err(why), Self::Pmi(_)) => return Err(Failure::Unusable(why)),
             // Unlike PMI, PMIx counts its users, so it can be shared with an MPI library.
-            (_, Self::Pmix) => pmix::broadcast(rank, message, deadline),
+            (Ok(None), _) | (Err(_), Self::Pmix) => {
+                let mut bootstrap = StoreBootstrap { store: self, rank, size, deadline };
+                find_rank_0(&mut bootstrap, settings, choices)?
+            }
         };
-        match received {
-            Ok(message) => Ok(Ok((decode(&message)?, listener))),
-            Err(Failure::Unusable(why)) => Ok(Err(why)),
-            Err(Failure::TimedOut) => Err(error!(
-                Startup,
-                "rank {rank} has waited for RINGFUSE_START_TIMEOUT, and not all {size} ranks have \
-                 started. The launcher does not say which are missing, so look at their output"
-            )),
+        Ok(address)
+    }
+}
+
+struct StoreBootstrap {
+    store: Store,
+    rank: Rank,
+    size: usize,
+    deadline: Deadline,
+}
+
+impl StoreBootstrap {
+    /// Returns the values that this rank reads, each of which has `length` bytes.
+    fn run(&self, round: Round, length: usize) -> Result<Vec<u8>, Failure> {
+        let values = match self.store {
+            Store::Pmi(socket) => pmi::run(socket, round, self.deadline)?,
+            Store::Pmix => pmix::run(round, self.deadline)?,
+        };
+        let mut bytes = Vec::new();
+        for value in values {
+            bytes.extend(from_hex(&value, length)?);
         }
+        Ok(bytes)
+    }
+}
+
+impl Bootstrap for StoreBootstrap {
+    type Error = Failure;
+
+    fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn gather(&mut self, own: &[u8]) -> Result<Vec<u8>, Failure> {
+        let sources = if self.rank == 0 { 0..self.size } else { 0..0 };
+        self.run(Round { rank: self.rank, value: Some(to_hex(own)), sources }, own.len())
+    }
+
+    fn broadcast(&mut self, own: &[u8]) -> Result<Vec<u8>, Failure> {
+        let value = (self.rank == 0).then(|| to_hex(own));
+        self.run(Round { rank: self.rank, value, sources: 0..1 }, own.len())
     }
 }

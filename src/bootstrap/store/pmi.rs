@@ -1,5 +1,5 @@
 //! A client of version 1 of the Process Management Interface, which the mpirun of MPICH and of Intel
-//! MPI offer, and `srun --mpi=pmi2` too. It exchanges lines of `name=value` on an inherited socket.
+//! MPI offer, and `srun --mpi=pmi2` too. It passes lines of `name=value` on an inherited socket.
 //!
 //! A process has one such connection. It may be initialised only once, and finalising closes it.
 //! The program's own MPI library may want the connection later. So this module finalises only at
@@ -12,10 +12,10 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use proto::Rank;
 use rustix::net::SendFlags;
 
-use super::message::{Failure, Message, from_hex, key, to_hex};
+use super::failure::Failure;
+use super::round::{Round, key};
 use crate::bootstrap::wait::Deadline;
 use crate::sys::fork::ForkGuard;
 use crate::sys::unix;
@@ -39,17 +39,12 @@ enum State {
 
 struct Client {
     launcher: BufReader<UnixStream>,
-    messages: usize,
+    rounds: usize,
     fork_guard: ForkGuard,
 }
 
-/// Returns rank 0's `message` on all ranks. `socket` is the value of `PMI_FD`.
-pub(super) fn broadcast(
-    socket: RawFd,
-    rank: Rank,
-    message: Message,
-    deadline: Deadline,
-) -> Result<Message, Failure> {
+/// Returns the values of the round's sources. `socket` is the value of `PMI_FD`.
+pub(super) fn run(socket: RawFd, round: Round, deadline: Deadline) -> Result<Vec<String>, Failure> {
     let failed = |why: io::Error| match why.kind() {
         ErrorKind::WouldBlock | ErrorKind::TimedOut => Failure::TimedOut,
         _ => Failure::Unusable(format!("its PMI connection has failed: {why}")),
@@ -69,16 +64,16 @@ pub(super) fn broadcast(
             return Err(Failure::Unusable(why.to_owned()));
         }
     };
-    let text = client.broadcast((rank == 0).then(|| to_hex(&message)), deadline).map_err(failed)?;
+    let values = client.run(round, deadline).map_err(failed)?;
     *state = State::Open(client);
-    from_hex(&text)
+    Ok(values)
 }
 
 impl Client {
     fn connect(socket: RawFd, deadline: Deadline) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let launcher = BufReader::new(replace_inherited(socket, &theirs)?);
-        let mut client = Self { launcher, messages: 0, fork_guard: ForkGuard::here() };
+        let mut client = Self { launcher, rounds: 0, fork_guard: ForkGuard::here() };
         let welcome = client.request(INIT, "response_to_init", deadline)?;
         let thread = std::thread::Builder::new().name("ringfuse-pmi".to_owned());
         thread.spawn(move || drop(relay(&ours, &welcome)))?;
@@ -86,17 +81,23 @@ impl Client {
         Ok(client)
     }
 
-    /// Stores `value` if there is one, waits for all ranks, and returns the value that was stored.
-    fn broadcast(&mut self, value: Option<String>, deadline: Deadline) -> io::Result<String> {
-        self.messages += 1;
+    fn run(&mut self, round: Round, deadline: Deadline) -> io::Result<Vec<String>> {
+        self.rounds += 1;
+        let count = self.rounds;
         let answer = self.request("cmd=get_my_kvsname", "my_kvsname", deadline)?;
-        let place = format!("kvsname={} key={}", field(&answer, "kvsname")?, key(self.messages));
-        if let Some(value) = value {
-            self.request(&format!("cmd=put {place} value={value}"), "put_result", deadline)?;
+        let space = field(&answer, "kvsname")?;
+        let place = |rank| format!("kvsname={space} key={}", key(count, rank));
+        if let Some(value) = round.value {
+            let put = format!("cmd=put {} value={value}", place(round.rank));
+            self.request(&put, "put_result", deadline)?;
         }
         self.request("cmd=barrier_in", "barrier_out", deadline)?;
-        let answer = self.request(&format!("cmd=get {place}"), "get_result", deadline)?;
-        field(&answer, "value").map(str::to_owned)
+        let get = |rank| {
+            let answer =
+                self.request(&format!("cmd=get {}", place(rank)), "get_result", deadline)?;
+            field(&answer, "value").map(str::to_owned)
+        };
+        round.sources.map(get).collect()
     }
 
     /// Sends one line, and returns the answer, which must be a success of the `expected` kind. An

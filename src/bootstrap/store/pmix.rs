@@ -14,8 +14,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use libloading::Library;
 use proto::Rank;
 
+use super::failure::Failure;
 use super::libraries;
-use super::message::{Failure, Message, from_hex, key, to_hex};
+use super::round::{Round, key};
 use crate::bootstrap::wait::Deadline;
 use crate::sys::fork::ForkGuard;
 
@@ -74,8 +75,8 @@ struct Client {
         *mut *mut Value,
     ) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
-    messages: AtomicUsize,
-    /// Whether a thread is in an exchange. After a timeout it stays there.
+    rounds: AtomicUsize,
+    /// Whether a thread is in a round. After a timeout it stays there.
     is_busy: AtomicBool,
     fork_guard: ForkGuard,
 }
@@ -86,30 +87,26 @@ pub(super) fn job_size() -> Result<usize, String> {
     Ok(unsafe { value.number } as usize)
 }
 
-/// Returns rank 0's `message` on all ranks.
-pub(super) fn broadcast(
-    rank: Rank,
-    message: Message,
-    deadline: Deadline,
-) -> Result<Message, Failure> {
+/// Returns the values of the round's sources.
+pub(super) fn run(round: Round, deadline: Deadline) -> Result<Vec<String>, Failure> {
     let unusable = |why: &str| Failure::Unusable(why.to_owned());
     let client = client().map_err(Failure::Unusable)?;
-    if client.me.rank as usize != rank {
+    if client.me.rank as usize != round.rank {
         return Err(unusable("PMIx gives this process another rank than the launcher does"));
     } else if client.is_busy.swap(true, Relaxed) {
-        return Err(unusable("an earlier exchange through PMIx has not ended"));
+        return Err(unusable("an earlier use of PMIx has not ended"));
     }
     // Not every launcher supports a timeout for a fence, so another thread waits in it.
     let (sender, receiver) = crossbeam::channel::bounded(1);
-    let exchange = move || {
-        let text = client.broadcast((rank == 0).then(|| to_hex(&message)));
+    let body = move || {
+        let values = client.run(round);
         client.is_busy.store(false, Relaxed);
-        drop(sender.send(text));
+        drop(sender.send(values));
     };
-    let thread = std::thread::Builder::new().name("ringfuse-pmix".to_owned()).spawn(exchange);
+    let thread = std::thread::Builder::new().name("ringfuse-pmix".to_owned()).spawn(body);
     thread.map_err(|why| unusable(&format!("no thread for PMIx can be started: {why}")))?;
-    let text = receiver.recv_timeout(deadline.remaining()).map_err(|_| Failure::TimedOut)?;
-    from_hex(&text.map_err(Failure::Unusable)?)
+    let values = receiver.recv_timeout(deadline.remaining()).map_err(|_| Failure::TimedOut)?;
+    values.map_err(Failure::Unusable)
 }
 
 fn client() -> Result<&'static Client, String> {
@@ -129,7 +126,10 @@ fn load() -> Result<Library, libloading::Error> {
     let mut copies = processes.flat_map(|pid| libraries::loaded(&pid, "libpmix.so"));
     // SAFETY: loading the library runs no code that needs anything of this process.
     let open = |path: &std::path::Path| unsafe { Library::new(path) };
-    copies.find_map(|path| open(&path).ok()).map_or_else(|| open("libpmix.so.2".as_ref()), Ok)
+    match copies.find_map(|path| open(&path).ok()) {
+        Some(library) => Ok(library),
+        None => open("libpmix.so.2".as_ref()),
+    }
 }
 
 impl Client {
@@ -151,7 +151,7 @@ impl Client {
                 fence: *library.get("PMIx_Fence").map_err(missing)?,
                 get: *library.get("PMIx_Get").map_err(missing)?,
                 finalize: *library.get("PMIx_Finalize").map_err(missing)?,
-                messages: AtomicUsize::new(0),
+                rounds: AtomicUsize::new(0),
                 is_busy: AtomicBool::new(false),
                 fork_guard: ForkGuard::here(),
             };
@@ -161,29 +161,33 @@ impl Client {
         }
     }
 
-    /// Stores `text` if there is one, waits for all ranks, and returns the text of rank 0.
-    fn broadcast(&self, text: Option<String>) -> Result<String, String> {
+    fn run(&self, round: Round) -> Result<Vec<String>, String> {
         let c_string = |text| CString::new(text).expect("the text has no zero byte");
-        let key = c_string(key(self.messages.fetch_add(1, Relaxed)));
+        let count = self.rounds.fetch_add(1, Relaxed);
+        let own_key = c_string(key(count, round.rank));
         let mut collect = Info { key: [0; _], flags: 0, value: Value::empty(TYPE_BOOL) };
         collect.key[..12].copy_from_slice(b"pmix.collect");
         collect.value.data.flag = true;
         let everyone = Proc { rank: RANK_WILDCARD, ..self.me };
         // SAFETY: the library copies what the pointers lead to, and changes none of it.
         unsafe {
-            if let Some(text) = text.map(c_string) {
+            if let Some(text) = round.value.map(c_string) {
                 let mut value = Value::empty(TYPE_STRING);
                 value.data.text = text.as_ptr().cast_mut();
-                check("PMIx_Put", (self.put)(SCOPE_GLOBAL, key.as_ptr(), &mut value))?;
+                check("PMIx_Put", (self.put)(SCOPE_GLOBAL, own_key.as_ptr(), &mut value))?;
             }
             check("PMIx_Commit", (self.commit)())?;
             check("PMIx_Fence", (self.fence)(&everyone, 1, &collect, 1))?;
         }
-        let value = self.get(0, &key, TYPE_STRING)?;
+        round.sources.map(|rank| self.get_text(rank, &c_string(key(count, rank)))).collect()
+    }
+
+    fn get_text(&self, rank: Rank, key: &CStr) -> Result<String, String> {
+        let value = self.get(rank as u32, key, TYPE_STRING)?;
         // SAFETY: `get` has checked the type. The text ends in a zero byte, and is ours to free.
         unsafe {
             if value.text.is_null() {
-                return Err("PMIx has lost rank 0's address".to_owned());
+                return Err(format!("PMIx has lost a value of rank {rank}"));
             }
             let text = CStr::from_ptr(value.text).to_string_lossy().into_owned();
             libc::free(value.text.cast());
@@ -221,7 +225,7 @@ extern "C" fn finalize() {
         && !client.fork_guard.is_in_child()
         && !client.is_busy.swap(true, Relaxed)
     {
-        // SAFETY: this matches the one `PMIx_Init`, and `is_busy` keeps any later exchange out.
+        // SAFETY: this matches the one `PMIx_Init`, and `is_busy` keeps any later round out.
         unsafe { (client.finalize)(null(), 0) };
     }
 }

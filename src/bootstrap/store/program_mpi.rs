@@ -1,16 +1,18 @@
-//! Sends rank 0's message through an MPI library that the program itself has initialised, as
-//! mpi4py does. That library holds the connection to the launcher's store, and may speak another
-//! version of its protocol. ringfuse is not linked to the library, and finds it at run time.
+//! A [`Bootstrap`] over an MPI library that the program itself has initialised, as mpi4py does.
+//! That library holds the connection to the launcher's store, and may speak another version of its
+//! protocol. ringfuse is not linked to the library, and finds it at run time.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 use proto::Rank;
 
+use super::failure::Failure;
 use super::libraries;
-use super::message::{Failure, MESSAGE_BYTES, Message};
+use crate::bootstrap::contact::Bootstrap;
 use crate::bootstrap::wait::Deadline;
 
 /// The value of `MPI_THREAD_SERIALIZED` in both families of libraries.
@@ -22,6 +24,9 @@ const VERSION_BYTES: usize = 8192;
 pub(super) struct ProgramMpi {
     library: Library,
     handles: Handles,
+    rank: Rank,
+    size: usize,
+    deadline: Deadline,
 }
 
 /// `MPI_COMM_WORLD` and `MPI_BYTE`. Their types differ between the two families of libraries.
@@ -33,7 +38,11 @@ enum Handles {
 
 /// Returns `None` if the program has not initialised an MPI library of this launcher's job. An error
 /// says why the library that it has initialised cannot be used.
-pub(super) fn find(rank: Rank, size: usize) -> Result<Option<ProgramMpi>, String> {
+pub(super) fn find(
+    rank: Rank,
+    size: usize,
+    deadline: Deadline,
+) -> Result<Option<ProgramMpi>, String> {
     let initialised = libraries::loaded("self", "libmpi").into_iter().find_map(|path| {
         // SAFETY: `RTLD_NOLOAD` only finds a library that is loaded, so no code of it runs.
         let library = unsafe { Library::open(Some(&path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
@@ -56,17 +65,95 @@ pub(super) fn find(rank: Rank, size: usize) -> Result<Option<ProgramMpi>, String
         Handles::Mpich([world, _]) => place(&library, world),
     };
     // Under the launcher of another MPI, the library makes each process a job of its own.
-    Ok((place == Some([rank, size])).then_some(ProgramMpi { library, handles }))
+    let is_this_job = place == Some([rank, size]);
+    Ok(is_this_job.then_some(ProgramMpi { library, handles, rank, size, deadline }))
 }
 
-impl ProgramMpi {
-    /// Returns rank 0's `message` on all ranks.
-    pub fn broadcast(&self, message: Message, deadline: Deadline) -> Result<Message, Failure> {
+impl Bootstrap for ProgramMpi {
+    type Error = Failure;
+
+    fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn gather(&mut self, own: &[u8]) -> Result<Vec<u8>, Failure> {
         match self.handles {
-            Handles::OpenMpi(handles) => broadcast(&self.library, handles, message, deadline),
-            Handles::Mpich(handles) => broadcast(&self.library, handles, message, deadline),
+            Handles::OpenMpi(handles) => self.gather_with(handles, own),
+            Handles::Mpich(handles) => self.gather_with(handles, own),
         }
     }
+
+    fn broadcast(&mut self, own: &[u8]) -> Result<Vec<u8>, Failure> {
+        match self.handles {
+            Handles::OpenMpi(handles) => self.broadcast_with(handles, own),
+            Handles::Mpich(handles) => self.broadcast_with(handles, own),
+        }
+    }
+}
+
+/// In these methods, `H` is the type of this library's handles. After a failure MPI may still use
+/// the buffers, so they are freed only after a success.
+impl ProgramMpi {
+    fn gather_with<H: Copy>(&self, [world, byte]: [H; 2], own: &[u8]) -> Result<Vec<u8>, Failure> {
+        type Igather<H> =
+            unsafe extern "C" fn(*const u8, c_int, H, *mut u8, c_int, H, c_int, H, *mut H) -> c_int;
+        let count = own.len() as c_int;
+        let gathered_bytes = if self.rank == 0 { own.len() * self.size } else { 0 };
+        let own = ManuallyDrop::new(own.to_vec());
+        let mut all = ManuallyDrop::new(vec![0; gathered_bytes]);
+        let mut request = world;
+        // SAFETY: the function has this type, this thread may use MPI, and on the root `all` has
+        // room for `count` bytes of each rank.
+        let status = unsafe {
+            let start = self.library.get::<Igather<H>>("MPI_Igather").map_err(|_| failed())?;
+            start(own.as_ptr(), count, byte, all.as_mut_ptr(), count, byte, 0, world, &mut request)
+        };
+        self.wait(status, request)?;
+        drop(ManuallyDrop::into_inner(own));
+        Ok(ManuallyDrop::into_inner(all))
+    }
+
+    fn broadcast_with<H: Copy>(
+        &self,
+        [world, byte]: [H; 2],
+        own: &[u8],
+    ) -> Result<Vec<u8>, Failure> {
+        type Ibcast<H> = unsafe extern "C" fn(*mut u8, c_int, H, c_int, H, *mut H) -> c_int;
+        let mut buffer = ManuallyDrop::new(own.to_vec());
+        let mut request = world;
+        // SAFETY: the function has this type, this thread may use MPI, and `buffer` has that length.
+        let status = unsafe {
+            let start = self.library.get::<Ibcast<H>>("MPI_Ibcast").map_err(|_| failed())?;
+            start(buffer.as_mut_ptr(), own.len() as c_int, byte, 0, world, &mut request)
+        };
+        self.wait(status, request)?;
+        Ok(ManuallyDrop::into_inner(buffer))
+    }
+
+    /// Waits for `request`. `status` is the result of the call that has made the request.
+    fn wait<H: Copy>(&self, mut status: c_int, mut request: H) -> Result<(), Failure> {
+        type Test<H> = unsafe extern "C" fn(*mut H, *mut c_int, *mut [u64; 8]) -> c_int;
+        // SAFETY: the function has this type.
+        let test = unsafe { self.library.get::<Test<H>>("MPI_Test") }.map_err(|_| failed())?;
+        let mut is_done = 0;
+        while status == 0 && is_done == 0 {
+            if self.deadline.has_passed() {
+                return Err(Failure::TimedOut);
+            }
+            std::thread::sleep(Duration::from_micros(200));
+            // SAFETY: this thread may use MPI, and an `MPI_Status` is smaller than 64 bytes.
+            status = unsafe { test(&mut request, &mut is_done, &mut [0; 8]) };
+        }
+        if status == 0 { Ok(()) } else { Err(failed()) }
+    }
+}
+
+fn failed() -> Failure {
+    Failure::Unusable("a call of the program's MPI has failed".to_owned())
 }
 
 /// Calls one of MPI's functions whose only argument receives an `int`.
@@ -114,31 +201,4 @@ fn place<H: Copy>(library: &Library, world: H) -> Option<[usize; 2]> {
         (status == 0).then_some(answer as usize)
     };
     Some([call("MPI_Comm_rank")?, call("MPI_Comm_size")?])
-}
-
-fn broadcast<H: Copy>(
-    library: &Library,
-    [world, byte]: [H; 2],
-    message: Message,
-    deadline: Deadline,
-) -> Result<Message, Failure> {
-    type Ibcast<H> = unsafe extern "C" fn(*mut Message, c_int, H, c_int, H, *mut H) -> c_int;
-    type Test<H> = unsafe extern "C" fn(*mut H, *mut c_int, *mut [u64; 8]) -> c_int;
-    let failed = || Failure::Unusable("a broadcast through the program's MPI has failed".into());
-    // SAFETY: `H` is the type of this library's handles, and this thread may use MPI. A status is
-    // smaller than 64 bytes. The buffer is freed only after MPI has finished with it.
-    unsafe {
-        let start = library.get::<Ibcast<H>>("MPI_Ibcast").map_err(|_| failed())?;
-        let test = library.get::<Test<H>>("MPI_Test").map_err(|_| failed())?;
-        let (buffer, mut request, mut is_done) = (Box::into_raw(Box::new(message)), world, 0);
-        let mut status = start(buffer, MESSAGE_BYTES as c_int, byte, 0, world, &mut request);
-        while status == 0 && is_done == 0 {
-            if deadline.has_passed() {
-                return Err(Failure::TimedOut);
-            }
-            std::thread::sleep(Duration::from_micros(200));
-            status = test(&mut request, &mut is_done, &mut [0; 8]);
-        }
-        if status == 0 { Ok(*Box::from_raw(buffer)) } else { Err(failed()) }
-    }
 }
