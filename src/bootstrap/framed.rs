@@ -6,14 +6,12 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::Arc;
 use std::time::Duration;
 
-use proto::limits;
+use proto::{frame, limits};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::transport::Socket;
-
-const HEADER: usize = size_of::<u32>();
 
 /// What a rank sends in place of a message when it gives up. It becomes the receiver's error.
 #[derive(Serialize, Deserialize)]
@@ -22,7 +20,7 @@ struct Failure {
     message: String,
 }
 
-/// An encoded message with its length in front. A frame of length 0 is a heartbeat.
+/// An encoded [frame], which several connections can share.
 #[derive(Clone)]
 pub(crate) struct Frame(Arc<[u8]>);
 
@@ -32,8 +30,7 @@ impl Frame {
     }
 
     fn new<T: Serialize>(content: Result<&T, Failure>) -> Self {
-        let body = postcard::to_stdvec(&content).expect("a Vec takes any message");
-        Self([&(body.len() as u32).to_le_bytes(), &body[..]].concat().into())
+        Self(frame::encode(&content).expect("a Vec takes any message").into())
     }
 }
 
@@ -57,8 +54,17 @@ pub(crate) struct FramedConn {
 
 impl FramedConn {
     pub fn new(socket: Socket, who: String) -> Self {
-        let (input, messages, output, written, silent_for, failure, is_closed) = Default::default();
-        Self { socket, who, input, messages, output, written, silent_for, failure, is_closed }
+        Self {
+            socket,
+            who,
+            input: Vec::new(),
+            messages: VecDeque::new(),
+            output: VecDeque::new(),
+            written: 0,
+            silent_for: Duration::ZERO,
+            failure: None,
+            is_closed: false,
+        }
     }
 
     pub fn send(&mut self, frame: Frame) {
@@ -68,7 +74,7 @@ impl FramedConn {
 
     pub fn send_heartbeat(&mut self) {
         if self.is_flushed() {
-            self.send(Frame([0; HEADER].into()));
+            self.send(Frame(frame::HEARTBEAT.into()));
         }
     }
 
@@ -95,8 +101,10 @@ impl FramedConn {
     /// Decodes the oldest message that has arrived, if there is one.
     pub fn take<T: DeserializeOwned>(&mut self) -> Option<Result<T>> {
         let message = postcard::from_bytes::<Result<T, ()>>(&self.messages.pop_front()?);
-        let bad = || error!(Startup, "{} sent a bad message while the job was starting", self.who);
-        Some(message.ok().and_then(Result::ok).ok_or_else(bad))
+        Some(match message {
+            Ok(Ok(value)) => Ok(value),
+            _ => Err(error!(Startup, "{} sent a bad message while the job was starting", self.who)),
+        })
     }
 
     /// Writes and reads as much as the socket allows without blocking.
@@ -125,20 +133,18 @@ impl FramedConn {
         while let count @ 1.. = self.socket.read(&mut [IoSliceMut::new(&mut bytes)])? {
             self.silent_for = Duration::ZERO;
             self.input.extend_from_slice(&bytes[..count]);
-            while let Some(&header) = self.input.first_chunk::<HEADER>() {
-                let length = u32::from_le_bytes(header) as usize;
-                if length > limits::FRAME_BYTES {
-                    return Err(io::ErrorKind::InvalidData.into());
-                }
-                let Some(body) = self.input.get(HEADER..HEADER + length) else { break };
+            let mut rest = &self.input[..];
+            let too_long = |_| io::ErrorKind::InvalidData;
+            while let Some(body) = frame::take_body(&mut rest, limits::FRAME_BYTES).map_err(too_long)? {
                 if let Ok(Err(why)) = postcard::from_bytes::<Result<(), Failure>>(body) {
                     let kind = if why.is_config { ErrorKind::Config } else { ErrorKind::Startup };
                     self.failure = Some(Error::new(kind, why.message));
-                } else if length > 0 {
+                } else if !body.is_empty() {
                     self.messages.push_back(body.to_vec());
                 }
-                self.input.drain(..HEADER + length);
-            }
+                }
+let used = self.input.len() - rest.len();
+self.input.drain(..used);
         }
         Ok(())
     }

@@ -1,23 +1,25 @@
 //! Reports from a rank to `ringfuse run`, about things that a parent process cannot observe itself.
 //!
-//! Each report is sent as JSON, together with the rank, on a connection of its own.
+//! Each report is one [frame] on a connection of its own. The frame also has the rank and the version
+//! of ringfuse, because a program may be built with another version than the command that starts it.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
-use proto::{Rank, Usage};
+use proto::{Rank, Usage, frame};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
 use crate::sys::unix;
 
+/// The form of a report is the same in all versions that differ only in their third number.
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION_MAJOR"), ".", env!("CARGO_PKG_VERSION_MINOR"));
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum LauncherReport {
     /// This rank has failed because of another rank, with this error message. `ringfuse run` then
     /// does not name this rank as the cause of the job's failure.
-    // The launcher may be of another release, so the name in the JSON stays.
-    #[serde(rename = "Blame")]
     PeerError(String),
     /// This process is a member of the elastic job's generation with this number.
     Admitted(u64),
@@ -37,6 +39,22 @@ pub(crate) enum LauncherReport {
     Summary(String, Vec<(Rank, Usage)>),
 }
 
+impl LauncherReport {
+    /// Returns the rank and the report that a frame's body holds.
+    pub fn decode(body: &[u8]) -> Result<(Rank, Self), String> {
+        let damaged = |_| "a rank has sent a damaged report".to_owned();
+        let (version, rest) = postcard::take_from_bytes::<&str>(body).map_err(damaged)?;
+        if version != VERSION {
+            return Err(format!(
+                "the program uses ringfuse {version} but this command is of {VERSION}, so it cannot \
+                 read the ranks' reports. It needs those to name the rank that failed first, and to \
+                 restart ranks. Use the command of {version}"
+            ));
+        }
+        postcard::from_bytes(rest).map_err(damaged)
+    }
+}
+
 /// Holds the name of the socket of `ringfuse run`, and the rank that it gave this process. If this
 /// process was started in another way, the client holds nothing and sends nothing.
 pub(crate) struct LauncherClient(Option<(String, usize)>);
@@ -49,11 +67,28 @@ impl LauncherClient {
     /// Errors are ignored, because a launcher that has ended needs no report.
     pub fn send(&self, report: LauncherReport) {
         if let Some((socket, rank)) = &self.0 {
-            let _ = SocketAddr::from_abstract_name(socket)
-                .and_then(|address| unix::connect(&address))
-                .and_then(|socket| {
-                    UnixStream::from(socket).write_all(&serde_json::to_vec(&(rank, report))?)
-                });
+            let _ = send(socket, *rank, &report);
         }
+    }
+}
+
+fn send(socket: &str, rank: Rank, report: &LauncherReport) -> io::Result<()> {
+    let frame = frame::encode(&(VERSION, rank, report)).map_err(io::Error::other)?;
+    let socket = unix::connect(&SocketAddr::from_abstract_name(socket)?)?;
+    UnixStream::from(socket).write_all(&frame)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{LauncherReport, VERSION};
+
+    #[test]
+    fn only_a_report_of_this_version_is_read() {
+        let decode = |version: &str| {
+            let body = postcard::to_stdvec(&(version, 3_usize, LauncherReport::Admitted(7)));
+            LauncherReport::decode(&body.unwrap())
+        };
+        assert!(matches!(decode(VERSION), Ok((3, LauncherReport::Admitted(7)))));
+        assert!(decode("99.1").is_err_and(|why| why.contains("uses ringfuse 99.1")));
     }
 }

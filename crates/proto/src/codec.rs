@@ -1,7 +1,7 @@
 //! Messages as bytes.
 //!
-//! A *frame* is a little-endian `u32` length, a message in postcard's format, and then one
-//! [`Reference`] for each descriptor in the message.
+//! The body of a [frame] is a message in postcard's format, and then one [`Reference`] for each
+//! descriptor in the message.
 //!
 //! Each direction of a link has a *dictionary* of descriptors, which only the sender changes. The
 //! sender spells a descriptor out once, and refers to it by number from then on. The link is ordered,
@@ -13,11 +13,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Descriptor, Key, Message, limits};
+use crate::{Descriptor, Key, Message, frame, limits};
 
 /// The most that a dictionary holds, as [`Descriptor::footprint`] counts: over 20,000 tensors.
 const DICTIONARY_BYTES: usize = 6 << 20;
-const HEADER: usize = size_of::<u32>();
 
 #[derive(Serialize, Deserialize)]
 enum Reference {
@@ -48,15 +47,12 @@ impl Encoder {
 
     /// Appends one frame to `out`.
     pub fn encode(&mut self, mut message: Message, out: &mut Vec<u8>) {
-        let start = out.len();
-        out.extend([0; HEADER]);
-        append(&message, out)
-            .and_then(|()| {
+        frame::append(out, |out| {
+            let written = append(&message, out).and_then(|()| {
                 message.visit_descriptors(|descriptor| append(&self.refer(descriptor), out))
-            })
-            .expect("a Vec takes any message");
-        let length = (out.len() - start - HEADER) as u32;
-        out[start..start + HEADER].copy_from_slice(&length.to_le_bytes());
+            });
+            written.expect("a Vec takes any message");
+        });
     }
 
     fn refer(&mut self, descriptor: &Arc<Descriptor>) -> Reference {
@@ -66,15 +62,14 @@ impl Encoder {
             None => (self.numbers.len() as u32, 0),
         };
         self.footprint = self.footprint - replaced + descriptor.footprint();
-        let restart = self.footprint > self.capacity;
-        if restart {
+        if self.footprint > self.capacity {
             self.numbers.clear();
             self.footprint = descriptor.footprint();
+            self.numbers.insert(descriptor.key.clone(), (0, descriptor.clone()));
+            return Reference::Restart(descriptor.clone());
         }
-        self.numbers
-            .insert(descriptor.key.clone(), (if restart { 0 } else { number }, descriptor.clone()));
-        let descriptor = descriptor.clone();
-        if restart { Reference::Restart(descriptor) } else { Reference::Define(number, descriptor) }
+        self.numbers.insert(descriptor.key.clone(), (number, descriptor.clone()));
+        Reference::Define(number, descriptor.clone())
     }
 }
 
@@ -87,21 +82,12 @@ pub struct Decoder {
 impl Decoder {
     /// Takes one frame off the front of `bytes`, if the whole frame has arrived.
     pub fn decode(&mut self, bytes: &mut &[u8]) -> Result<Option<Message>, String> {
-        let Some((header, rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
-        let length = u32::from_le_bytes(*header) as usize;
-        if length > limits::FRAME_BYTES {
-            return Err(format!(
-                "a frame of {length} bytes is over the limit of {}",
-                limits::FRAME_BYTES
-            ));
-        }
-        let Some((frame, rest)) = rest.split_at_checked(length) else { return Ok(None) };
-        *bytes = rest;
-        let (mut message, mut references) = take::<Message>(frame)?;
+        let body = frame::take_body(bytes, limits::FRAME_BYTES).map_err(|why| why.to_string())?;
+        let Some(mut body) = body else { return Ok(None) };
+        let mut message: Message = take(&mut body)?;
         message.visit_descriptors(|descriptor| {
-            let reference;
-            (reference, references) = take(references)?;
-            self.resolve(reference).map(|resolved| *descriptor = resolved)
+            *descriptor = self.resolve(take(&mut body)?)?;
+            Ok::<_, String>(())
         })?;
         Ok(Some(message))
     }
@@ -135,9 +121,13 @@ impl Decoder {
 }
 
 fn append(value: &impl Serialize, out: &mut Vec<u8>) -> postcard::Result<()> {
-    postcard::to_extend(value, std::mem::take(out)).map(|longer| *out = longer)
+    *out = postcard::to_extend(value, std::mem::take(out))?;
+    Ok(())
 }
 
-fn take<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), String> {
-    postcard::take_from_bytes(bytes).map_err(|why| why.to_string())
+/// Decodes a value off the front of `bytes`.
+fn take<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T, String> {
+    let (value, rest) = postcard::take_from_bytes(bytes).map_err(|why| why.to_string())?;
+    *bytes = rest;
+    Ok(value)
 }

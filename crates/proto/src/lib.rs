@@ -24,6 +24,7 @@ mod coordinator;
 mod descriptor;
 mod dtype;
 mod failure;
+pub mod frame;
 mod fusion;
 mod layout;
 pub mod limits;

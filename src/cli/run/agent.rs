@@ -37,7 +37,7 @@ pub fn run(parent: i32) -> Result<u8> {
     input.get_mut().timeout = peer_timeout;
     if let Err(why) = std::env::set_current_dir(&setup.directory) {
         let why = format!("cannot change to the directory {}: {why}", setup.directory.display());
-        messages::write(&mut io::stdout(), Some(&Event::Closed(why)))?;
+        messages::write(&mut io::stdout(), &Event::Closed(why))?;
         return Ok(1);
     }
     setup.environment.splice(..0, super::variables::inherited());

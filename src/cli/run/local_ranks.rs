@@ -2,7 +2,7 @@
 //! this for its own host, and an agent for each other host.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -18,12 +18,14 @@ use proto::Rank;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 use super::addresses::HostNetwork;
-use super::messages::{Command, Event, Setup, Stream};
+use super::messages::{self, Command, Event, Setup, Stream};
 use super::output;
 use super::process_tree::{self, Subreaper};
+use super::sink::say;
 use crate::cli::error::Result;
 use crate::elastic::DeathWatch;
 use crate::sys::unix;
+use crate::telemetry::LauncherReport;
 
 /// How often the reports of an elastic job's ranks must be read.
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -39,6 +41,8 @@ pub struct LocalRanks {
     /// The name of `reports`.
     name: String,
     reports: UnixListener,
+/// Whether the user has been told that a report cannot be read.
+has_warned_of_reports: bool,
     death_watch: Option<DeathWatch>,
     running: HashMap<Pid, Rank>,
     events: Vec<Event>,
@@ -63,7 +67,8 @@ impl LocalRanks {
             input,
             name,
             reports,
-            running: HashMap::new(),
+has_warned_of_reports: false,
+running: HashMap::new(),
             events: Vec::new(),
             forwarders: Vec::new(),
             ranks_ended: Arc::default(),
@@ -185,13 +190,19 @@ impl LocalRanks {
 
     /// Each connection carries one report. Those of other users' processes are ignored.
     fn read_reports(&mut self) {
-        while let Ok((stream, _)) = self.reports.accept() {
+        while let Ok((mut stream, _)) = self.reports.accept() {
             if unix::peer_is_same_user(&stream)
                 && stream.set_read_timeout(Some(Duration::from_secs(1))).is_ok()
-                && let Ok((rank, report)) =
-                    serde_json::from_reader(BufReader::new(stream.take(1 << 16)))
+                && let Ok(body) = messages::read_body(&mut stream)
             {
-                self.events.push(Event::Report { rank, report });
+                match LauncherReport::decode(&body) {
+                    Ok((rank, report)) => self.events.push(Event::Report { rank, report }),
+                    Err(_) if self.has_warned_of_reports => {}
+                    Err(why) => {
+                        self.has_warned_of_reports = true;
+                        say(&why);
+                    }
+                }
             }
         }
     }

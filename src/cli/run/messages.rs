@@ -1,16 +1,16 @@
 //! What the supervisor and a host tell each other, and how that travels over ssh's pipes.
 //!
-//! The agent first prints a [`greeting`]. After that, each message has its length in front. Both ends
+//! The agent first prints a [`greeting`]. After that, each message is a [frame]. Both ends
 //! send heartbeats, so that each notices a connection that has broken without closing.
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, select};
-use proto::Rank;
+use proto::{Rank, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -110,42 +110,48 @@ pub fn write_all<T: Serialize>(
 ) -> io::Result<()> {
     let interval = (peer_timeout / 8).min(Duration::from_secs(1));
     loop {
-        let message = select! {
+        select! {
             recv(messages) -> message => match message {
-                Ok(message) => Some(message),
-                Err(_) => return output.try_iter().try_for_each(|last| write(&mut to, Some(&last))),
+                Ok(message) => write(&mut to, &message)?,
+                Err(_) => return output.try_iter().try_for_each(|last| write(&mut to, &last)),
             },
-            recv(output) -> message => message.ok(),
-            default(interval) => None,
-        };
-        write(&mut to, message.as_ref())?;
+            recv(output) -> message => match message {
+                Ok(message) => write(&mut to, &message)?,
+                Err(_) => write_frame(&mut to, &frame::HEARTBEAT)?,
+            },
+            default(interval) => write_frame(&mut to, &frame::HEARTBEAT)?,
+        }
     }
 }
 
-/// Writes a message, or a heartbeat if there is none.
-pub fn write<T: Serialize>(to: &mut impl Write, message: Option<&T>) -> io::Result<()> {
-    let body = message.map(postcard::to_stdvec).transpose().map_err(io::Error::other)?;
-    let body = body.unwrap_or_default();
-    to.write_all(&[&(body.len() as u32).to_le_bytes(), &body[..]].concat())?;
+pub fn write(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    write_frame(to, &frame::encode(message).map_err(io::Error::other)?)
+}
+
+fn write_frame(to: &mut impl Write, frame: &[u8]) -> io::Result<()> {
+    to.write_all(frame)?;
     to.flush()
 }
 
 /// Reads the next message, and skips the heartbeats before it.
-pub fn read<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
-    let mut length = [0; 4];
-    while length == [0; 4] {
-        from.read_exact(&mut length)?;
+pub fn read<T: DeserializeOwned>(from: &mut impl Read) -> io::Result<T> {
+    postcard::from_bytes(&read_body(from)?).map_err(|_| damaged())
+}
+
+/// Reads the body of the next frame that is no heartbeat.
+pub fn read_body(from: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut header = frame::HEARTBEAT;
+    while header == frame::HEARTBEAT {
+        from.read_exact(&mut header)?;
     }
-    let length = u32::from_le_bytes(length) as usize;
-    let damaged = || {
-        io::Error::new(ErrorKind::InvalidData, "it carries something else than ringfuse's messages")
-    };
-    if length > MAX_MESSAGE_BYTES {
-        return Err(damaged());
-    }
+    let length = frame::body_length(header, MAX_MESSAGE_BYTES).map_err(|_| damaged())?;
     let mut body = vec![0; length];
     from.read_exact(&mut body)?;
-    postcard::from_bytes(&body).map_err(|_| damaged())
+    Ok(body)
+}
+
+fn damaged() -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, "it carries something else than ringfuse's messages")
 }
 
 /// A pipe whose reads fail with `TimedOut` after `timeout` without data.

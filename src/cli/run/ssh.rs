@@ -124,7 +124,7 @@ impl RemoteShell {
             let (mut to_agent, _keeps_input_open) = (to_agent, keeps_input_open);
             // Nothing is sent before the greeting, since a login script might read it.
             was_greeted.recv().map_err(io::Error::other)?;
-            messages::write(&mut to_agent, Some(&setup))?;
+            messages::write(&mut to_agent, &setup)?;
             messages::write_all(to_agent, &queued, &queued_input, setup.peer_timeout)
         })?;
         let input = Some((input, may_send_input));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
-use ringfuse_proto::{Decoder, Encoder, RankSet};
+use ringfuse_proto::{Decoder, Encoder, RankSet, frame};
 
 use crate::wire_checks as checks;
 
@@ -48,6 +48,22 @@ fn rank_sets_print_as_runs() {
     let show = |ranks: &[usize]| ranks.iter().copied().collect::<RankSet>().to_string();
     assert_eq!([show(&[3]), show(&[7, 4, 6, 5, 0])], ["rank 3", "ranks 0, 4-7"]);
     assert!(show(&(0..100).step_by(2).collect::<Vec<_>>()).ends_with("28, 30 and 34 more"));
+}
+
+#[test]
+fn a_frame_is_taken_only_when_all_of_it_has_arrived() {
+    let stream = [&frame::encode(&"ab").unwrap()[..], &frame::HEARTBEAT].concat();
+    assert_eq!(stream, [3, 0, 0, 0, 2, b'a', b'b', 0, 0, 0, 0]);
+    for length in 0..7 {
+        let mut start = &stream[..length];
+        assert_eq!(frame::take_body(&mut start, 3), Ok(None));
+        assert_eq!(start.len(), length);
+    }
+    let mut rest = &stream[..];
+    assert!(frame::take_body(&mut rest, 2).is_err());
+    assert_eq!(frame::take_body(&mut rest, 3), Ok(Some(&stream[4..7])));
+    assert_eq!(frame::take_body(&mut rest, 3), Ok(Some(&[][..])));
+    assert!(rest.is_empty());
 }
 
 #[test]
