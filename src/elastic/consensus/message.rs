@@ -1,6 +1,4 @@
 //! The messages of the consensus, and the state that a process leaves behind when it ends.
-//!
-//! These types are encoded by position, so the order of their fields and variants must not change.
 
 use std::sync::Arc;
 

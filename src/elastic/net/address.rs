@@ -21,10 +21,9 @@ pub(super) fn of_peer(id: PeerId) -> net::SocketAddr {
     unix::address(&format!("elastic process {:x}", id.0))
 }
 
-/// A seed address of a job on one host. The name is the same in all versions of ringfuse, so that a
-/// process of another version finds the job and is told why it cannot be admitted.
+/// A seed address of a job on one host.
 pub(super) fn of_seed(job: &str, index: usize) -> net::SocketAddr {
-    unix::address(&format!("elastic door {index} of {job}"))
+    unix::address(&format!("elastic seed {index} of {job}"))
 }
 
 /// The addresses at which other hosts can reach this one. Unless an interface is named, that is the

@@ -46,8 +46,7 @@ impl Target {
     fn credential(self, secret: &[u8]) -> Credential {
         match self {
             Self::Peer(id) => Credential::new(secret).within(&id.0.to_le_bytes()),
-            // These bytes are the same in all versions of ringfuse, as is `address::of_seed`.
-            Self::Seed(_) => Credential::new(secret).within(b"door"),
+            Self::Seed(_) => Credential::new(secret).within(b"seed"),
         }
     }
 
