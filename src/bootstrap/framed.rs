@@ -135,16 +135,18 @@ impl FramedConn {
             self.input.extend_from_slice(&bytes[..count]);
             let mut rest = &self.input[..];
             let too_long = |_| io::ErrorKind::InvalidData;
-            while let Some(body) = frame::take_body(&mut rest, limits::FRAME_BYTES).map_err(too_long)? {
+            while let Some(body) =
+                frame::take_body(&mut rest, limits::FRAME_BYTES).map_err(too_long)?
+            {
                 if let Ok(Err(why)) = postcard::from_bytes::<Result<(), Failure>>(body) {
                     let kind = if why.is_config { ErrorKind::Config } else { ErrorKind::Startup };
                     self.failure = Some(Error::new(kind, why.message));
                 } else if !body.is_empty() {
                     self.messages.push_back(body.to_vec());
                 }
-                }
-let used = self.input.len() - rest.len();
-self.input.drain(..used);
+            }
+            let used = self.input.len() - rest.len();
+            self.input.drain(..used);
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod error;
 mod run;
 mod status;
 mod straggler;
+mod text_file;
 
 use std::ffi::OsString;
 use std::io::Write;

@@ -14,7 +14,8 @@ use crate::config::Settings;
 use crate::sys::unix;
 
 /// The form of a report is the same in all versions that differ only in their third number.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION_MAJOR"), ".", env!("CARGO_PKG_VERSION_MINOR"));
+const VERSION: &str =
+    concat!(env!("CARGO_PKG_VERSION_MAJOR"), ".", env!("CARGO_PKG_VERSION_MINOR"));
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum LauncherReport {

@@ -1,15 +1,15 @@
 //! A workload is what a benchmark sends: one tensor of a given size, or the tensors of a training step.
 
-use std::io::Read;
 use std::path::Path;
 
 use bytesize::ByteSize;
 use proto::DType;
 
 use super::workload_file;
+use crate::cli::text_file;
 
 const MAX_BYTES: ByteSize = ByteSize::gib(64);
-const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_MIB: u64 = 64;
 const BUILT_IN: [(&str, &str); 3] = [
     ("resnet50", include_str!("../../../benches/workloads/resnet50.txt")),
     ("bert-base", include_str!("../../../benches/workloads/bert-base.txt")),
@@ -77,11 +77,6 @@ fn read(path: &Path) -> Result<String, String> {
     if !path.metadata().map_err(unreadable)?.is_file() {
         return Err("it is not a regular file".to_owned());
     }
-    let mut text = String::new();
     let file = std::fs::File::open(path).map_err(unreadable)?;
-    file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text).map_err(unreadable)?;
-    if text.len() as u64 > MAX_FILE_BYTES {
-        return Err(format!("the file is over the limit of {}", ByteSize(MAX_FILE_BYTES)));
-    }
-    Ok(text)
+    text_file::read_from(file, MAX_FILE_MIB).map_err(|why| why.to_string())
 }

@@ -1,172 +1,145 @@
-//! Reads the element counts of a workload file. The file is a plain list of counts, or a table that has
-//! the counts in one of its columns, as a spreadsheet or pandas saves it. `#` starts a comment.
+//! Reads the element counts of a workload file, which has a row for each tensor.
+//!
+//! The file is a table, as a spreadsheet or pandas saves it. A plain list is a table of one column.
+//! Above the rows there may be *titles*, and then a *header* that names the columns. The counts are in
+//! the column `numel`, or else in the only column of numbers after the index. All else is refused.
+
+use crate::cli::text_file;
 
 const MAX_TENSORS: usize = 1_000_000;
-/// If several columns have numbers, the counts are in the one whose title has one of these words.
-const COUNT_TITLES: [&str; 7] = ["numel", "element", "count", "size", "length", "param", "weights"];
-/// What programs write for a missing value. Such a field is neither a title nor a name.
-const MISSING: [&str; 8] = ["nan", "na", "n/a", "<na>", "null", "none", "inf", "infinity"];
+const COUNT_COLUMN: &str = "numel";
 
 struct Row<'a> {
     number: usize,
     text: &'a str,
+    /// Without the empty fields at the row's end.
     fields: Vec<String>,
 }
 
 pub fn parse(text: &str) -> Result<Vec<u64>, String> {
-    let rows = split(text)?;
-    let is_title = |row: &Row<'_>| {
-        // pandas gives columns that have no name the titles 0, 1 and so on, and its index an empty title.
-        row.fields.len() > 1 && row.fields[0].is_empty() && row.fields[1] == "0"
-            || row.fields.iter().all(|field| field.is_empty() || is_name(field))
-    };
-    let is_heading = |row: &Row<'_>| {
-        row.fields.iter().filter(|field| is_name(field)).count() > 1
-            && row.fields.iter().rfind(|field| !field.is_empty()).is_some_and(|last| is_name(last))
-            && !is_title(row)
-            && row.fields.iter().all(|field| field.len() <= 4 || !is_number(field))
-    };
-    // A row such as `conv1,` or `conv1,unknown` that follows the columns' titles lacks its count.
-    let lacks_count = |at: usize| {
-        let is_full =
-            |row: &Row<'_>| row.fields.len() > 1 && row.fields[1..].iter().all(|it| !it.is_empty());
-        at > 0
-            && is_full(&rows[at - 1])
-            && (rows[at].fields.last().is_some_and(String::is_empty)
-                || rows[at].fields.len() == rows[at - 1].fields.len()
-                    && rows[at - 1].fields[1..].iter().any(|it| is_about_counts(it))
-                    && !rows[at].fields.iter().any(|it| is_about_counts(it)))
-    };
-    let mut start =
-        (0..rows.len()).find(|&at| !is_title(&rows[at]) || lacks_count(at)).unwrap_or(rows.len());
-    if let [first, _, ..] = &rows[..]
-        && first.fields == ["0"]
-    {
-        return Err(first.error("this could be a count, or the title that pandas gives to a column with no name. Remove the line"));
+    let rows = read_rows(text)?;
+    let (header, tensors) = skip_titles(&rows)?;
+    if tensors.is_empty() {
+        return Err(
+            "the file lists no tensors. Write one tensor's element count on each line".into()
+        );
+    } else if tensors.len() > MAX_TENSORS {
+        return Err(format!("the file lists more than the limit of {MAX_TENSORS} tensors"));
     }
-    // A heading may have a number in it, as `ResNet 50 layer sizes` has. The rows after it then look different.
-    if let [first, second, ..] = &rows[start..]
-        && is_heading(first)
-        && !is_heading(second)
-    {
-        start += 1 + rows[start + 1..].iter().take_while(|row| is_title(row)).count();
+    for row in tensors {
+        row.check_is_one_tensor(header, &tensors[0])?;
     }
-    let (titles, rows) = rows.split_at(start);
-    let mut counts = Vec::new();
-    match count_column(titles.last(), rows)? {
-        Some(column) => {
-            rows.iter().try_for_each(|row| row.count(column).map(|count| counts.push(count)))?
-        }
-        None => rows.iter().try_for_each(|row| row.list().map(|list| counts.extend(list)))?,
-    }
-    let is_total = |field: &String| ["total", "total:", "sum"].contains(&&field.to_lowercase()[..]);
-    if let (Some(row), Some((&last, others))) = (rows.last(), counts.split_last())
-        && row.fields.iter().any(is_total)
-    {
-        if others.iter().copied().fold(0, u64::saturating_add) != last {
-            return Err(row.error("this looks like a total, but is not the sum of the counts. Remove or rename the row"));
-        }
-        counts.pop();
-    }
-    match counts.len() {
-        0 => Err("the file lists no tensors. Write one tensor's element count on each line".into()),
-        1..=MAX_TENSORS => Ok(counts),
-        _ => Err(format!("the file lists more than the limit of {MAX_TENSORS} tensors")),
-    }
+    let column = count_column(header, tensors)?;
+    tensors.iter().map(|row| row.count(column)).collect()
 }
 
-/// Returns the rows that are not empty. The separator is that of the last row.
-fn split(text: &str) -> Result<Vec<Row<'_>>, String> {
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-    let lines = lines
-        .map(|line| line.split(" #").next().filter(|it| !it.starts_with('#')).unwrap_or_default());
-    let lines: Vec<_> = (1..)
-        .zip(lines)
+/// Returns the rows that are neither empty nor comments.
+fn read_rows(text: &str) -> Result<Vec<Row<'_>>, String> {
+    let lines: Vec<_> = text_file::numbered_lines(text)
+        .map(|(number, line)| (number, without_comment(line).trim_matches(' ')))
         .filter(|(_, line)| line.contains(char::is_alphanumeric))
         .take(2 * MAX_TENSORS)
         .collect();
-    let last = lines.last().map_or("", |(_, line)| line.trim());
+    // Titles may have any punctuation, but the last row is a tensor's.
+    let last = lines.last().map_or("", |(_, line)| line);
     let separator =
-        [b';', b'\t', b','].into_iter().find(|&it| last.as_bytes().contains(&it)).unwrap_or(b' ');
-    let all: String = lines.iter().flat_map(|(_, line)| [line.trim_matches(' '), "\n"]).collect();
+        b"\t;, ".iter().copied().find(|it| last.as_bytes().contains(it)).unwrap_or(b',');
+    let table: String = lines.iter().flat_map(|&(_, line)| [line, "\n"]).collect();
     let mut reader = csv::ReaderBuilder::new();
     reader.has_headers(false).flexible(true).delimiter(separator).trim(csv::Trim::Fields);
+
     let mut rows = Vec::new();
-    for (record, &(number, text)) in reader.from_reader(all.as_bytes()).into_records().zip(&lines) {
+    for (record, (number, text)) in reader.from_reader(table.as_bytes()).into_records().zip(lines) {
         let record = record.map_err(|why| format!("line {number}: {why}"))?;
-        let fields = record.iter().filter(|field| separator != b' ' || !field.is_empty());
-        let row = Row { number, text, fields: fields.map(str::to_owned).collect() };
-        if row.fields.iter().any(|field| field.contains('\n')) {
+        let mut row = Row { number, text, fields: record.iter().map(str::to_owned).collect() };
+        if record.as_slice().contains('\n') {
             return Err(row.error("a quote is not closed"));
         }
+        if separator == b' ' {
+            row.fields.retain(|field| !field.is_empty());
+        }
+        while row.fields.pop_if(|field| field.is_empty()).is_some() {}
         rows.push(row);
     }
     Ok(rows)
 }
 
-/// The column of the counts, or `None` if the file is a plain list in which every number is a count.
-fn count_column(title: Option<&Row<'_>>, rows: &[Row<'_>]) -> Result<Option<usize>, String> {
-    let Some(first) = rows.first() else { return Ok(None) };
-    let is_index = |column: usize| {
-        let counts_from = |start| {
-            rows.iter()
-                .zip(start..)
-                .all(|(row, at): (_, usize)| row.field(column) == at.to_string())
-        };
-        let title = title.map(|title| title.field(column).to_lowercase());
-        let is_untitled =
-            title.is_some_and(|it| it.is_empty() || it == "index" || it.starts_with("unnamed"));
-        column == 0 && (is_untitled || rows.len() > 1 && (counts_from(0) || counts_from(1)))
-    };
-    let has_numbers =
-        |column: &usize| rows.iter().any(|row| row.field(*column).parse::<f64>().is_ok());
-    let mut columns: Vec<_> = (0..first.fields.len()).filter(has_numbers).collect();
-    let has_index = first.fields.iter().skip(1).any(|it| !it.is_empty())
-        && columns.first() == Some(&0)
-        && is_index(0)
-        || columns.len() > 1 && is_index(columns[0]);
-    columns.drain(..usize::from(has_index));
-    // Above a row of numbers, words with spaces between them are a heading, and not the titles of the columns.
-    let is_heading = |title: &Row<'_>| {
-        !title.text.contains([',', ';', '\t']) && first.fields.iter().all(|it| is_number(it))
-    };
-    let title = title.filter(|it| {
-        it.fields.len() > 1 && it.fields.len() == first.fields.len() && !is_heading(it)
-    });
-
-    if title.is_none()
-        && !has_index
-        && first.fields.iter().all(|field| field.is_empty() || is_number(field))
-    {
-        return Ok(None);
-    }
-    if let Some(row) =
-        rows.iter().find(|row| row.fields.iter().skip(first.fields.len()).any(|it| !it.is_empty()))
-    {
-        return Err(row.error(&format!("this row has more fields than line {}", first.number)));
-    }
-    let named: Vec<_> = columns
-        .iter()
-        .copied()
-        .filter(|&at| title.is_some_and(|it| is_about_counts(it.field(at))))
-        .collect();
-    match (&columns[..], &named[..]) {
-        ([], _) => Ok(Some(first.fields.len() - 1)),
-        (&[column], _) | (_, &[column]) => Ok(Some(column)),
-        _ => Err(first.error("several columns have numbers. Give only the column of the element counts the title `numel`")),
+/// A comment fills a line, or follows a lone count. Any other `#` may be part of a name.
+fn without_comment(line: &str) -> &str {
+    match line.split_once('#') {
+        Some((before, _)) if before.trim().bytes().all(|it| it.is_ascii_digit()) => before,
+        _ => line,
     }
 }
 
-fn is_about_counts(title: &str) -> bool {
-    COUNT_TITLES.iter().any(|word| title.to_lowercase().contains(word))
+/// Returns the header, if there is one, and the rows of the tensors.
+fn skip_titles<'r, 'a>(
+    rows: &'r [Row<'a>],
+) -> Result<(Option<&'r Row<'a>>, &'r [Row<'a>]), String> {
+    let has_no_count = |row: &&Row<'_>| row.fields.iter().all(|it| parse_count(it).is_none());
+    let names_counts = |row: &Row<'_>| row.column_named(COUNT_COLUMN).is_some();
+    if let Some(at) = rows.iter().take_while(has_no_count).position(names_counts) {
+        return Ok((Some(&rows[at]), &rows[at + 1..]));
+    }
+    let is_title = |row: &&Row<'_>| row.fields.len() == 1 && !row.has_number();
+    let (titles, rows) = rows.split_at(rows.iter().take_while(is_title).count());
+    let ends_in_number =
+        |row: &&Row<'_>| row.fields[0].rsplit([' ', '\t', ';']).take(1).any(is_number);
+    if let Some(title) = titles.iter().find(ends_in_number) {
+        return Err(title.error("this could be a title or a tensor. Start a title with #"));
+    }
+    match rows {
+        [first, _, ..] if first.fields == ["0"] => Err(first.error(
+            "this could be a count, or the title that pandas gives to a column with no name. \
+             Remove the line",
+        )),
+        [first, rest @ ..] if !first.has_number() || first.is_default_header_of_pandas() => {
+            Ok((Some(first), rest))
+        }
+        _ => Ok((None, rows)),
+    }
 }
 
+fn count_column(header: Option<&Row<'_>>, tensors: &[Row<'_>]) -> Result<usize, String> {
+    if let Some(column) = header.and_then(|header| header.column_named(COUNT_COLUMN)) {
+        return Ok(column);
+    }
+    let first = &tensors[0];
+    let width = header.unwrap_or(first).fields.len();
+    let start = if width > 1 && has_index(header, tensors) { 1 } else { 0 };
+    let has_numbers = |&column: &usize| tensors.iter().any(|row| is_number(row.field(column)));
+    match (start..width).filter(has_numbers).collect::<Vec<_>>()[..] {
+        [] => Err(first.error("expected a count of elements, but no column has numbers")),
+        [column] => Ok(column),
+        _ => Err(first.error(
+            "several columns have numbers. Write a count with no separators inside it, and give \
+             the column of the counts the title `numel`",
+        )),
+    }
+}
+
+/// Whether the first column has no title, or numbers the rows.
+fn has_index(header: Option<&Row<'_>>, tensors: &[Row<'_>]) -> bool {
+    let counts_from = |start: u64| {
+        tensors.iter().zip(start..).all(|(row, index)| parse_count(row.field(0)) == Some(index))
+    };
+    match header {
+        Some(header) => header.field(0).is_empty() || counts_from(0) || counts_from(1),
+        // The rows `1,152` and `2,304` could be two counts with separators between the thousands.
+        None => counts_from(0) || counts_from(1) && !is_number(tensors[0].field(1)),
+    }
+}
+
+/// Whether the field is meant as a number, even if it is no valid count: `-5`, `1 024` or `NaN`.
 fn is_number(field: &str) -> bool {
-    field.starts_with(|it: char| it.is_ascii_digit())
+    let has_only_digits = field.contains(char::is_numeric) && !field.contains(char::is_alphabetic);
+    let is_bracketed = field.starts_with(['(', '[']);
+    has_only_digits && !is_bracketed || field.parse::<f64>().is_ok()
 }
 
-fn is_name(field: &str) -> bool {
-    field.starts_with(char::is_alphabetic) && !MISSING.contains(&&field.to_lowercase()[..])
+/// pandas writes `9408.0` if the column has floats. `9.000` could be nine thousand, and is no count.
+fn parse_count(field: &str) -> Option<u64> {
+    field.strip_suffix(".0").or(field.strip_suffix(".00")).unwrap_or(field).parse().ok()
 }
 
 impl Row<'_> {
@@ -174,42 +147,54 @@ impl Row<'_> {
         self.fields.get(column).map_or("", String::as_str)
     }
 
-    fn count(&self, column: usize) -> Result<u64, String> {
-        self.parse(self.field(column))
+    fn column_named(&self, name: &str) -> Option<usize> {
+        self.fields.iter().position(|field| field.eq_ignore_ascii_case(name))
     }
 
-    /// The counts of a row of a plain list, in which separators may be mixed.
-    fn list(&self) -> Result<Vec<u64>, String> {
-        let is_separator = |it: char| it.is_whitespace() || matches!(it, ',' | ';' | '"');
-        let content = self.text.split('#').next().unwrap_or_default();
-        let fields: Vec<_> = content.split(is_separator).filter(|it| !it.is_empty()).collect();
-        // "2,048,000" may be one number with separators between its thousands, and "1024,00" has a decimal comma.
-        if let [first, rest @ ..] = &fields[..]
-            && !rest.is_empty()
-            && (first.len() <= 3 && rest.iter().all(|it| it.len() == 3)
-                || rest.iter().any(|it| it.len() > 1 && it.starts_with('0'))
-                || rest == ["0"] && content.contains(",0"))
-        {
-            let advice = "Write one count on each line, with no separators inside it";
-            return Err(self.error(&format!("this could be one count or several. {advice}")));
+    /// Whether a field is a number, or starts with one, as `64 floats` does.
+    fn has_number(&self) -> bool {
+        self.fields.iter().any(|field| field.split(' ').take(1).any(is_number))
+    }
+
+    /// pandas gives its index an empty title, and columns that have no name the titles 0, 1 and so on.
+    fn is_default_header_of_pandas(&self) -> bool {
+        let [index, titles @ ..] = &self.fields[..] else { return false };
+        index.is_empty()
+            && titles.iter().zip(0..).all(|(title, n): (_, u32)| *title == n.to_string())
+    }
+
+    /// `first` is the first tensor's row.
+    fn check_is_one_tensor(&self, header: Option<&Self>, first: &Self) -> Result<(), String> {
+        let is_total =
+            |field: &String| ["total", "total:", "sum"].contains(&&*field.to_lowercase());
+        if self.fields.iter().any(is_total) {
+            return Err(self.error("this could be a tensor or a total. Remove or rename the row"));
         }
-        fields.into_iter().map(|field| self.parse(field)).collect()
+        let model = header.unwrap_or(first);
+        let is_wider = self.fields.len() > model.fields.len();
+        if is_wider && model.fields.len() == 1 && self.fields.iter().all(|it| is_number(it)) {
+            Err(self.error(
+                "this could be one count or several. Write one count on each line, with no \
+                 separators inside it",
+            ))
+        } else if is_wider {
+            Err(self.error(&format!("this row has more fields than line {}", model.number)))
+        } else if header.is_none() && self.fields.len() < first.fields.len() {
+            // A header would tell which fields are missing.
+            Err(self.error(&format!("this row has fewer fields than line {}", first.number)))
+        } else {
+            Ok(())
+        }
     }
 
-    /// pandas writes `9408.0` if the column has floats. `9.000` could be nine thousand, and is refused.
-    fn parse(&self, field: &str) -> Result<u64, String> {
-        let digits = field.strip_suffix(".0").or(field.strip_suffix(".00")).unwrap_or(field);
-        digits
-            .parse()
-            .map_err(|_| self.error("expected a count of elements, written only with digits"))
+    fn count(&self, column: usize) -> Result<u64, String> {
+        parse_count(self.field(column))
+            .ok_or_else(|| self.error("expected a count of elements, written only with digits"))
     }
 
     fn error(&self, why: &str) -> String {
-        format!(
-            "line {}, {:?}: {why}",
-            self.number,
-            self.text.trim().chars().take(60).collect::<String>()
-        )
+        let start: String = self.text.trim().chars().take(60).collect();
+        format!("line {}, {start:?}: {why}", self.number)
     }
 }
 
@@ -222,21 +207,30 @@ mod tests {
         for text in [
             ",numel\n0,9408\n1,64\n",
             ",0\n0,9408\n1,64\n",
+            ",0,1\n0,conv1,9408\n1,bn1,64\n",
             ",numel\n7,9408\n3,64\n",
             "0,9408\n1,64\n",
+            "1,conv1,9408\n2,bn1,64\n",
+            "layer,size\n1,9408\n2,64\n",
             ",name,numel\n0,conv1,9408.0\n1,bn1,64.0\n",
             "conv1 9408\nbn1   64\n",
             "conv1\t9408\r\n\r\nbn1\t64\r\n",
-            "My model;;\nName;Dimensions;Elements\nconv1;4;9408\n;;\nbn1;1;64\n",
+            "My model;;\nName;Dimensions;NUMEL\nconv1;4;9408\n;;\nbn1;1;64\n",
             "name,shape,size\nconv1,\"(64, 3, 7, 7)\",9408\nbn1,\"(64,)\",64\n",
-            "name,numel\n0.weight,9408\n1.bias,64\n",
-            "ResNet sizes\n9408 64\n",
-            "name,numel\nconv1,9408\nbn1,64\nTotal,9472\n",
+            "name,numel,note\n0.weight,9408,large\n1.bias,64\n",
+            "0.weight,9408\n1.bias,64\n",
             "ResNet 50 sizes\n9408\n64\n",
             "Element counts\n9408\n64# the bias\n",
+            "9408,\n64\n",
         ] {
             assert_eq!(parse(text), Ok(vec![9408, 64]), "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_hash_in_a_name_starts_no_comment() {
+        assert_eq!(parse("conv #1,100\nconv #2,200\n"), Ok(vec![100, 200]));
+        assert_eq!(parse("# sizes\rname,numel\rconv # 1,100\r# bn,5\rfc,7"), Ok(vec![100, 7]));
     }
 
     #[test]
@@ -245,21 +239,36 @@ mod tests {
             ("NaN\n64\n", "line 1, \"NaN\": expected a count"),
             ("numel\n64\nNaN\n", "line 3, \"NaN\": expected a count"),
             (",numel\n0,\n1,64\n", "line 2, \"0,\": expected a count"),
-            ("1024,00\n64,00\n", "line 1, \"1024,00\": this could be one count or several"),
+            ("1,024\n2,048\n", "line 1, \"1,024\": several columns have numbers"),
+            ("size\n1,152\n2,304\n", "line 2, \"1,152\": several columns have numbers"),
+            ("numel\n1,024\n2,048\n", "line 2, \"1,024\": this could be one count or several"),
+            ("1,024\n64\n", "line 2, \"64\": this row has fewer fields than line 1"),
+            ("1 024\n64\n", "line 1, \"1 024\": expected a count"),
+            ("1024,00\n64,00\n", "line 1, \"1024,00\": several columns have numbers"),
+            ("ResNet sizes\n9408 64\n", "line 2, \"9408 64\": several columns have numbers"),
             ("name;numel\na;64\nb;1024,50\n", "line 3, \"b;1024,50\": expected a count"),
             ("name,numel\na,64\nb,1,024\n", "line 3, \"b,1,024\": this row has more fields"),
             ("conv1 64 3 7 7\n", "line 1, \"conv1 64 3 7 7\": several columns have numbers"),
+            ("name;rank;elements\na;4;9408\n", "line 2, \"a;4;9408\": several columns have"),
             (",name,shape\n0,a,\"(64, 3)\"\n1,b,\"(64,)\"\n", "line 2"),
             (",numel\n0,\"9,408\"\n1,\"1,024\"\n", "line 2"),
+            ("0,\"9,408\"\n1,\"1,024\"\n", "line 1"),
             ("name,numel\nconv1,\nbn1,64\n", "line 2, \"conv1,\": expected a count"),
-            ("word embeddings 9408\nbn1 64\n", "line 1"),
+            ("name,size\nconv1,\nbn1,64\n", "line 2, \"conv1,\": expected a count"),
+            (
+                "name,numel\na,8\nTotal,8\n",
+                "line 3, \"Total,8\": this could be a tensor or a total",
+            ),
+            ("word embeddings 9408\nbn1 64\n", "line 2, \"bn1 64\": this row has fewer fields"),
+            ("conv1 9408\n64\n", "line 1, \"conv1 9408\": this could be a title or a tensor"),
+            ("9408 floats\n64\n", "line 1, \"9408 floats\": expected a count"),
             ("0\n9408\n64\n", "line 1, \"0\": this could be a count, or the title"),
             ("name,numel\nconv1,about 9408\nbn1,64\n", "line 2"),
             ("9.000\n", "line 1, \"9.000\": expected a count"),
             ("a,\"64\nb,8\n", "line 1, \"a,\\\"64\": a quote is not closed"),
         ] {
             let error = parse(text).expect_err(text);
-            assert!(error.starts_with(expected), "{error}");
+            assert!(error.starts_with(expected), "{text:?}: {error}");
         }
     }
 }

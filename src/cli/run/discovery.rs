@@ -11,8 +11,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::host_list::{self, ListedHost};
-use super::text_file;
 use crate::cli::error::Result;
+use crate::cli::text_file;
 
 /// The pause between two runs.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -57,7 +57,8 @@ impl DiscoveryScript {
                 return Err(status.to_string().into());
             }
             output.rewind()?;
-            Ok(host_list::parse(&text_file::read_from(&output)?)?)
+            let text = text_file::read_from(&output, text_file::SMALL_FILE_MIB)?;
+            Ok(host_list::parse_file(&text)?)
         };
         let outcome = read();
         self.end_run(outcome);

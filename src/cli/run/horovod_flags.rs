@@ -8,8 +8,8 @@ use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use yaml_rust2::{Yaml, YamlLoader};
 
 use super::sink::say;
-use super::text_file;
 use crate::cli::error::Result;
+use crate::cli::text_file;
 
 type Variables = Vec<(&'static str, String)>;
 

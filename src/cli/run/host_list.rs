@@ -2,9 +2,11 @@
 //!
 //! All three may use the forms of Horovod and Open MPI (`node-a slots=4`) and of MPICH (`node-a:4`).
 
-use std::net::Ipv6Addr;
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::arguments::MAX_RANKS;
+use crate::cli::text_file;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListedHost {
@@ -14,75 +16,117 @@ pub struct ListedHost {
     pub slots: Option<usize>,
 }
 
-/// Returns the hosts in the order in which they first appear. The slots of a host that appears
-/// several times add up, as in the files that PBS and LSF write.
-pub fn parse(text: &str) -> Result<Vec<ListedHost>, String> {
-    let mut hosts: Vec<ListedHost> = Vec::new();
-    let mut index_of = std::collections::HashMap::new();
-    for (number, line) in text.lines().enumerate() {
-        let line = line.split('#').next().unwrap_or_default();
-        let place = |why| match text.trim_end().contains('\n') {
-            true => format!("line {}: {why}", number + 1),
-            false => why,
-        };
-        for host in parse_line(line).map_err(place)? {
-            let index = *index_of.entry(host.name.to_lowercase()).or_insert(hosts.len());
-            match hosts.get_mut(index) {
-                Some(known) => {
-                    known.slots = Some(known.slots.unwrap_or(1) + host.slots.unwrap_or(1))
-                }
-                None => hosts.push(host),
+/// Parses a host file, or what a discovery script has printed. An error names its line.
+pub fn parse_file(text: &str) -> Result<Vec<ListedHost>, String> {
+    let mut list = HostList::default();
+    for (number, line) in text_file::numbered_lines(text) {
+        list.add_line(line).map_err(|why| format!("line {number}: {why}"))?;
+    }
+    Ok(list.hosts)
+}
+
+/// Parses the value of `-H`.
+pub fn parse_flag(text: &str) -> Result<Vec<ListedHost>, String> {
+    let mut list = HostList::default();
+    for (_, line) in text_file::numbered_lines(text) {
+        list.add_line(line)?;
+    }
+    Ok(list.hosts)
+}
+
+/// The hosts in the order in which they first appear.
+#[derive(Default)]
+struct HostList {
+    hosts: Vec<ListedHost>,
+    /// The index of each host, by its name in lower case.
+    indices: HashMap<String, usize>,
+}
+
+impl HostList {
+    fn add_line(&mut self, line: &str) -> Result<(), String> {
+        let without_comment = line.split('#').next().unwrap_or_default();
+        // Open MPI allows `slots = 4`.
+        let line = without_comment.split('=').map(str::trim).collect::<Vec<_>>().join("=");
+        for entry in line.split([',', ';']) {
+            let mut words = entry.split_whitespace().peekable();
+            while let Some(first) = words.next() {
+                // A word such as `node-b:4` starts the next host, even without a comma.
+                let is_option = |word: &&str| word.contains('=') || !word.contains(':');
+                let options = std::iter::from_fn(|| words.next_if(is_option));
+                self.add(parse_host_with_options(first, options)?)?;
             }
         }
+        Ok(())
     }
-    match hosts.iter().find(|host| host.slots > Some(MAX_RANKS as usize)) {
-        Some(ListedHost { name, .. }) => Err(format!("{name} has more than {MAX_RANKS} slots")),
-        None => Ok(hosts),
+
+    /// The slots of a host that appears several times add up, as in the files that PBS and LSF write.
+    fn add(&mut self, host: ListedHost) -> Result<(), String> {
+        check_name(&host.name)?;
+        let index = *self.indices.entry(host.name.to_lowercase()).or_insert(self.hosts.len());
+        let Some(known) = self.hosts.get_mut(index) else {
+            self.hosts.push(host);
+            return Ok(());
+        };
+        let slots = known.slots.unwrap_or(1) + host.slots.unwrap_or(1);
+        if slots > MAX_RANKS as usize {
+            return Err(format!("{} has more than {MAX_RANKS} slots", known.name));
+        }
+        known.slots = Some(slots);
+        Ok(())
     }
 }
 
-fn parse_line(line: &str) -> Result<Vec<ListedHost>, String> {
-    let mut hosts: Vec<ListedHost> = Vec::new();
-    let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
-    for entry in line.split([',', ';']) {
-        let mut words = entry.split_whitespace();
-        let Some(first) = words.next() else { continue };
-        let mut host = parse_host(first)?;
-        for word in words {
-            let (key, value) = word.split_once('=').unwrap_or_default();
-            match &*key.to_lowercase() {
-                "slots" | "cpu" | "count" => host.slots = Some(parse_slots(value)?),
-                // This limits how far Open MPI may oversubscribe. Alone, it also gives the slots.
-                "max_slots" | "max-slots" => host.slots = host.slots.or(Some(parse_slots(value)?)),
-                "user" => host.name = format!("{value}@{}", host.name),
-                "" if host.slots.is_none() && word.parse::<usize>().is_ok() => {
-                    host.slots = Some(parse_slots(word)?);
+fn parse_host_with_options<'a>(
+    first: &str,
+    options: impl Iterator<Item = &'a str>,
+) -> Result<ListedHost, String> {
+    let ListedHost { mut name, mut slots } = parse_host(first)?;
+    // This limits how far Open MPI may oversubscribe. Alone, it also gives the slots.
+    let mut max_slots = None;
+    for word in options {
+        let (key, value) = match word.split_once('=') {
+            Some((key, value)) => (key.to_lowercase(), value),
+            None if word.parse::<usize>().is_ok() => ("slots".to_owned(), word),
+            None => (String::new(), word),
+        };
+        match key.as_str() {
+            "slots" | "cpu" | "count" => {
+                let given = parse_slots(value)?;
+                if let Some(earlier) = slots.filter(|&earlier| earlier != given) {
+                    return Err(format!("{name:?} is given both {earlier} and {given} slots"));
                 }
-                "" if word.contains(':') => {
-                    hosts.push(std::mem::replace(&mut host, parse_host(word)?))
-                }
-                _ => {
-                    return Err(format!(
-                        "cannot read {word:?} after {:?}. Write a host as `node-a:4` or `node-a \
-                         slots=4`, put a comma or a new line between hosts, and start a comment with #",
-                        host.name
-                    ));
-                }
+                slots = Some(given);
+            }
+            "max_slots" | "max-slots" => max_slots = Some(parse_slots(value)?),
+            "user" => name = format!("{value}@{name}"),
+            _ => {
+                return Err(format!(
+                    "cannot read {word:?} after {name:?}. Write a host as `node-a:4` or `node-a \
+                     slots=4`, put a comma or a new line between hosts, and start a comment with #"
+                ));
             }
         }
-        hosts.push(host);
     }
-    // ssh would take a name with a dash in front for an option.
-    let is_name = |name: &str| {
-        let is_allowed = |it: char| it.is_alphanumeric() || "-._@:%".contains(it);
-        !name.is_empty() && !name.starts_with('-') && name.chars().all(is_allowed)
-    };
-    match hosts.iter().find(|host| !is_name(&host.name)) {
-        Some(ListedHost { name, .. }) if name.contains('[') => Err(format!(
+    Ok(ListedHost { name, slots: slots.or(max_slots) })
+}
+
+fn check_name(name: &str) -> Result<(), String> {
+    let is_allowed = |it: char| it.is_alphanumeric() || "-._@:%".contains(it);
+    let is_number = name.chars().all(|it| it.is_ascii_digit() || it == '.');
+    if name.contains('[') {
+        Err(format!(
             "{name:?} is not a host's name. Expand Slurm's ranges with `scontrol show hostnames`"
-        )),
-        Some(ListedHost { name, .. }) => Err(format!("{name:?} is not a host's name")),
-        None => Ok(hosts),
+        ))
+    } else if name.is_empty() || name.starts_with('-') || !name.chars().all(is_allowed) {
+        // ssh would take a name with a dash in front for an option.
+        Err(format!("{name:?} is not a host's name"))
+    } else if is_number && name.parse::<Ipv4Addr>().is_err() {
+        Err(format!(
+            "{name:?} is not a host's name. A comma or a semicolon starts the next host, so write a \
+             host's slots as `node-a:4` or `node-a slots=4`"
+        ))
+    } else {
+        Ok(())
     }
 }
 

@@ -41,8 +41,8 @@ pub struct LocalRanks {
     /// The name of `reports`.
     name: String,
     reports: UnixListener,
-/// Whether the user has been told that a report cannot be read.
-has_warned_of_reports: bool,
+    /// Whether the user has been told that a report cannot be read.
+    has_warned_of_reports: bool,
     death_watch: Option<DeathWatch>,
     running: HashMap<Pid, Rank>,
     events: Vec<Event>,
@@ -67,8 +67,8 @@ impl LocalRanks {
             input,
             name,
             reports,
-has_warned_of_reports: false,
-running: HashMap::new(),
+            has_warned_of_reports: false,
+            running: HashMap::new(),
             events: Vec::new(),
             forwarders: Vec::new(),
             ranks_ended: Arc::default(),

@@ -32,7 +32,6 @@ mod summary;
 mod supervisor;
 #[cfg(test)]
 mod tests;
-mod text_file;
 mod thread;
 mod variables;
 

@@ -13,9 +13,9 @@ use super::messages::Setup;
 use super::output::OutputFormat;
 use super::sink::say;
 use super::ssh::RemoteShell;
-use super::text_file;
 use super::variables::JobVariables;
 use crate::cli::error::Result;
+use crate::cli::text_file;
 use crate::config::{Config, Environment, Settings, show_time};
 
 /// How long a job with a discovery script waits for hosts, unless the user says otherwise.
@@ -138,16 +138,18 @@ pub(super) fn place(arguments: &Arguments) -> Result<(Vec<ListedHost>, RangeIncl
 }
 
 fn listed_hosts(arguments: &Arguments) -> Result<Vec<ListedHost>> {
-    let (source, text) = match (&arguments.hosts, &arguments.hostfile) {
-        (Some(list), _) => ("--hosts".to_owned(), list.clone()),
-        (_, Some(path)) => (path.display().to_string(), text_file::read(path)?),
+    let (source, hosts) = match (&arguments.hosts, &arguments.hostfile) {
+        (Some(list), _) => ("--hosts".to_owned(), host_list::parse_flag(list)),
+        (_, Some(path)) => {
+            (path.display().to_string(), host_list::parse_file(&text_file::read(path)?))
+        }
         _ if arguments.host_discovery_script.is_some() => return Ok(Vec::new()),
         _ => {
             let slots = arguments.ranks.map(|ranks| ranks as usize);
             return Ok(vec![ListedHost { name: "localhost".to_owned(), slots }]);
         }
     };
-    let hosts = host_list::parse(&text).map_err(|why| format!("{source}: {why}"))?;
+    let hosts = hosts.map_err(|why| format!("{source}: {why}"))?;
     if hosts.is_empty() { Err(format!("{source} lists no host").into()) } else { Ok(hosts) }
 }
 

@@ -36,9 +36,11 @@ fn hosts_are_read_in_the_forms_of_every_launcher() {
             "fd00::1*2 fd00::2*3 fd00::3 10.0.0.1*0",
         ),
         ("\n", ""),
+        ("# the hosts\ra:4 # fast\rb:2\r", "a*4 b*2"),
+        ("a max_slots=8 slots=2", "a*2"),
     ];
     for (text, expected) in cases {
-        assert_eq!(show(&host_list::parse(text).unwrap()), expected, "{text:?}");
+        assert_eq!(show(&host_list::parse_file(text).unwrap()), expected, "{text:?}");
     }
 }
 
@@ -55,9 +57,12 @@ fn a_bad_list_of_hosts_is_explained() {
         ("-oProxyCommand", "not a host's name"),
         ("a user=-x", "not a host's name"),
         (":4", "not a host's name"),
+        ("node-a,2", "line 1: \"2\" is not a host's name. A comma"),
+        ("host;slots\rnode-a;2.0\r", "line 2: \"2.0\" is not a host's name"),
+        ("a\nb:4 slots=2", "line 2: \"b\" is given both 4 and 2 slots"),
     ];
     for (text, expected) in cases {
-        let error = host_list::parse(text).unwrap_err();
+        let error = host_list::parse_file(text).unwrap_err();
         assert!(error.contains(expected), "{text:?}: {error}");
     }
 }

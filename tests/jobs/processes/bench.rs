@@ -109,7 +109,8 @@ fn workload_files_may_have_titles_comments_and_any_common_separator() {
     let files = [
         "256\n1024\n768\n",
         "\u{feff}Elements\r\n256\r\n\r\n1024\r\n 768",
-        "# model\n256, 1024;768 # three\n",
+        "# model\r256\r1024\r768 # three\r",
+        "name;numel\nconv #1;256\nconv #2;1024\nfc;768\n",
         "\"256\";\n1024;\n;\n768;\n",
     ];
     for content in files {
@@ -126,6 +127,7 @@ fn bad_workloads_are_explained() {
         ("256\n2,048,000\n", "line 2, \"2,048,000\": this could be one count or several"),
         ("256\nfc1\n", "line 2, \"fc1\": expected a count"),
         ("-5\n", "line 1"),
+        ("# model\n256, 1024;768\n", "line 2"),
         ("title\n", "lists no tensors"),
         ("99999999999999\n", "over the limit of 64.0 GiB"),
     ];
