@@ -8,6 +8,9 @@ use crate::cli::text_file;
 
 const MAX_TENSORS: usize = 1_000_000;
 const COUNT_COLUMN: &str = "numel";
+/// What programs write in place of a number that they lack. Such a field is no title and no comment.
+const MISSING: [&str; 11] =
+    ["na", "n/a", "<na>", "null", "none", "#n/a", "#div/0!", "#name?", "#num!", "#ref!", "#value!"];
 
 struct Row<'a> {
     number: usize,
@@ -66,6 +69,9 @@ fn read_rows(text: &str) -> Result<Vec<Row<'_>>, String> {
 
 /// A comment fills a line, or follows a lone count. Any other `#` may be part of a name.
 fn without_comment(line: &str) -> &str {
+    if line.split([',', ';', '\t']).next().is_some_and(is_missing) {
+        return line;
+    }
     match line.split_once('#') {
         Some((before, _)) if before.trim().bytes().all(|it| it.is_ascii_digit()) => before,
         _ => line,
@@ -83,11 +89,13 @@ fn skip_titles<'r, 'a>(
     }
     let is_title = |row: &&Row<'_>| row.fields.len() == 1 && !row.has_number();
     let (titles, rows) = rows.split_at(rows.iter().take_while(is_title).count());
+    let doubt = "this could be a title or a tensor. Start a title with #";
     let ends_in_number =
-        |row: &&Row<'_>| row.fields[0].rsplit([' ', '\t', ';']).take(1).any(is_number);
+        |row: &&Row<'_>| row.fields[0].rsplit([' ', '\t', ';']).next().is_some_and(is_number);
     if let Some(title) = titles.iter().find(ends_in_number) {
-        return Err(title.error("this could be a title or a tensor. Start a title with #"));
+        return Err(title.error(doubt));
     }
+    let ends_in_separator = |row: &&Row<'_>| row.text.ends_with([',', ';', '\t']);
     match rows {
         [first, _, ..] if first.fields == ["0"] => Err(first.error(
             "this could be a count, or the title that pandas gives to a column with no name. \
@@ -96,6 +104,11 @@ fn skip_titles<'r, 'a>(
         [first, rest @ ..] if !first.has_number() || first.is_default_header_of_pandas() => {
             Ok((Some(first), rest))
         }
+        [first, ..] if first.fields.len() > 1 => match titles.last().filter(ends_in_separator) {
+            // Without a header, `conv1,` could be a tensor that lacks its count.
+            Some(title) => Err(title.error(doubt)),
+            None => Ok((None, rows)),
+        },
         _ => Ok((None, rows)),
     }
 }
@@ -137,6 +150,10 @@ fn is_number(field: &str) -> bool {
     has_only_digits && !is_bracketed || field.parse::<f64>().is_ok()
 }
 
+fn is_missing(field: &str) -> bool {
+    MISSING.iter().any(|it| it.eq_ignore_ascii_case(field))
+}
+
 /// pandas writes `9408.0` if the column has floats. `9.000` could be nine thousand, and is no count.
 fn parse_count(field: &str) -> Option<u64> {
     field.strip_suffix(".0").or(field.strip_suffix(".00")).unwrap_or(field).parse().ok()
@@ -151,9 +168,14 @@ impl Row<'_> {
         self.fields.iter().position(|field| field.eq_ignore_ascii_case(name))
     }
 
-    /// Whether a field is a number, or starts with one, as `64 floats` does.
+    /// Whether a field stands for a number, as `64 floats` and `n/a` do. Only the first field may have
+    /// a number after a word, as the title `ResNet 50 sizes` has.
     fn has_number(&self) -> bool {
-        self.fields.iter().any(|field| field.split(' ').take(1).any(is_number))
+        let starts_with_number = self.field(0).split(' ').next().is_some_and(is_number);
+        let mut later_words = self.fields.iter().skip(1).flat_map(|field| field.split(' '));
+        starts_with_number
+            || later_words.any(is_number)
+            || self.fields.iter().any(|it| is_missing(it))
     }
 
     /// pandas gives its index an empty title, and columns that have no name the titles 0, 1 and so on.
@@ -264,6 +286,10 @@ mod tests {
             ("9408 floats\n64\n", "line 1, \"9408 floats\": expected a count"),
             ("0\n9408\n64\n", "line 1, \"0\": this could be a count, or the title"),
             ("name,numel\nconv1,about 9408\nbn1,64\n", "line 2"),
+            ("conv1,\nbn1,64\n", "line 1, \"conv1,\": this could be a title or a tensor"),
+            ("conv1,n/a\nbn1,64\n", "line 1, \"conv1,n/a\": expected a count"),
+            ("conv1,about 9408\nbn1,64\n", "line 1, \"conv1,about 9408\": expected a count"),
+            ("9408\n#DIV/0!\n64\n", "line 2, \"#DIV/0!\": expected a count"),
             ("9.000\n", "line 1, \"9.000\": expected a count"),
             ("a,\"64\nb,8\n", "line 1, \"a,\\\"64\": a quote is not closed"),
         ] {
