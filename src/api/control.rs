@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use proto::{Descriptor, Name, RankArgs, RankSet, Request};
 
 use super::communicator::LeaveGuard;
-use super::pending::Submitted;
+use super::pending::CallGuards;
 use super::{Communicator, Pending};
 use crate::engine::{Completion, Operation, Reply};
 use crate::error::{Result, error};
@@ -182,7 +182,7 @@ impl Communicator {
             on_finish: Some(Box::new(on_finish)),
             ..Operation::default()
         };
-        let submitted = name.and_then(|name| {
+        let guards = name.and_then(|name| {
             let descriptor = Descriptor::control(state.id, name);
             driver.submit(
                 state,
@@ -190,8 +190,8 @@ impl Communicator {
                 operation,
             )
         });
-        let submitted = submitted.map(|()| Submitted::default());
-        Pending::new(completion, driver, submitted, |reply, (), _| finish(reply))
+        let guards = guards.map(|()| CallGuards::default());
+        Pending::new(completion, driver, guards, |reply, (), _| finish(reply))
     }
 
     fn notify<T>(&self, pending: T) -> T {

@@ -10,8 +10,8 @@ pub use proto::{DType, Kind, Parts, Shape};
 use proto::{Descriptor, Key, LeaveCause, Name, RankArgs, Request, Signature, limits};
 
 pub use super::call::Call;
+use super::pending::CallGuards;
 pub use super::pending::Progress;
-use super::pending::Submitted;
 pub use super::prepared_job::{PreparedJob, StoreGroup, launcher_size};
 use super::{Communicator, Pending};
 pub use crate::bootstrap::{Bootstrap, KeyValueStore};
@@ -54,8 +54,8 @@ pub fn submit<O: Send + 'static>(
     let completion = Completion::new(Mutex::new(Some(owner)));
     // SAFETY: the tensors are borrowed forever, or came from `RawTensor::new`, whose contract lasts
     // until the end of the call.
-    let submitted = unsafe { comm.submit(call, tensors, completion.clone(), will_wait) }?;
-    Ok(handle_of(comm, completion, submitted, will_wait))
+    let guards = unsafe { comm.submit(call, tensors, completion.clone(), will_wait) }?;
+    Ok(handle_of(comm, completion, guards, will_wait))
 }
 
 /// Starts a barrier. One that `is_unnamed` counts as the communicator's next unnamed call, so that a rank
@@ -73,20 +73,20 @@ pub fn barrier<O: Send + 'static>(
         Request::new(state.rank, Descriptor::control(state.id, name), RankArgs::default());
     let operation = Operation { completion: Some(completion.clone()), ..Operation::default() };
     comm.engine().driver.submit(state, request, operation)?;
-    Ok(handle_of(comm, completion, Submitted::default(), will_wait))
+    Ok(handle_of(comm, completion, CallGuards::default(), will_wait))
 }
 
 fn handle_of<O>(
     comm: &Communicator,
     completion: Arc<Completion<Mutex<Option<O>>>>,
-    submitted: Submitted,
+    guards: CallGuards,
     will_wait: bool,
 ) -> Pending<Vec<Output>, O> {
     let driver = &comm.engine().driver;
     if !will_wait {
         driver.notify();
     }
-    Pending::new(completion, driver.clone(), Ok(submitted), |reply, _, _| reply.into_outputs())
+    Pending::new(completion, driver.clone(), Ok(guards), |reply, _, _| reply.into_outputs())
 }
 
 /// Does for any call what [`Communicator::refuse`] does for a collective. A refused send makes its

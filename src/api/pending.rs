@@ -38,7 +38,7 @@ use crate::error::{Error, Result};
 pub struct Pending<T, B = T> {
     completion: Arc<Completion<Mutex<Option<B>>>>,
     driver: Arc<Driver>,
-    submitted: Submitted,
+    guards: CallGuards,
     /// `None` once the result has been taken.
     finish: Option<Finish<T, B>>,
 }
@@ -48,12 +48,12 @@ type Finish<T, B> = Box<dyn FnOnce(Reply, B, bool) -> T + Send + Sync>;
 
 /// What a caller keeps of an operation until it has the result.
 #[derive(Default)]
-pub(crate) struct Submitted {
+pub(crate) struct CallGuards {
     pub name: Option<NameGuard>,
     pub launch: Option<DeviceLaunch>,
 }
 
-impl Submitted {
+impl CallGuards {
     /// Frees the name. After an error it also orders the streams behind what is left on the device.
     pub fn end(self, result: Result<Reply>) -> Result<Reply> {
         drop(self.name);
@@ -69,14 +69,14 @@ impl<T, B> Pending<T, B> {
     pub(super) fn new(
         completion: Arc<Completion<Mutex<Option<B>>>>,
         driver: Arc<Driver>,
-        submitted: Result<Submitted>,
+        guards: Result<CallGuards>,
         finish: impl FnOnce(Reply, B, bool) -> T + Send + Sync + 'static,
     ) -> Self {
-        let submitted = submitted.map_err(|error| completion.complete(Err(error)));
+        let guards = guards.map_err(|error| completion.complete(Err(error)));
         Self {
             completion,
             driver,
-            submitted: submitted.unwrap_or_default(),
+            guards: guards.unwrap_or_default(),
             finish: Some(Box::new(finish)),
         }
     }
@@ -135,7 +135,7 @@ impl<T, B> Pending<T, B> {
 
     /// Takes the result as soon as the operation is on a device's stream.
     pub(crate) fn wait_for_launch(mut self) -> Result<T> {
-        if let Some(launch) = &self.submitted.launch {
+        if let Some(launch) = &self.guards.launch {
             self.driver.wait(launch, None);
             if self.driver.failure().is_none()
                 && let Some(outputs) = launch.payload.order_after_launch()
@@ -151,8 +151,8 @@ impl<T, B> Pending<T, B> {
     /// The operation must be done, or else the buffer's streams must be waiting for it. Before that, the
     /// engine may be using the buffer.
     fn take_result(&mut self, result: Result<Reply>, is_in_flight: bool) -> Result<T, (Error, B)> {
-        let _context = self.submitted.launch.as_ref().map(|launch| launch.payload.keep_context());
-        let result = std::mem::take(&mut self.submitted).end(result);
+        let _context = self.guards.launch.as_ref().map(|launch| launch.payload.keep_context());
+        let result = std::mem::take(&mut self.guards).end(result);
         let (finish, buffer) = self
             .finish
             .take()
@@ -171,7 +171,7 @@ impl<T, B: Send + 'static> Pending<T, B> {
     }
 
     pub(super) fn progress_to_launch(&self) -> Option<Progress> {
-        Some(Progress { completion: self.submitted.launch.clone()?, driver: self.driver.clone() })
+        Some(Progress { completion: self.guards.launch.clone()?, driver: self.driver.clone() })
     }
 }
 

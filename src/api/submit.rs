@@ -13,21 +13,18 @@ use proto::{Descriptor, Envelope, Key, Kind, Name, RankArgs, Request, SetId, Sig
 
 use super::call::{Call, UNNAMED, known_result_bytes};
 use super::names::NameGuard;
-use super::pending::Submitted;
+use super::pending::CallGuards;
 use super::{Communicator, Pending};
 use crate::buffer::{Buffer, BufferMut, Location, Output, RawTensor, RawTensors, Regions};
-use crate::collective::Eager;
-use crate::engine::{Completion, DeviceLaunch, EagerCall, Operation, Reply, is_in_callback};
+use crate::collective::AllValues;
+use crate::config::small_allreduce::INLINE_VALUES_BYTES;
+use crate::engine::{Completion, DeviceLaunch, Operation, Reply, UnnegotiatedCall, is_in_callback};
 use crate::error::{Result, error};
 use crate::sys::Access;
 
-/// The values of a negotiated blocking allreduce travel with the requests if those of all ranks
-/// together are no larger than this. The decision then brings them to every rank.
-const VALUES_IN_DECISION: usize = 4 << 10;
-
 impl Communicator {
     /// Checks a call and puts it into the engine's inbox. The caller must then wait or notify the engine.
-    /// If it `will_wait` at once, the call may take an eager path, and be done when this returns.
+    /// If it `will_wait` at once, a small allreduce may be done when this returns.
     ///
     /// A call that is refused for its arguments still takes its round, so that the other ranks fail
     /// too. After any error, the engine holds none of the tensors and never uses `completion`.
@@ -41,7 +38,7 @@ impl Communicator {
         tensors: RawTensors<'_>,
         completion: Arc<Completion>,
         will_wait: bool,
-    ) -> Result<Submitted> {
+    ) -> Result<CallGuards> {
         // This comes first, since a fork may have left any lock held.
         self.engine().driver.check_process()?;
         if call.name.len() > limits::NAME_BYTES {
@@ -69,42 +66,37 @@ impl Communicator {
         if call.kind.is_transfer() {
             return self
                 .post(call, signature, args, operation)
-                .map(|()| Submitted { name: None, launch });
+                .map(|()| CallGuards { name: None, launch });
         }
         let name = self.reserve(call.name, &call, signature)?;
-        if will_wait && self.try_eager_paths(&name, &mut operation, &mut args) {
-            operation.finish(Ok(Reply::DONE));
-        } else {
-            self.send_request(&name, args, operation)?;
+        let descriptor = name.descriptor();
+        let size = self.size();
+        if will_wait && let Some(allreduce) = AllValues::new(&descriptor.signature, size, size) {
+            let tensors = &mut operation.operands.tensors[..];
+            if self.try_unnegotiated(&name, allreduce, tensors) {
+                operation.finish(Ok(Reply::DONE));
+                return Ok(CallGuards { name: Some(name), launch });
+            }
+            inline_values(allreduce, tensors, size, &mut args);
         }
-        Ok(Submitted { name: Some(name), launch })
+        self.send_request(&name, args, operation)?;
+        Ok(CallGuards { name: Some(name), launch })
     }
 
-    /// Runs a small allreduce on one host at once if it can, and then returns true. Otherwise it puts the
-    /// values into `args`, if they are few enough.
-    fn try_eager_paths(
+    /// Runs a small allreduce on one host at once if it can, and then returns true.
+    fn try_unnegotiated(
         &self,
         name: &NameGuard,
-        operation: &mut Operation,
-        args: &mut RankArgs,
+        allreduce: AllValues<'_>,
+        tensors: &mut [Regions],
     ) -> bool {
-        let (descriptor, size) = (name.descriptor(), self.size());
-        let Some(allreduce) = Eager::new(&descriptor.signature, size, size) else { return false };
-        let tensors = &mut operation.operands.tensors[..];
-        if self.0.shares_memory
-            && descriptor.key.set == SetId::WORLD
-            && EagerCall::fits(allreduce, size)
-        {
-            let mut call = EagerCall { descriptor, digest: name.digest(), allreduce, tensors };
-            if self.engine().driver.run_eagerly(self.state(), &mut call) {
-                return true;
-            }
+        let descriptor = name.descriptor();
+        let is_whole_host = self.0.shares_memory && descriptor.key.set == SetId::WORLD;
+        if !is_whole_host || !UnnegotiatedCall::fits(allreduce, self.size()) {
+            return false;
         }
-        if allreduce.wire_bytes() <= VALUES_IN_DECISION / size {
-            args.values = vec![0; allreduce.wire_bytes()].into();
-            allreduce.encode(tensors, &mut args.values);
-        }
-        false
+        let mut call = UnnegotiatedCall { descriptor, digest: name.digest(), allreduce, tensors };
+        self.engine().driver.run_unnegotiated(self.state(), &mut call)
     }
 
     /// Takes the call's round, or its place among the sends or receives, so that its peers fail.
@@ -258,10 +250,10 @@ impl Communicator {
         }
         let completion = Completion::new(());
         // SAFETY: the wait never unwinds, and without a deadline it ends only with the completion.
-        let submitted =
+        let guards =
             unsafe { self.submit(call, tensors.into_iter().collect(), completion.clone(), true) }?;
         self.engine().driver.wait(&completion, None);
-        submitted.end(completion.take().expect("it is done")).map(Reply::into_outputs)
+        guards.end(completion.take().expect("it is done")).map(Reply::into_outputs)
     }
 
     /// An asynchronous call. `locate` borrows the tensors from `buffers`, and `finish` makes the result.
@@ -276,7 +268,7 @@ impl Communicator {
         // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
         // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
         // buffers before the completion is done.
-        let submitted = unsafe {
+        let guards = unsafe {
             self.submit(
                 call,
                 locate(completion.payload.lock().insert(buffers)),
@@ -285,19 +277,22 @@ impl Communicator {
             )
         };
         driver.notify();
-        Pending::new(
-            completion,
-            driver.clone(),
-            submitted,
-            move |reply, mut buffers, is_in_flight| {
-                if is_in_flight {
-                    // Borrowing the buffers again records the device's use of them on their streams, which
-                    // cudarc needs for its own ordering of streams.
-                    locate(&mut buffers);
-                }
-                finish(reply.into_outputs(), buffers)
-            },
-        )
+        Pending::new(completion, driver.clone(), guards, move |reply, mut buffers, is_in_flight| {
+            if is_in_flight {
+                // Borrowing the buffers again records the device's use of them on their streams, which
+                // cudarc needs for its own ordering of streams.
+                locate(&mut buffers);
+            }
+            finish(reply.into_outputs(), buffers)
+        })
+    }
+}
+
+/// Puts this rank's values into its request, if those of all `size` ranks are few enough.
+fn inline_values(allreduce: AllValues<'_>, tensors: &[Regions], size: usize, args: &mut RankArgs) {
+    if allreduce.wire_bytes() <= INLINE_VALUES_BYTES / size {
+        args.values = vec![0; allreduce.wire_bytes()].into();
+        allreduce.encode(tensors, &mut args.values);
     }
 }
 

@@ -13,7 +13,7 @@ use crate::error::Result;
 const ROUND_TRIPS: usize = 4;
 
 /// Returns the start of the job on this process's clock, and the longest round trip from rank 0 to another
-/// host, once all members have called it. This is the last exchange of the rendezvous.
+/// host, once all members have called it. This is the last allgather of the rendezvous.
 ///
 /// The members of a host share its wall clock. Rank 0 asks the leader of each other host for the
 /// time, several times. It keeps the answer of the quickest round trip, and assumes that the leader

@@ -1,7 +1,7 @@
-//! Makes a member's links. It takes three exchanges through the rendezvous:
+//! Makes a member's links. It takes three allgathers through the rendezvous:
 //!
-//! 1. The members exchange their [`MemberInfo`], and check that their settings agree.
-//! 2. They exchange their hosts and TCP ports. Each member then makes its control links and its
+//! 1. The members gather their [`MemberInfo`], and check that their settings agree.
+//! 2. They gather their hosts and TCP ports. Each member then makes its control links and its
 //!    shared-memory links. Data links over TCP are made later, when an algorithm needs them.
 //! 3. They agree on the start time of the job, which also shows that all of them are connected.
 
@@ -104,7 +104,7 @@ pub(crate) fn connect(
     })
 }
 
-/// Runs the three exchanges, after all members have reached the rendezvous.
+/// Runs the three allgathers, after all members have reached the rendezvous.
 async fn link_members(
     RendezvousConfig { rank: me, address, mpi, .. }: RendezvousConfig,
     ranks: usize,

@@ -1,7 +1,7 @@
 //! The rendezvous, where the ranks of a job find each other.
 //!
 //! Every rank connects to rank 0 and registers. Once all ranks have registered, rank 0 passes
-//! messages between them, and so they can exchange what they need in order to make their links.
+//! messages between them, and so they can gather what they need in order to make their links.
 //! Heartbeats on these connections show when a rank dies or freezes during the start-up.
 
 use std::cell::{Cell, RefCell};
@@ -77,7 +77,7 @@ impl Rendezvous {
     /// Runs `work`, and meanwhile moves the messages and heartbeats of all connections. Fails if
     /// another rank reports a failure, dies or stops answering.
     ///
-    /// The other methods that exchange messages make progress only when `work` calls them.
+    /// The other methods that send or receive make progress only when `work` calls them.
     pub async fn supervise<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let (mut work, mut last_heartbeat) = (pin!(work), Instant::now());
         poll_fn(|context| {
@@ -150,7 +150,7 @@ impl Rendezvous {
         deadline.bound(answer).await.unwrap_or_else(late)
     }
 
-    /// Returns every rank's value, in rank order. `is_last` marks the final exchange, after which
+    /// Returns every rank's value, in rank order. `is_last` marks the final allgather, after which
     /// a rank that disconnects has not failed.
     pub async fn allgather<T: Serialize + DeserializeOwned>(
         &self,

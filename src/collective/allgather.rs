@@ -9,11 +9,9 @@
 //! the host 1 ahead, then 2 ahead, then 4 ahead, and so on, which takes log2(hosts) steps.
 
 use super::Context;
-use super::alltoall::{Exchange, Parts};
+use super::alltoall::{PairwiseSends, Parts};
+use crate::config::small_allreduce::FEW_HOPS_BYTES;
 use crate::error::Result;
-
-/// Up to this many bytes from each host, on average, the number of hops matters more than traffic.
-pub(super) const FEW_HOPS_BYTES: usize = 32 << 10;
 
 /// Fills `gathered[p]` with the data that participant `p` passes as `own`, for every `p`. An empty part
 /// of `own` means that this participant's data is already in its place, as does a missing one.
@@ -28,24 +26,24 @@ pub(crate) async fn allgather(
     let bytes: usize = gathered.iter().flatten().map(|part| part.len()).sum();
     let is_small = bytes <= hosts * FEW_HOPS_BYTES;
 
-    let mut exchange = Exchange::default();
+    let mut pairwise = PairwiseSends::default();
     for (peer, parts) in local.clone().zip(&mut gathered[local.clone()]) {
         if peer != topology.me {
-            exchange.receive(peer, parts);
+            pairwise.receive(peer, parts);
             continue;
         }
         for (index, part) in parts.iter_mut().enumerate() {
             let data = match own.get(index).filter(|own| !own.is_empty()) {
                 Some(own) => {
-                    exchange.copy(own, part);
+                    pairwise.copy(own, part);
                     *own
                 }
                 None => &**part,
             };
-            neighbours.clone().for_each(|neighbour| exchange.send_part(neighbour, data));
+            neighbours.clone().for_each(|neighbour| pairwise.send_part(neighbour, data));
         }
     }
-    exchange.run(context).await?;
+    pairwise.run(context).await?;
 
     // From here on a host is known by how far it is behind this host on the ring. This host is 0.
     let mut rest = gathered;
@@ -66,25 +64,25 @@ pub(crate) async fn allgather(
         if my_rail < topology.rails && !incoming.is_empty() {
             context.connect([next, previous].into_iter()).await?;
         }
-        let mut exchange = Exchange::default();
+        let mut pairwise = PairwiseSends::default();
         let involved = outgoing.start.min(unshared.start)..incoming.end;
         for (host, of_host) in involved.clone().zip(&mut behind[involved]) {
             for (rail, parts) in (0..topology.rails).cycle().zip(of_host.iter_mut()) {
                 if rail != my_rail {
                     if unshared.contains(&host) {
-                        exchange.receive(local.start + rail, parts);
+                        pairwise.receive(local.start + rail, parts);
                     }
                 } else if incoming.contains(&host) {
-                    exchange.receive(previous, parts);
+                    pairwise.receive(previous, parts);
                 } else {
                     let parts = &*parts;
                     let local_peers = neighbours.clone().filter(|_| unshared.contains(&host));
                     let remote_peer = outgoing.contains(&host).then_some(next);
-                    local_peers.chain(remote_peer).for_each(|peer| exchange.send(peer, parts));
+                    local_peers.chain(remote_peer).for_each(|peer| pairwise.send(peer, parts));
                 }
             }
         }
-        exchange.run(context).await?;
+        pairwise.run(context).await?;
         (known, unshared) = (incoming.end, incoming);
     }
     Ok(())

@@ -1,8 +1,8 @@
 //! Alltoall: sending to some participants while receiving from others.
 //!
 //! The data moves straight from and into the tensors. Allgather and broadcast are built from the
-//! same [`Exchange`]. A gather, a scatter and a batch of transfers are alltoalls in which most pairs
-//! exchange nothing.
+//! same [`PairwiseSends`]. A gather, a scatter and a batch of transfers are alltoalls in which most pairs
+//! send nothing.
 
 use std::collections::BTreeMap;
 use std::io::{IoSlice, IoSliceMut};
@@ -23,13 +23,13 @@ pub(crate) type Parts<'a> = Vec<&'a mut [u8]>;
 /// The slices for one peer travel in the order in which they were added. Peers are participants'
 /// indices, and the links to them must exist.
 #[derive(Default)]
-pub(super) struct Exchange<'a> {
+pub(super) struct PairwiseSends<'a> {
     sends: BTreeMap<usize, Vec<IoSlice<'a>>>,
     receives: BTreeMap<usize, Vec<IoSliceMut<'a>>>,
     copies: Vec<(&'a [u8], &'a mut [u8])>,
 }
 
-impl<'a> Exchange<'a> {
+impl<'a> PairwiseSends<'a> {
     pub fn send(&mut self, peer: usize, parts: &'a [impl AsRef<[u8]>]) {
         parts.iter().for_each(|part| self.send_part(peer, part.as_ref()));
     }
@@ -96,16 +96,16 @@ pub(crate) async fn alltoall(
     };
     let peers: Vec<usize> = (0..context.len()).filter(has_bytes).collect();
     context.connect(peers.into_iter()).await?;
-    let mut exchange = Exchange::default();
+    let mut pairwise = PairwiseSends::default();
     for (peer, (outgoing, incoming)) in outgoing.iter().zip(incoming).enumerate() {
         if peer == context.topology.me {
-            outgoing.iter().zip(incoming).for_each(|(from, to)| exchange.copy(from, to));
+            outgoing.iter().zip(incoming).for_each(|(from, to)| pairwise.copy(from, to));
         } else {
-            exchange.send(peer, outgoing);
-            exchange.receive(peer, incoming);
+            pairwise.send(peer, outgoing);
+            pairwise.receive(peer, incoming);
         }
     }
-    exchange.run(&mut context).await
+    pairwise.run(&mut context).await
 }
 
 /// Copies within this process. It yields after every few megabytes, so that the engine keeps answering

@@ -4,7 +4,7 @@
 //! participant sends a byte twice.
 
 use super::Context;
-use super::alltoall::{Exchange, Parts};
+use super::alltoall::{PairwiseSends, Parts};
 use crate::error::Result;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -39,12 +39,12 @@ pub(crate) async fn broadcast(
             chunk_bytes += part.len();
             chunk.push(part);
         }
-        let mut exchange = Exchange::default();
-        children.clone().for_each(|child| exchange.send(child, &arrived));
+        let mut pairwise = PairwiseSends::default();
+        children.clone().for_each(|child| pairwise.send(child, &arrived));
         if let Some(parent) = parent {
-            exchange.receive(parent, &mut chunk);
+            pairwise.receive(parent, &mut chunk);
         }
-        exchange.run(&mut context).await?;
+        pairwise.run(&mut context).await?;
         if chunk.is_empty() {
             return Ok(());
         }

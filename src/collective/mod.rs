@@ -15,7 +15,7 @@ mod topology;
 
 pub(crate) use allgather::allgather;
 pub(crate) use allreduce::adasum::{AdasumTensor, adasum};
-pub(crate) use allreduce::eager::Eager;
+pub(crate) use allreduce::all_values::AllValues;
 pub use allreduce::partition::row_share;
 pub(crate) use allreduce::partition::{Data, Tensor};
 pub(crate) use allreduce::shared_buffers::{SharedTensor, allreduce_shared};

@@ -5,6 +5,7 @@
 
 mod environment;
 mod settings;
+pub(crate) mod small_allreduce;
 
 use std::fmt;
 use std::path::PathBuf;

@@ -10,7 +10,7 @@ use sync::ProgressLock;
 
 use super::event_loop::{EventLoop, SharedState};
 use super::inbox::{Inbox, is_in_callback};
-use super::{Completion, EagerCall, Operation, SetState};
+use super::{Completion, Operation, SetState, UnnegotiatedCall};
 use crate::error::{Error, Result, error};
 use crate::sys::fork::ForkGuard;
 
@@ -50,10 +50,11 @@ impl Driver {
         self.shared.inbox.submit(set, request, operation)
     }
 
-    /// Tries to run a call on the eager path, and returns whether it has. That never waits
+    /// Tries to run a call on the unnegotiated path, and returns whether it has. That never waits
     /// for long. If it has not, the caller must submit the call.
-    pub fn run_eagerly(&self, world: &SetState, call: &mut EagerCall<'_>) -> bool {
-        self.event_loop.try_visit(|event_loop| event_loop.run_eagerly(world, call)) == Some(true)
+    pub fn run_unnegotiated(&self, world: &SetState, call: &mut UnnegotiatedCall<'_>) -> bool {
+        self.event_loop.try_visit(|event_loop| event_loop.run_unnegotiated(world, call))
+            == Some(true)
     }
 
     /// Makes sure that some thread looks at the inbox.

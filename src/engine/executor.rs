@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::inbox::Inbox;
 use super::metrics::{Metrics, OpenSpan};
-use super::open_operations::{OpenOperations, Submitted};
+use super::open_operations::{OpenOperation, OpenOperations};
 use super::outbox::{DeviceCopier, Outbox};
 use super::{Operation, Reply, STUCK_AFTER};
 use crate::collective::{HostBackend, Operands};
@@ -41,7 +41,7 @@ pub(crate) struct Executor {
     outbox: Outbox,
     tasks: VecDeque<Task>,
     /// The operations of the running batch, and then those of the tasks.
-    decided: VecDeque<Submitted>,
+    decided: VecDeque<OpenOperation>,
     /// `None` while the running batch has it, and forever after a batch has failed.
     host: Option<Box<HostBackend>>,
     /// The running batch. It holds buffers of `decided`, so it must be dropped before those operations
@@ -78,12 +78,12 @@ impl Executor {
     }
 
     /// Keeps an operation whose request is being sent.
-    pub(super) fn open(&mut self, key: Key, operation: Submitted) {
+    pub(super) fn open(&mut self, key: Key, operation: OpenOperation) {
         self.open.push(key, operation);
     }
 
     /// The operation that a decision on this key answers. The sends in the outbox are the older ones.
-    fn take(&mut self, key: &Key) -> Submitted {
+    fn take(&mut self, key: &Key) -> OpenOperation {
         if !self.outbox.is_empty()
             && let Some(send) = self.outbox.take(key)
         {
@@ -104,7 +104,7 @@ impl Executor {
         now: Instant,
     ) -> (OpenSpan, impl Iterator<Item = Operation>) {
         let (first, span) = (self.decided.len(), self.accept(batch, now));
-        (span, self.decided.drain(first..).map(|(operation, _)| operation))
+        (span, self.decided.drain(first..).map(|open| open.operation))
     }
 
     fn accept(&mut self, batch: &Batch, now: Instant) -> OpenSpan {
@@ -114,7 +114,8 @@ impl Executor {
             self.decided.push_back(operation);
         }
         let operations = batch.items.iter().zip(self.decided.range(first..));
-        let operations = operations.map(|(item, (_, at))| (&item.descriptor, *at, item.last));
+        let operations =
+            operations.map(|(item, open)| (&item.descriptor, open.submitted_at, item.last));
         self.metrics.open(Some(batch.bytes), operations, now)
     }
 
@@ -131,7 +132,11 @@ impl Executor {
             return self.outbox.push(descriptor.key.clone(), send);
         }
         let operation = self.take(&descriptor.key);
-        let span = self.metrics.open(None, std::iter::once((descriptor, operation.1, last)), now);
+        let span = self.metrics.open(
+            None,
+            std::iter::once((descriptor, operation.submitted_at, last)),
+            now,
+        );
         self.decided.push_back(operation);
         self.tasks.push_back(Task::Control(outcome, device_tasks, span));
     }
@@ -146,42 +151,45 @@ impl Executor {
     pub fn is_blocked_since(&self, moment: Instant) -> bool {
         let mut open = self.open.iter().chain(self.outbox.waiting());
         self.decided.is_empty()
-            && open.any(|(operation, at)| *at <= moment && operation.is_awaited())
+            && open.any(|it| it.submitted_at <= moment && it.operation.is_awaited())
     }
 
     /// Must be called at each tick. If a batch is running, this returns its first operation, and for how
     /// long it has moved no data.
     pub fn standstill(&mut self, now: Duration) -> Option<(&Descriptor, Duration)> {
-        let (first, _) = self.decided.front().filter(|_| self.batch.is_some())?;
+        self.batch.as_ref()?;
+        let first = &self.decided.front()?.operation;
         Some((first.descriptor.as_deref()?, now - *self.still_since.get_or_insert(now)))
     }
 
     /// The oldest operation whose own timeout has run out. Must be called at each tick.
     pub fn overdue(&self, now: Duration) -> Option<Overdue> {
         let all = self.decided.iter().chain(self.open.iter()).chain(self.outbox.waiting());
-        let expired = all.filter_map(|(it, at)| Some((it, it.expired_timeout(now)?, at)));
+        let expired = all.filter_map(|open| Some((open, open.operation.expired_timeout(now)?)));
         let is_stuck = self.batch.is_some()
             && self.still_since.is_some_and(|since| now - since >= STUCK_AFTER);
-        let (operation, timeout, _) = expired.min_by_key(|(.., at)| **at)?;
-        let descriptor = operation.descriptor.as_ref()?;
+        let (oldest, timeout) = expired.min_by_key(|(open, _)| open.submitted_at)?;
+        let descriptor = oldest.operation.descriptor.as_ref()?;
         let (key, title) = (descriptor.key.clone(), descriptor.title());
         Some(Overdue { rank: self.rank, key, title, timeout, is_stuck })
     }
 
     pub fn report(&self) -> RankReport {
         let mut open: Vec<_> = self.open.iter().chain(self.outbox.waiting()).collect();
-        open.sort_by_key(|(_, at)| *at);
+        open.sort_by_key(|it| it.submitted_at);
         let activity = if self.open.has_join() {
             Activity::Joined
         } else if !self.decided.is_empty() {
             Activity::Transferring
-        } else if open.iter().any(|(operation, _)| operation.is_awaited()) {
+        } else if open.iter().any(|it| it.operation.is_awaited()) {
             Activity::Waiting
         } else {
             Activity::Computing
         };
-        let submitted =
-            open.iter().filter_map(|(it, _)| Some(it.descriptor.as_ref()?.title())).take(REPORTED);
+        let submitted = open
+            .iter()
+            .filter_map(|it| Some(it.operation.descriptor.as_ref()?.title()))
+            .take(REPORTED);
         RankReport {
             activity,
             submitted: submitted.collect(),
@@ -259,7 +267,7 @@ impl Executor {
         let mut errors =
             repeat_n(None, self.decided.len().saturating_sub(own_errors.len())).chain(own_errors);
         let open = self.outbox.drain().chain(self.open.drain());
-        for (operation, _) in self.decided.drain(..).chain(open) {
+        for OpenOperation { operation, .. } in self.decided.drain(..).chain(open) {
             // SAFETY: the batch is gone.
             unsafe { operation.quarantine() };
             let own = errors.next().flatten().cloned().map(Error);
@@ -288,9 +296,8 @@ impl Executor {
             Some(Task::Run(batch, span)) => {
                 (self.span, self.still_since) = (Some(span), None);
                 let operations = self.decided.range_mut(..batch.items.len());
-                let mut operands: SmallVec<_> = operations
-                    .map(|(operation, _)| std::mem::take(&mut operation.operands))
-                    .collect();
+                let mut operands: SmallVec<_> =
+                    operations.map(|open| std::mem::take(&mut open.operation.operands)).collect();
                 let mut host = self.host.take().expect("checked above");
                 self.batch = Some(Box::pin(async move {
                     let result = host.run(&batch, &mut operands).await;
@@ -302,6 +309,7 @@ impl Executor {
     }
 
     fn finish_next(&mut self, inbox: &Inbox, result: Result<Reply>) {
-        inbox.finish(self.decided.pop_front().expect("a task has its operations").0, result);
+        let oldest = self.decided.pop_front().expect("a task has its operations");
+        inbox.finish(oldest.operation, result);
     }
 }

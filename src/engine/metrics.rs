@@ -116,8 +116,13 @@ impl Metrics {
         self.traces.extend(span.trace.map(|trace| Trace { started, ended, ..*trace }));
     }
 
-    /// Counts an eager operation that has just ended.
-    pub fn add_eager(&mut self, descriptor: &Arc<Descriptor>, bytes: usize, started: Instant) {
+    /// Counts an unnegotiated operation that has just ended.
+    pub fn add_unnegotiated(
+        &mut self,
+        descriptor: &Arc<Descriptor>,
+        bytes: usize,
+        started: Instant,
+    ) {
         self.last_span_end = Instant::now();
         self.recorder.record(descriptor, started);
         let mut stats = self.stats.lock();

@@ -4,7 +4,7 @@
 //! other members over each `control_link`, and hands the decisions to an `executor` for each rank, or
 //! to the `device` executor. The `driver` decides which thread runs the event loop: the background
 //! thread while callers compute, or a caller that would otherwise wait. A small blocking allreduce on one
-//! host first tries the `eager` path, which needs none of that.
+//! host first tries the `unnegotiated` path, which needs none of that.
 
 mod backoff;
 mod clock;
@@ -13,7 +13,6 @@ mod control_link;
 mod device;
 mod device_operands;
 mod driver;
-mod eager;
 mod event_loop;
 mod executor;
 mod failure_origin;
@@ -28,6 +27,7 @@ mod reporter;
 mod set_state;
 mod status_server;
 mod timeline_recorder;
+mod unnegotiated;
 mod watchdog;
 
 pub(crate) use self::clock::Clock;
@@ -35,7 +35,6 @@ pub(crate) use self::completion::{Completion, Reply};
 pub(crate) use self::device::{DeviceBackend, DeviceExecutor, DeviceStatus};
 pub(crate) use self::device_operands::{DeviceLaunch, DeviceOperands};
 pub(crate) use self::driver::Driver;
-pub(crate) use self::eager::EagerCall;
 pub(crate) use self::executor::Executor;
 pub(crate) use self::inbox::{Inbox, is_in_callback};
 pub(crate) use self::member::Engine;
@@ -43,3 +42,4 @@ pub(crate) use self::metrics::OpenSpan;
 pub(crate) use self::operation::{Operation, STUCK_AFTER};
 pub(crate) use self::outbox::DeviceCopier;
 pub(crate) use self::set_state::SetState;
+pub(crate) use self::unnegotiated::UnnegotiatedCall;

@@ -10,12 +10,15 @@ use proto::{Key, Name};
 
 use super::Operation;
 
-/// An operation, and when it was submitted.
-pub(super) type Submitted = (Operation, Instant);
+/// An operation that has been submitted and has not ended.
+pub(super) struct OpenOperation {
+    pub operation: Operation,
+    pub submitted_at: Instant,
+}
 
 /// Each key has its oldest operation, and then the later ones.
 #[derive(Default)]
-pub(super) struct OpenOperations(HashMap<Key, (Submitted, VecDeque<Submitted>)>);
+pub(super) struct OpenOperations(HashMap<Key, (OpenOperation, VecDeque<OpenOperation>)>);
 
 impl OpenOperations {
     pub fn is_empty(&self) -> bool {
@@ -23,16 +26,18 @@ impl OpenOperations {
     }
 
     #[inline]
-    pub fn push(&mut self, key: Key, operation: Submitted) {
+    pub fn push(&mut self, key: Key, operation: OpenOperation) {
         match self.0.entry(key) {
             Entry::Occupied(mut entry) => entry.get_mut().1.push_back(operation),
-            Entry::Vacant(entry) => drop(entry.insert((operation, VecDeque::new()))),
+            Entry::Vacant(entry) => {
+                entry.insert((operation, VecDeque::new()));
+            }
         }
     }
 
     /// Takes out the oldest operation that has this key.
     #[inline]
-    pub fn take(&mut self, key: &Key) -> Option<Submitted> {
+    pub fn take(&mut self, key: &Key) -> Option<OpenOperation> {
         let (key, (first, mut later)) = self.0.remove_entry(key)?;
         if let Some(next) = later.pop_front() {
             self.0.insert(key, (next, later));
@@ -40,7 +45,7 @@ impl OpenOperations {
         Some(first)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Submitted> {
+    pub fn iter(&self) -> impl Iterator<Item = &OpenOperation> {
         self.0.values().flat_map(|(first, later)| once(first).chain(later))
     }
 
@@ -48,7 +53,7 @@ impl OpenOperations {
         self.0.keys().any(|key| key.name == Name::Join)
     }
 
-    pub fn drain(&mut self) -> impl Iterator<Item = Submitted> {
+    pub fn drain(&mut self) -> impl Iterator<Item = OpenOperation> {
         self.0.drain().flat_map(|(_, (first, later))| once(first).chain(later))
     }
 }

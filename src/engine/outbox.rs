@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use proto::{DType, Key, Rank};
 
 use super::inbox::Inbox;
-use super::open_operations::{OpenOperations, Submitted};
+use super::open_operations::{OpenOperation, OpenOperations};
 use super::{DeviceLaunch, Operation, Reply};
 use crate::buffer::{Location, RawTensor};
 
@@ -41,7 +41,7 @@ pub(super) struct Outbox {
     /// The operations that send copies. They are all older than those of `waiting`.
     copied: OpenOperations,
     /// The sends that still hold their callers' memory, oldest first.
-    waiting: VecDeque<(Key, Submitted)>,
+    waiting: VecDeque<(Key, OpenOperation)>,
     /// The copy of the first waiting send, while it is being made.
     partial: Option<(Partial, Reservation)>,
 }
@@ -71,12 +71,12 @@ impl Outbox {
         self.copied.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn push(&mut self, key: Key, send: Submitted) {
+    pub fn push(&mut self, key: Key, send: OpenOperation) {
         self.waiting.push_back((key, send));
     }
 
     /// Takes out the oldest send that has this key.
-    pub fn take(&mut self, key: &Key) -> Option<Submitted> {
+    pub fn take(&mut self, key: &Key) -> Option<OpenOperation> {
         self.copied.take(key).or_else(|| {
             let index = self.waiting.iter().position(|(waiting, _)| waiting == key)?;
             self.partial.take_if(|_| index == 0);
@@ -85,11 +85,11 @@ impl Outbox {
     }
 
     /// The sends for which a caller may be waiting.
-    pub fn waiting(&self) -> impl Iterator<Item = &Submitted> {
+    pub fn waiting(&self) -> impl Iterator<Item = &OpenOperation> {
         self.waiting.iter().map(|(_, send)| send)
     }
 
-    pub fn drain(&mut self) -> impl Iterator<Item = Submitted> {
+    pub fn drain(&mut self) -> impl Iterator<Item = OpenOperation> {
         self.partial = None;
         self.copied.drain().chain(self.waiting.drain(..).map(|(_, send)| send))
     }
@@ -102,10 +102,13 @@ impl Outbox {
         mut devices: Option<&mut (dyn DeviceCopier + 'static)>,
     ) -> bool {
         let mut done = 0;
-        while let Some((_, (first, _))) = self.waiting.front().filter(|_| done < CHUNK_BYTES) {
-            let step = match devices.as_deref_mut().filter(|_| first.launch.is_some()) {
-                Some(devices) => self.copy_on_device(inbox, devices).map(|()| 0),
-                None => self.copy_chunk(inbox),
+        while done < CHUNK_BYTES
+            && let Some((_, first)) = self.waiting.front()
+        {
+            let is_on_device = first.operation.launch.is_some();
+            let step = match devices.as_deref_mut() {
+                Some(devices) if is_on_device => self.copy_on_device(inbox, devices).map(|()| 0),
+                _ => self.copy_chunk(inbox),
             };
             let Some(bytes) = step else { break };
             done += bytes.max(LEAST_BYTES);
@@ -116,7 +119,8 @@ impl Outbox {
     /// Advances the first waiting send, and returns the bytes copied. `None` while it has no room.
     fn copy_chunk(&mut self, inbox: &Inbox) -> Option<usize> {
         // A send that was refused has no tensor.
-        let tensor = self.waiting[0].1.0.operands.tensors.first();
+        let (_, first) = &self.waiting[0];
+        let tensor = first.operation.operands.tensors.first();
         let bytes = tensor.map_or(&[][..], |tensor| tensor.input.bytes());
         let (mut copy, reservation) = match self.partial.take() {
             Some((Partial::Host(copy), reservation)) => (copy, reservation),
@@ -135,7 +139,7 @@ impl Outbox {
 
     /// Starts or ends the copy of the first waiting send. `None` if there is nothing to do yet.
     fn copy_on_device(&mut self, inbox: &Inbox, devices: &mut dyn DeviceCopier) -> Option<()> {
-        let send = &self.waiting[0].1.0;
+        let (_, OpenOperation { operation: send, .. }) = &self.waiting[0];
         let bytes = send.launch.as_ref()?.payload.input_bytes();
         let Some((Partial::Device(task, copy), _)) = &self.partial else {
             let reservation = self.reserve(bytes)?;
@@ -164,8 +168,9 @@ impl Outbox {
 
     /// Takes out the first waiting send, and keeps `replacement` in its place.
     fn replace_first(&mut self, replacement: Operation) -> Operation {
-        let (key, (callers, at)) = self.waiting.pop_front().expect("a send is waiting");
-        self.copied.push(key, (replacement, at));
+        let (key, mut send) = self.waiting.pop_front().expect("a send is waiting");
+        let callers = std::mem::replace(&mut send.operation, replacement);
+        self.copied.push(key, send);
         callers
     }
 }

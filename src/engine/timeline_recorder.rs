@@ -58,7 +58,7 @@ impl TimelineRecorder {
             executor.metrics.traces.drain(..).for_each(|trace| timeline.add(trace));
         }
         let at = executors[0].metrics.time(clock.moment());
-        timeline.add_failure(cause.to_string(), node.open_operations(clock.now()), at);
+        timeline.add_failure(cause.to_string(), node.waiting_operations(clock.now()), at);
     }
 
     /// Hands this member's finished traces to the node.

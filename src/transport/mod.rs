@@ -15,6 +15,6 @@ pub(crate) use proto::auth::{Credential, Identity, Purpose};
 pub(crate) use self::external::{ExternalLink, ExternalTransport};
 pub(crate) use self::link::Link;
 pub(crate) use self::mesh::{Links, Mesh, NetTransport, TcpPeers};
-pub(crate) use self::shm::{EagerSlots, Notifier, Segment, ShmLink, WakeSocket};
+pub(crate) use self::shm::{GatherSlots, Notifier, Segment, ShmLink, WakeSocket};
 pub(crate) use self::step::{FuturePoller, Step, drive, yield_now};
 pub(crate) use self::tcp::{AuthListener, Listener, Socket, UNREACHABLE, bind_tcp, dial};

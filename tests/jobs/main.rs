@@ -3,7 +3,6 @@
 mod adasum;
 mod bad_input;
 mod buffers;
-mod eager;
 mod erased;
 mod failures;
 mod handles;
@@ -19,6 +18,7 @@ mod results;
 mod rooted;
 mod several_hosts;
 mod shared_buffers;
+mod small_allreduces;
 mod starting;
 mod telemetry;
 mod transfers;

@@ -66,7 +66,8 @@ pub use self::policy::Policy;
 pub use self::rank_set::{Rank, RankSet};
 pub use self::reduce_op::{Compression, Divisor, ReduceOp, ReduceOptions};
 pub use self::report::{
-    Activity, CoordinatorReport, OpenOperation, Purpose, Query, QueryId, RankReport, Report, Usage,
+    Activity, CoordinatorReport, Purpose, Query, QueryId, RankReport, Report, Usage,
+    WaitingOperation,
 };
 pub use self::silence::{NETWORK_FAULT, closed_after_silence};
 pub use self::stall::{Diagnosis, RankReports, Stall, long_wait};

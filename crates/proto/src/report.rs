@@ -92,7 +92,7 @@ pub struct Usage {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CoordinatorReport {
     /// The oldest open operations.
-    pub open: Vec<OpenOperation>,
+    pub open: Vec<WaitingOperation>,
     /// How many open operations there are.
     pub open_count: usize,
     pub exited: RankSet,
@@ -100,7 +100,7 @@ pub struct CoordinatorReport {
 
 /// An operation that some ranks have submitted and others have not.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct OpenOperation {
+pub struct WaitingOperation {
     pub key: Key,
     /// What the missing ranks have to submit, such as `allreduce "loss"`.
     pub title: String,

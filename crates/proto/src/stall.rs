@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use crate::parting::describe_parting;
 use crate::phrases::{abridge, list_operations};
-use crate::{Activity, Layout, Name, OpenOperation, Rank, RankReport, RankSet};
+use crate::{Activity, Layout, Name, Rank, RankReport, RankSet, WaitingOperation};
 
 /// A report has at most this many lines of each kind.
 const LINES: usize = 4;
@@ -23,12 +23,12 @@ pub fn long_wait(step: Option<Duration>) -> Duration {
 /// Open operations that have the same waiting ranks and the same missing ranks.
 pub struct Stall<'a> {
     /// The oldest comes first.
-    pub operations: Vec<&'a OpenOperation>,
+    pub operations: Vec<&'a WaitingOperation>,
 }
 
 impl<'a> Stall<'a> {
     /// `operations` must have the oldest first, and the result then has too.
-    pub fn group(operations: impl IntoIterator<Item = &'a OpenOperation>) -> Vec<Self> {
+    pub fn group(operations: impl IntoIterator<Item = &'a WaitingOperation>) -> Vec<Self> {
         let (mut stalls, mut places) = (Vec::new(), HashMap::default());
         for operation in operations {
             let place =
@@ -41,13 +41,13 @@ impl<'a> Stall<'a> {
         stalls
     }
 
-    pub fn oldest(&self) -> &'a OpenOperation {
+    pub fn oldest(&self) -> &'a WaitingOperation {
         self.operations[0]
     }
 
     /// For example `ranks 0-1 have waited 60.0 s for rank 2 (node-b, pid 4711) to submit barrier`.
     pub fn describe(&self, layout: &Layout) -> String {
-        let OpenOperation { waiting, missing, waited, .. } = self.oldest();
+        let WaitingOperation { waiting, missing, waited, .. } = self.oldest();
         let titles = self.operations.iter().map(|operation| &operation.title[..]);
         format!(
             "{waiting} {} waited {:.1} s for {} to submit {}",
@@ -73,12 +73,12 @@ impl<'a> Diagnosis<'a> {
     /// Examines the operations of `open` that have waited for `limit` or longer, if there are any. A
     /// send or receive may wait for any time, so it counts only if `limit` is zero.
     pub fn new(
-        open: &'a [OpenOperation],
+        open: &'a [WaitingOperation],
         limit: Duration,
         layout: &'a Layout,
         reports: &'a RankReports,
     ) -> Option<Self> {
-        let is_stalled = |it: &&OpenOperation| {
+        let is_stalled = |it: &&WaitingOperation| {
             it.waited >= limit && (limit.is_zero() || !it.key.name.is_transfer())
         };
         Self::of(open, is_stalled, limit, layout, reports)
@@ -86,17 +86,17 @@ impl<'a> Diagnosis<'a> {
 
     /// Examines the operations that `is_stalled` picks, which have waited for about `limit`.
     pub(crate) fn of(
-        open: &'a [OpenOperation],
-        is_stalled: impl Fn(&&OpenOperation) -> bool + Copy,
+        open: &'a [WaitingOperation],
+        is_stalled: impl Fn(&&WaitingOperation) -> bool + Copy,
         limit: Duration,
         layout: &'a Layout,
         reports: &'a RankReports,
     ) -> Option<Self> {
-        let is_round = |it: &&OpenOperation| !it.key.name.is_transfer();
+        let is_round = |it: &&WaitingOperation| !it.key.name.is_transfer();
         let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
         open.iter().filter(is_stalled).for_each(|operation| missing.add(&operation.missing));
         // A rank that polls a receive looks as if it were computing, but it may be waiting for a hung rank.
-        let is_held_up = |it: &&OpenOperation| match it.key.name {
+        let is_held_up = |it: &&WaitingOperation| match it.key.name {
             Name::Receive(_) => it.missing.intersects(&missing),
             Name::Send(_) => false,
             _ => true,
@@ -110,7 +110,7 @@ impl<'a> Diagnosis<'a> {
         let hung: RankSet = missing.difference(&waiting).iter().filter(is_hung).collect();
         // A wait for a hung rank is the cause of the other waits, so it comes first, even if it is younger.
         let is_cause =
-            |it: &&OpenOperation| is_round(it) && !hung.is_empty() && hung.includes(&it.missing);
+            |it: &&WaitingOperation| is_round(it) && !hung.is_empty() && hung.includes(&it.missing);
         let mut stalls = Stall::group(open.iter().filter(|it| is_stalled(it) || is_cause(it)));
         stalls.sort_by_key(|stall| {
             let missing = &stall.oldest().missing;
@@ -161,7 +161,7 @@ impl<'a> Diagnosis<'a> {
             return None;
         }
         let has_tensors =
-            |it: &OpenOperation| matches!(it.key.name, Name::Tensor(_) | Name::Unnamed);
+            |it: &WaitingOperation| matches!(it.key.name, Name::Tensor(_) | Name::Unnamed);
         // Such a stall is a further step of ranks that have more batches than the others.
         let is_repeated = |stall: &&Stall<'_>| {
             let mut waiting =

@@ -4,9 +4,9 @@
 //! They form a crate of their own so that its unit tests can build this very code on loom's atomics
 //! and locks, and so explore its interleavings.
 
-pub mod eager;
 mod progress_lock;
 mod sleep_flag;
+pub mod slot_gather;
 pub mod slot_queue;
 #[cfg(test)]
 mod tests;

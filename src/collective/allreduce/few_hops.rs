@@ -10,12 +10,10 @@ use kernels::{Operand, Reduction};
 
 use super::partition::{Chunk, Cursor, Partition, Tensor};
 use super::ring;
-use crate::collective::allgather::{self, FEW_HOPS_BYTES};
+use crate::collective::allgather;
 use crate::collective::context::{Context, aligned};
+use crate::config::small_allreduce::{FEW_HOPS_BYTES, FEW_HOPS_GATHERED_BYTES};
 use crate::error::Result;
-
-/// The most that a participant gathers. A batch for which it would gather more takes the ring.
-const MAX_GATHERED_BYTES: usize = 4 << 20;
 
 /// An allreduce among participants that share no memory. A batch that is too large for this file's
 /// algorithm goes to the ring.
@@ -26,7 +24,7 @@ pub(super) async fn run_or_use_ring(
     let bytes: usize = partition.tensors.iter().map(Tensor::wire_bytes).sum();
     if bytes == 0 {
         return Ok(());
-    } else if bytes > FEW_HOPS_BYTES || bytes * context.len() > MAX_GATHERED_BYTES {
+    } else if bytes > FEW_HOPS_BYTES || bytes * context.len() > FEW_HOPS_GATHERED_BYTES {
         return ring::run(context, partition).await;
     }
     let Context { mesh, topology, scratch, stages } = context;

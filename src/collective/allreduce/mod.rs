@@ -7,13 +7,13 @@
 //! | `ring` | Much data between hosts, and every reducescatter and reduce between hosts |
 //! | `few_hops` | Little data between hosts |
 //! | `two_level` | Several hosts, of which at least one has several participants |
-//! | `eager` | Values that have travelled with the requests |
+//! | `all_values` | A rank that has the values of all ranks, from shared slots or from the decision |
 //! | `adasum` | `ReduceOp::Adasum` |
 //!
 //! Read `partition` first. It says how the tensors are cut up, and defines the words for the cuts.
 
 pub(super) mod adasum;
-pub(super) mod eager;
+pub(super) mod all_values;
 mod few_hops;
 pub(super) mod partition;
 mod ring;
@@ -24,11 +24,9 @@ mod within_host;
 
 use self::partition::{Partition, Shares, Tensor};
 use super::Context;
+use crate::config::small_allreduce::ONE_HOP_BYTES;
 use crate::error::Result;
 
-/// Within a host, a batch is reduced in one hop if each rank then sends at most this many bytes.
-/// That takes more traffic than two hops do, which matters only for larger batches.
-const ONE_HOP_BYTES: usize = 8 << 10;
 /// Within a host, tensors are not cut into shares if each owner can have at least this many whole ones.
 const TENSORS_PER_OWNER: usize = 16;
 

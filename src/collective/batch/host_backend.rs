@@ -13,7 +13,7 @@ use super::operands::{Operands, Reshaped, outputs_of};
 use super::participants::Participants;
 use super::shared_buffers;
 use crate::buffer::Regions;
-use crate::collective::{self, AdasumTensor, Context, Data, Eager, Parts, Tensor, row_share};
+use crate::collective::{self, AdasumTensor, AllValues, Context, Data, Parts, Tensor, row_share};
 use crate::error::Result;
 use crate::sys::{Heap, HeapView};
 use crate::transport::Mesh;
@@ -94,21 +94,23 @@ impl<'a> Run<'a> {
     }
 
     /// Reduces the values that have come with the decision. Returns false if there are none.
-    fn reduce_eagerly(
+    fn reduce_inline_values(
         self,
         context: &mut Context<'_>,
         item: &Item,
         tensors: &mut [Regions],
     ) -> bool {
         let Participants { by_rank, topology, .. } = self.participants;
-        let eager = Eager::new(&item.descriptor.signature, by_rank.len(), self.batch.set.len());
-        let is_whole = |eager: &Eager<'_>| eager.wire_bytes() * by_rank.len() == item.values.len();
-        let Some(eager) = eager.filter(is_whole) else { return false };
+        let allreduce =
+            AllValues::new(&item.descriptor.signature, by_rank.len(), self.batch.set.len());
+        let is_whole =
+            |allreduce: &AllValues<'_>| allreduce.wire_bytes() * by_rank.len() == item.values.len();
+        let Some(allreduce) = allreduce.filter(is_whole) else { return false };
         let mut values = SmallVec::<[&[u8]; 8]>::from_elem(&[], by_rank.len());
-        for (&participant, own) in by_rank.iter().zip(item.values.chunks(eager.wire_bytes())) {
+        for (&participant, own) in by_rank.iter().zip(item.values.chunks(allreduce.wire_bytes())) {
             values[participant] = own;
         }
-        eager.reduce(tensors, &values, topology, context.scratch);
+        allreduce.reduce(tensors, &values, topology, context.scratch);
         true
     }
 
@@ -122,7 +124,7 @@ impl<'a> Run<'a> {
         let mut ordinary = SmallVec::<[Tensor<'_>; 1]>::with_capacity(operands.len());
         let (mut shared, mut adasum) = (Vec::new(), Vec::new());
         for (item, Operands { tensors, is_direct, .. }) in self.batch.items.iter().zip(operands) {
-            if !item.values.is_empty() && self.reduce_eagerly(&mut context, item, tensors) {
+            if !item.values.is_empty() && self.reduce_inline_values(&mut context, item, tensors) {
                 continue;
             }
             let (kind, metas) = item.signature();

@@ -1,4 +1,4 @@
-//! The engine's handle on the NCCL thread. It starts the thread, exchanges messages with it, and
+//! The engine's handle on the NCCL thread. It starts the thread, passes messages to and from it, and
 //! stops it.
 
 use std::ops::Range;

@@ -289,7 +289,7 @@ impl Planner<'_> {
 
     fn alltoall(self) -> Vec<Step> {
         let Batch { set, contributors, .. } = self.batch;
-        self.exchange(|tensor, from, to| {
+        self.pairwise_sends(|tensor, from, to| {
             let split = contributors.position(from) * set.len() + set.position(to);
             tensor.item.rows[split] * tensor.meta.bytes()
         })
@@ -297,7 +297,7 @@ impl Planner<'_> {
 
     fn gather(self, root: usize) -> Vec<Step> {
         let (root, contributors) = (self.rank_of(root), &self.batch.contributors);
-        self.exchange(|BatchTensor { item, index, meta, .. }, from, to| {
+        self.pairwise_sends(|BatchTensor { item, index, meta, .. }, from, to| {
             let rows = item.rows[contributors.position(from) * item.signature().1.len() + index];
             if to == root { rows * meta.bytes() } else { 0 }
         })
@@ -305,7 +305,7 @@ impl Planner<'_> {
 
     fn scatter(self, root: usize) -> Vec<Step> {
         let root = self.rank_of(root);
-        self.exchange(|tensor, from, _| if from == root { tensor.meta.bytes() } else { 0 })
+        self.pairwise_sends(|tensor, from, _| if from == root { tensor.meta.bytes() } else { 0 })
     }
 
     fn transfer(mut self) -> Vec<Step> {
@@ -315,14 +315,17 @@ impl Planner<'_> {
             self.direct.before.push(copy_to_self);
             return vec![self.direct];
         }
-        self.exchange(|tensor, from, to| {
+        self.pairwise_sends(|tensor, from, to| {
             if from != to && tensor.item.receiver() == Some(to) { tensor.meta.bytes() } else { 0 }
         })
     }
 
     /// Sends and receives between pairs of contributors, which are always direct. A rank that has joined
     /// has nothing to do. `bytes` gives the part of a tensor that a contributor has for a rank of the set.
-    fn exchange(mut self, bytes: impl Fn(&BatchTensor<'_>, Rank, Rank) -> usize) -> Vec<Step> {
+    fn pairwise_sends(
+        mut self,
+        bytes: impl Fn(&BatchTensor<'_>, Rank, Rank) -> usize,
+    ) -> Vec<Step> {
         let (rank, Batch { set, contributors, .. }) = (self.rank, self.batch);
         let mut copy_to_self = Pass::new(self.wire.encode);
         for tensor in self.tensors.iter().filter(|_| contributors.contains(rank)) {

@@ -1,4 +1,4 @@
-//! The network of the consensus: how the processes of an elastic job find each other, exchange
+//! The network of the consensus: how the processes of an elastic job find each other, send
 //! messages, and learn of each other's deaths. No tensor travels this way.
 //!
 //! A *seed address* is where a process that knows no other process can ask for the job. In a job on

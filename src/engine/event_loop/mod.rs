@@ -18,13 +18,14 @@ use super::backoff::Backoff;
 use super::clock::Clock;
 use super::control_link::{ControlLink, Incoming};
 use super::device::{DeviceExecutor, DeviceStatus};
-use super::eager::{EagerCall, EagerPath};
 use super::executor::Executor;
 use super::inbox::{Command, Inbox};
 use super::metrics::Metrics;
+use super::open_operations::OpenOperation;
 use super::reporter::Reporter;
 use super::status_server::StatusServer;
 use super::timeline_recorder::{SharedTimeline, TimelineRecorder};
+use super::unnegotiated::{UnnegotiatedCall, UnnegotiatedPath};
 use super::watchdog::Watchdog;
 use super::{DeviceBackend, SetState};
 use crate::bootstrap::{Connections, HeldSockets};
@@ -65,7 +66,7 @@ pub(super) struct EventLoop {
     executors: Vec<Executor>,
     devices: Option<Box<dyn DeviceExecutor>>,
     /// `None` unless all members share memory, and each serves one rank.
-    eager: Option<EagerPath>,
+    unnegotiated: Option<UnnegotiatedPath>,
     recorder: TimelineRecorder,
     watchdog: Watchdog,
     reporter: Reporter,
@@ -104,7 +105,7 @@ impl EventLoop {
             let host = HostBackend::new(layout.clone(), rank, mesh, heap.clone());
             Executor::new(rank, host, metrics, settings.send_buffer)
         };
-        let has_eager_path = !connections.spans_hosts && layout.members().len() == layout.size();
+        let has_slot_gather = !connections.spans_hosts && layout.members().len() == layout.size();
         let node = Node::new(layout.clone(), me, policy);
         control.sort_by_key(|(member, _)| *member);
         assert!(node.neighbours().eq(control.iter().map(|(member, _)| *member)));
@@ -127,8 +128,8 @@ impl EventLoop {
             job_id,
             control: control.into_iter().map(|(_, link)| ControlLink::new(link)).collect(),
             executors: ranks.clone().zip(meshes).zip(&shared.stats).map(executor).collect(),
-            eager: has_eager_path
-                .then(|| EagerPath::new(notifier.segment.eager(me), layout.size())),
+            unnegotiated: has_slot_gather
+                .then(|| UnnegotiatedPath::new(notifier.segment.slot_gather(me), layout.size())),
             devices: shared.devices.clone().map(|it| it.executor(layout, me, policy, notifier)),
             recorder: TimelineRecorder::new(shared.timeline.clone()),
             shared,
@@ -149,21 +150,22 @@ impl EventLoop {
 
     /// Returns whether the call has its result. A call that finds a tick due or the timeline recording is
     /// negotiated, because only a pass of the loop takes care of those.
-    pub fn run_eagerly(&mut self, world: &SetState, call: &mut EagerCall<'_>) -> bool {
+    pub fn run_unnegotiated(&mut self, world: &SetState, call: &mut UnnegotiatedCall<'_>) -> bool {
         let start = Instant::now();
         let is_free = self.is_idle() && self.shared.inbox.would_be_next(world, call.descriptor);
-        let (Some(eager), [executor]) = (&mut self.eager, &mut self.executors[..]) else {
+        let (Some(unnegotiated), [executor]) = (&mut self.unnegotiated, &mut self.executors[..])
+        else {
             return false;
         };
         if !is_free || executor.metrics.is_recording || self.clock.is_tick_due_at(start) {
-            eager.exchange.decline();
+            unnegotiated.slot_gather.decline();
             return false;
         }
         self.backoff.avoid_busy_cpu(&self.shared.notifier);
-        let has_run = eager.run(call, &self.backoff);
+        let has_run = unnegotiated.run(call, &self.backoff);
         if has_run {
-            self.node.note_eager(self.clock.now());
-            executor.metrics.add_eager(call.descriptor, call.allreduce.bytes(), start);
+            self.node.note_unnegotiated(self.clock.now());
+            executor.metrics.add_unnegotiated(call.descriptor, call.allreduce.bytes(), start);
         }
         has_run
     }
@@ -243,8 +245,9 @@ impl EventLoop {
             match command {
                 Command::Submit(request, mut operation) => {
                     operation.descriptor = Some(request.descriptor.clone());
-                    self.executors[request.rank - self.first_rank]
-                        .open(request.descriptor.key.clone(), (operation, self.clock.moment()));
+                    let open = OpenOperation { operation, submitted_at: self.clock.moment() };
+                    let executor = &mut self.executors[request.rank - self.first_rank];
+                    executor.open(request.descriptor.key.clone(), open);
                     self.node.submit(request, now);
                 }
                 // Leaving the job covers every process set, and no message may follow the goodbye.
@@ -324,8 +327,8 @@ impl EventLoop {
 
     /// Gives a decision to the executors that must carry it out.
     fn assign(&mut self, decision: Decision) {
-        // Every rank that has withdrawn from the eager exchange for this call has done so by now.
-        self.eager.iter_mut().for_each(|eager| eager.exchange.resume());
+        // Every rank that has withdrawn from the slot gather for this call has done so by now.
+        self.unnegotiated.iter_mut().for_each(|unnegotiated| unnegotiated.slot_gather.resume());
         let (now, device_tasks) = (self.clock.moment(), self.device_status().started);
         let (executors, inbox) = (&mut self.executors, &self.shared.inbox);
         match (decision, &mut self.devices) {

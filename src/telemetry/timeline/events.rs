@@ -7,7 +7,9 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use proto::{Key, Kind, Layout, Name, Negotiation, OpenOperation, Rank, SetId, Signature, Trace};
+use proto::{
+    Key, Kind, Layout, Name, Negotiation, Rank, SetId, Signature, Trace, WaitingOperation,
+};
 use serde_json::{Value, json};
 
 /// Beyond this many tracks, a name that comes again may get a second one.
@@ -52,9 +54,9 @@ impl Events {
     }
 
     /// Marks the time `at` at which the job has failed, and adds a span for each rank that was waiting.
-    pub fn failure(&mut self, cause: &str, open: &[OpenOperation], at: u64) -> io::Result<()> {
+    pub fn failure(&mut self, cause: &str, open: &[WaitingOperation], at: u64) -> io::Result<()> {
         let waits = open.iter().flat_map(|it| it.waiting.iter().map(move |rank| (rank, it)));
-        for (rank, OpenOperation { key, missing, waited, .. }) in waits.take(FAILED_WAITS) {
+        for (rank, WaitingOperation { key, missing, waited, .. }) in waits.take(FAILED_WAITS) {
             let (title, start) =
                 (format!("waiting for {missing}"), at.saturating_sub(waited.as_nanos() as u64));
             self.span(

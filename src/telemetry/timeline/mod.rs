@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
-use proto::{Layout, OpenOperation, Trace};
+use proto::{Layout, Trace, WaitingOperation};
 
 use self::events::Events;
 use crate::error::{Error, Result, error};
@@ -30,7 +30,7 @@ enum Entry {
     /// The thread drops `_written` when the file has this entry.
     Failure {
         cause: String,
-        open: Vec<OpenOperation>,
+        open: Vec<WaitingOperation>,
         at: u64,
         _written: Sender<()>,
     },
@@ -74,7 +74,7 @@ impl Timeline {
 
     /// Adds the job's failure and the operations that were `open` at that time, and waits a moment for them
     /// to be written.
-    pub fn add_failure(&mut self, cause: String, open: Vec<OpenOperation>, at: u64) {
+    pub fn add_failure(&mut self, cause: String, open: Vec<WaitingOperation>, at: u64) {
         let (_written, is_written) = bounded(0);
         drop(self.entries.try_send(Entry::Failure { cause, open, at, _written }));
         let _ = is_written.recv_timeout(FAILURE_TIMEOUT);

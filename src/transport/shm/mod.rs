@@ -6,4 +6,4 @@ mod segment;
 
 pub(crate) use self::link::ShmLink;
 pub(crate) use self::notifier::{Notifier, WakeSocket};
-pub(crate) use self::segment::{EagerSlots, Segment};
+pub(crate) use self::segment::{GatherSlots, Segment};

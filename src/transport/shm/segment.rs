@@ -3,7 +3,7 @@
 //! 1. a [`Status`] for each member,
 //! 2. a control queue in each direction between the leader (index 0) and each other member,
 //! 3. a data queue for each ordered pair of ranks,
-//! 4. the two counters of the [eager exchange](sync::eager), and two slots for each rank.
+//! 4. the two counters of the [slot gather](sync::slot_gather), and two slots for each rank.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -14,9 +14,10 @@ use std::sync::atomic::AtomicU32;
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
-use sync::eager;
+use sync::slot_gather;
 use sync::slot_queue::{Receiver, Sender, Slots};
 
+use crate::config::small_allreduce::SLOT_GATHER_BYTES;
 use crate::sys::Mapping;
 
 /// The size of two cache lines, because processors fetch them in pairs.
@@ -28,8 +29,6 @@ const CONTROL: Geometry = Geometry { slots: 64, capacity: 1024 };
 const DATA_SLOTS: usize = 4;
 /// How many bytes all data queues of one rank may hold. With more ranks, the slots get smaller.
 const DATA_BYTES: usize = 8 << 20;
-/// The most that a rank reads from the slots of the other ranks in one eager exchange.
-const EAGER_BYTES: usize = 8 << 10;
 
 /// The number of slots in a queue, and the bytes that each slot can hold.
 #[derive(Clone, Copy)]
@@ -93,10 +92,10 @@ impl Segment {
     }
 
     fn len(members: usize, ranks: usize) -> usize {
-        Self::eager_start(members, ranks) + LINE + 2 * ranks * EagerSlots::slot_bytes(ranks)
+        Self::gather_start(members, ranks) + LINE + 2 * ranks * GatherSlots::slot_bytes(ranks)
     }
 
-    fn eager_start(members: usize, ranks: usize) -> usize {
+    fn gather_start(members: usize, ranks: usize) -> usize {
         Self::data_start(members) + ranks * ranks * Geometry::data(ranks).bytes()
     }
 
@@ -133,14 +132,14 @@ impl Segment {
         self.duplex(geometry, offset(me, peer), offset(peer, me))
     }
 
-    /// Takes a rank's part in the eager exchange. `me` is an index among the host's ranks.
-    pub fn eager(self: &Arc<Self>, me: usize) -> eager::Exchange<EagerSlots> {
-        let start = Self::eager_start(self.members, self.ranks);
+    /// Takes a rank's part in the slot gather. `me` is an index among the host's ranks.
+    pub fn slot_gather(self: &Arc<Self>, me: usize) -> slot_gather::SlotGather<GatherSlots> {
+        let start = Self::gather_start(self.members, self.ranks);
         assert!(me < self.ranks && self.taken.lock().insert((start + me, true)));
-        let slot_bytes = EagerSlots::slot_bytes(self.ranks);
-        let slots = EagerSlots { segment: self.clone(), start, slot_bytes };
+        let slot_bytes = GatherSlots::slot_bytes(self.ranks);
+        let slots = GatherSlots { segment: self.clone(), start, slot_bytes };
         // SAFETY: this mapping hands out each part once, and other members take only their own.
-        unsafe { eager::Exchange::new(slots, me, self.ranks) }
+        unsafe { slot_gather::SlotGather::new(slots, me, self.ranks) }
     }
 
     /// `outgoing` and `incoming` are the offsets of the two queues.
@@ -196,17 +195,17 @@ impl Slots for Queue {
     }
 }
 
-/// The memory of the eager exchange.
-pub(crate) struct EagerSlots {
+/// The memory of the slot gather.
+pub(crate) struct GatherSlots {
     segment: Arc<Segment>,
     start: usize,
     slot_bytes: usize,
 }
 
-impl EagerSlots {
+impl GatherSlots {
     /// The size of a slot on a host with so many ranks. It has a line to spare for a header.
     pub fn slot_bytes(ranks: usize) -> usize {
-        LINE + EAGER_BYTES / (ranks - 1).max(1) / LINE * LINE
+        LINE + SLOT_GATHER_BYTES / (ranks - 1).max(1) / LINE * LINE
     }
 
     fn counter(&self, index: usize) -> &AtomicU32 {
@@ -222,7 +221,7 @@ impl EagerSlots {
     }
 }
 
-impl eager::Slots for EagerSlots {
+impl slot_gather::Slots for GatherSlots {
     fn arrivals(&self) -> &AtomicU32 {
         self.counter(0)
     }

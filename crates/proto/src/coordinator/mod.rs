@@ -141,7 +141,7 @@ impl Coordinator {
     }
 
     /// Notes an operation that all ranks of the job have run without negotiating it.
-    pub fn note_eager(&mut self, now: Duration) {
+    pub fn note_unnegotiated(&mut self, now: Duration) {
         let everyone = RankSet::range(0..self.layout.size());
         self.note_progress(now);
         if let Some(world) = self.sets.get_mut(&SetId::WORLD) {

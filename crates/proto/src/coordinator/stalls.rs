@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Coordinator;
 use crate::process_set::ProcessSet;
-use crate::{CoordinatorReport, Key, Name, OpenOperation, Overdue, Rank, RankSet, SetId};
+use crate::{CoordinatorReport, Key, Name, Overdue, Rank, RankSet, SetId, WaitingOperation};
 
 /// If nothing has been decided for this long and every rank is blocked, the job looks deadlocked.
 /// That is only a warning, because another thread of some rank may yet submit something.
@@ -75,12 +75,12 @@ impl Coordinator {
     }
 
     /// Every operation that waits for some rank, the oldest first.
-    pub fn open_operations(&self, now: Duration) -> Vec<OpenOperation> {
+    pub fn waiting_operations(&self, now: Duration) -> Vec<WaitingOperation> {
         let mut open = Vec::new();
         for (&id, set) in &self.sets {
             let mut add = |name: &Name, title, waiting, missing, since| {
                 let key = Key { set: id, name: name.clone() };
-                open.push(OpenOperation { key, title, waiting, missing, waited: now - since });
+                open.push(WaitingOperation { key, title, waiting, missing, waited: now - since });
             };
             for (round, missing) in set.open_rounds() {
                 let (name, title) = (&round.descriptor.key.name, round.descriptor.title());
@@ -104,7 +104,7 @@ impl Coordinator {
     }
 
     pub fn report(&self, now: Duration) -> CoordinatorReport {
-        let mut open = self.open_operations(now);
+        let mut open = self.waiting_operations(now);
         let open_count = open.len();
         open.truncate(REPORTED);
         let exited = RankSet::range(0..self.layout.size()).difference(&self.active_ranks());

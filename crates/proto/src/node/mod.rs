@@ -157,9 +157,9 @@ impl Node {
 
     /// Says that all ranks of the job have run an operation without negotiating it. Stall reports and the
     /// result of a join take it into account.
-    pub fn note_eager(&mut self, now: Duration) {
+    pub fn note_unnegotiated(&mut self, now: Duration) {
         if let Some(coordinator) = &mut self.coordinator {
-            coordinator.note_eager(now);
+            coordinator.note_unnegotiated(now);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Event, Node, PARENT, Phase};
-use crate::{Message, OpenOperation, Purpose, Query, QueryId, RankSet, Report};
+use crate::{Message, Purpose, Query, QueryId, RankSet, Report, WaitingOperation};
 
 impl Node {
     /// Asks the members of `ranks` for their reports, which come as [`Event::Answered`] with the number
@@ -22,8 +22,11 @@ impl Node {
     }
 
     /// Every operation that waits for some rank. Only member 0 knows of any.
-    pub fn open_operations(&self, now: Duration) -> Vec<OpenOperation> {
-        self.coordinator.iter().flat_map(|coordinator| coordinator.open_operations(now)).collect()
+    pub fn waiting_operations(&self, now: Duration) -> Vec<WaitingOperation> {
+        self.coordinator
+            .iter()
+            .flat_map(|coordinator| coordinator.waiting_operations(now))
+            .collect()
     }
 
     /// Passes a query to each link that leads to some of its ranks, except the link that brought it.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Event, Node, PARENT, PendingReport};
 use crate::coordinator::Alarm;
 use crate::{
-    Diagnosis, ErrorKind, Message, OpenOperation, Overdue, Purpose, RankReports, RankSet, SetId,
+    Diagnosis, ErrorKind, Message, Overdue, Purpose, RankReports, RankSet, SetId, WaitingOperation,
     failure, paragraph,
 };
 
@@ -61,12 +61,12 @@ impl Node {
     fn begin_stall_report(&mut self, alarm: Alarm, now: Duration) {
         let (Some(coordinator), None) = (&self.coordinator, &self.pending_report) else { return };
         let (asked, limit) = (coordinator.active_ranks(), coordinator.limit_for(&alarm));
-        let is_concerned = |it: &&OpenOperation| match &alarm {
+        let is_concerned = |it: &&WaitingOperation| match &alarm {
             Alarm::Overdue(overdue) => is_same(overdue, it),
             _ => it.waited >= limit,
         };
         let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
-        for operation in coordinator.open_operations(now).iter().filter(is_concerned) {
+        for operation in coordinator.waiting_operations(now).iter().filter(is_concerned) {
             missing.add(&operation.missing);
             waiting.add(&operation.waiting);
         }
@@ -89,7 +89,7 @@ impl Node {
             return;
         };
         let PendingReport { alarm, asked, answers, .. } = *pending;
-        let (open, limit) = (coordinator.open_operations(now), coordinator.limit_for(&alarm));
+        let (open, limit) = (coordinator.waiting_operations(now), coordinator.limit_for(&alarm));
         let diagnosis = match &alarm {
             Alarm::Overdue(overdue) => {
                 Diagnosis::of(&open, |it| is_same(overdue, it), limit, &self.layout, &answers)
@@ -156,7 +156,7 @@ impl Node {
 
 /// An operation that is queued behind an earlier one of its key waits for the same ranks as that one. A
 /// round that has opened since is another operation, although it has the same key.
-fn is_same(overdue: &Overdue, open: &OpenOperation) -> bool {
+fn is_same(overdue: &Overdue, open: &WaitingOperation) -> bool {
     open.key == overdue.key && open.waiting.contains(overdue.rank) && open.waited >= overdue.timeout
 }
 

@@ -3,9 +3,9 @@
 //! No thread here ever wakes by a timeout, so loom reports a lost wake-up as a deadlock.
 #![allow(unsafe_code)]
 
-mod eager;
 mod progress_lock;
 mod sleep_flag;
+mod slot_gather;
 mod slot_queue;
 
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Small blocking allreduces, whose values travel with their requests.
+//! Small blocking allreduces, which run unnegotiated or have their values inline in the requests.
 
 use std::sync::Arc;
 
@@ -28,8 +28,8 @@ fn compare_bits<T: Element + PartialEq>(comm: &Communicator, convert: fn(f32) ->
         let mut group: Vec<Vec<T>> = vec![random(len), random(3)];
         let expected = comm.grouped_allreduce_async("links", group.clone(), options).wait()?;
         let mut output = group[1].clone();
-        comm.allreduce_into("eager", &group[1], &mut output, options)?;
-        comm.grouped_allreduce("eager", &mut group, options)?;
+        comm.allreduce_into("small", &group[1], &mut output, options)?;
+        comm.grouped_allreduce("small", &mut group, options)?;
         assert!(group == expected && output == expected[1], "{len} elements with {options:?}");
     }
     Ok(())
@@ -59,12 +59,12 @@ fn results_have_the_bits_of_negotiated_calls() {
 }
 
 #[test]
-fn the_eager_path_is_taken_and_adds_in_rank_order() {
+fn the_unnegotiated_path_is_taken_and_adds_in_rank_order() {
     job(Config::new(), 3, |comm| {
-        let mut was_eager = false;
+        let mut was_unnegotiated = false;
         loop {
             let before = comm.stats();
-            let mut values = [[1e8_f32, -1e8, 1.0][comm.rank()], f32::from(was_eager)];
+            let mut values = [[1e8_f32, -1e8, 1.0][comm.rank()], f32::from(was_unnegotiated)];
             comm.allreduce("x", &mut values, ReduceOp::Sum)?;
             let step = comm.stats().since(&before);
             assert_eq!((values[0], step.operations(), step.bytes()), (1.0, 1, 8));
@@ -72,7 +72,8 @@ fn the_eager_path_is_taken_and_adds_in_rank_order() {
                 return Ok(());
             }
             // On a rank other than the coordinator's, a negotiation always counts as a wait.
-            was_eager = comm.rank() > 0 && step.waited_for().iter().all(|wait| wait.is_zero());
+            was_unnegotiated =
+                comm.rank() > 0 && step.waited_for().iter().all(|wait| wait.is_zero());
         }
     });
 }
@@ -125,7 +126,7 @@ fn a_blocking_call_never_overtakes_an_open_round_of_its_name() {
 }
 
 #[test]
-fn an_eager_call_counts_for_the_result_of_a_join() {
+fn an_unnegotiated_call_counts_for_the_result_of_a_join() {
     job(Config::new(), 2, |comm| {
         for _ in 0..200 {
             if comm.rank() == 0 {
@@ -144,7 +145,7 @@ fn an_eager_call_counts_for_the_result_of_a_join() {
 }
 
 #[test]
-fn a_loop_of_eager_calls_notices_a_rank_that_leaves() {
+fn a_loop_of_unnegotiated_calls_notices_a_rank_that_leaves() {
     job(Config::new(), 2, |comm| {
         let call = || comm.allreduce("x", &mut [1], ReduceOp::Sum);
         (0..200).try_for_each(|_| call())?;

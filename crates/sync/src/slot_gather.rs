@@ -1,11 +1,11 @@
-//! An exchange of short messages among all ranks of a host, in one hop, which any rank can give up.
+//! A gather of short messages among all ranks of a host, in one hop, which any rank can give up.
 //!
 //! Each rank writes its message to a slot of its own, and *arrives* by adding 1 to a shared counter.
-//! The exchange is *committed* once all ranks have arrived, and every rank then reads all slots. Until
+//! The gather is *committed* once all ranks have arrived, and every rank then reads all slots. Until
 //! then a rank may *withdraw* by taking its 1 back. That is a compare-and-swap, which fails if the last
-//! rank has arrived meanwhile. So an exchange happens either for all ranks or for none.
+//! rank has arrived meanwhile. So a gather happens either for all ranks or for none.
 //!
-//! The counter is never reset: with `n` ranks, the `k`-th exchange is committed when the counter
+//! The counter is never reset: with `n` ranks, the `k`-th gather is committed when the counter
 //! reaches `k * n`. Each rank has two slots, and changes sides after each commit. A rank therefore
 //! rewrites a slot only after a further commit, for which all ranks must have finished reading it.
 #![allow(unsafe_code)]
@@ -30,24 +30,24 @@ pub trait Slots {
     unsafe fn write(&mut self, rank: usize, side: usize) -> &mut [u8];
 }
 
-/// One rank's part in the exchanges.
-pub struct Exchange<S> {
+/// One rank's part in the gathers.
+pub struct SlotGather<S> {
     slots: S,
     rank: usize,
     size: u32,
-    /// The value of the counter at which the next exchange is committed.
+    /// The value of the counter at which the next gather is committed.
     goal: u32,
     side: usize,
     known_withdrawals: u32,
 }
 
-/// The messages of a committed exchange.
-pub struct Messages<'a, S>(&'a Exchange<S>);
+/// The messages of a committed gather.
+pub struct Messages<'a, S>(&'a SlotGather<S>);
 
-impl<S: Slots> Exchange<S> {
+impl<S: Slots> SlotGather<S> {
     /// # Safety
     ///
-    /// Each of the `size` ranks must have at most one `Exchange` on these slots, and nothing else may
+    /// Each of the `size` ranks must have at most one `SlotGather` on these slots, and nothing else may
     /// use them.
     pub unsafe fn new(slots: S, rank: usize, size: usize) -> Self {
         let size = size as u32;
@@ -67,7 +67,7 @@ impl<S: Slots> Exchange<S> {
         fill(unsafe { self.slots.write(self.rank, self.side) });
         let arrivals = self.slots.arrivals();
         let mut count = arrivals.fetch_add(1, AcqRel).wrapping_add(1);
-        // Quick ranks may already have arrived for the next exchange, which takes the count past the goal.
+        // Quick ranks may already have arrived for the next gather, which takes the count past the goal.
         while let missing @ 1.. = self.goal.wrapping_sub(count).cast_signed() {
             let is_expected = self.slots.withdrawals().load(Relaxed) == self.known_withdrawals;
             if is_expected && keeps_waiting(missing.cast_unsigned()) {
@@ -91,7 +91,7 @@ impl<S: Slots> Exchange<S> {
         self.slots.withdrawals().fetch_add(1, Relaxed);
     }
 
-    /// Makes this rank wait in later exchanges again, whoever has withdrawn so far.
+    /// Makes this rank wait in later gathers again, whoever has withdrawn so far.
     pub fn resume(&mut self) {
         self.known_withdrawals = self.slots.withdrawals().load(Relaxed);
     }
@@ -100,7 +100,7 @@ impl<S: Slots> Exchange<S> {
 impl<'a, S: Slots> Messages<'a, S> {
     /// The whole slot of each rank, in rank order.
     pub fn iter(&self) -> impl Iterator<Item = &'a [u8]> + use<'a, S> {
-        let Exchange { slots, size, side, .. } = self.0;
+        let SlotGather { slots, size, side, .. } = self.0;
         // SAFETY: each rank wrote this side before it arrived, and the commit has acquired that. No rank
         // writes it again before this rank has arrived once more, for which this borrow must have ended.
         (0..*size as usize).map(move |rank| unsafe { slots.read(rank, 1 - side) })

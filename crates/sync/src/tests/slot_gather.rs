@@ -5,7 +5,7 @@ use loom::thread;
 
 use super::atomic::AtomicU32;
 use super::model;
-use crate::eager::{Exchange, Slots};
+use crate::slot_gather::{SlotGather, Slots};
 
 struct Shared {
     counters: [AtomicU32; 2],
@@ -44,13 +44,13 @@ fn all_ranks_commit_the_same_messages(size: usize, attempts: u8, preemptions: us
         let shared = Arc::new(Shared { counters: [0; 2].map(AtomicU32::new), slots });
         let rank = |rank: usize| {
             // SAFETY: each rank has one.
-            let mut exchange = unsafe { Exchange::new(shared.clone(), rank, size) };
+            let mut gather = unsafe { SlotGather::new(shared.clone(), rank, size) };
             move || {
                 let mut commits: Vec<Vec<u8>> = Vec::new();
                 for attempt in 1..=attempts {
                     let mut is_first = true;
                     let fill = |slot: &mut [u8]| slot[0] = attempt;
-                    if let Some(messages) = exchange.run(fill, |_| std::mem::take(&mut is_first)) {
+                    if let Some(messages) = gather.run(fill, |_| std::mem::take(&mut is_first)) {
                         commits.push(messages.iter().map(|slot| slot[0]).collect());
                         assert_eq!(commits[commits.len() - 1][rank], attempt);
                     }

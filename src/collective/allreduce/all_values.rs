@@ -1,5 +1,6 @@
-//! The arithmetic of an *eager* allreduce, in which the values travel with the request instead of over
-//! the data links. Every rank gets the wire values of all ranks, and reduces them by itself.
+//! The arithmetic of a small allreduce in which every rank gets the wire values of all ranks, and
+//! reduces them by itself. The values come through shared slots or inline in the decision, and not
+//! over the data links.
 //!
 //! The order of summation is that of the other algorithms, so the result has the same bits.
 
@@ -15,14 +16,14 @@ use crate::collective::context::aligned;
 
 /// An allreduce whose values can travel in this way.
 #[derive(Clone, Copy)]
-pub(crate) struct Eager<'a> {
+pub(crate) struct AllValues<'a> {
     options: &'a ReduceOptions,
     metas: &'a [TensorMeta],
     contributors: usize,
     size: usize,
 }
 
-impl<'a> Eager<'a> {
+impl<'a> AllValues<'a> {
     /// `None` unless the signature is that of an element-wise allreduce in host memory. Of the `size`
     /// ranks of its process set, so many are `contributors`.
     pub fn new(signature: &'a Signature, contributors: usize, size: usize) -> Option<Self> {
