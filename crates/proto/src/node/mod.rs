@@ -1,8 +1,10 @@
-//! One member's part of the protocol. It passes messages up and down the tree, notices neighbours that
-//! have died or fallen silent, and ends the member when no other member needs it.
+//! One member's part of the protocol. This file passes requests up the tree and decisions down. The
+//! files beside it handle the node's `ending`, `queries`, `stalls` and the `timeline`.
 
+mod ending;
 mod queries;
 mod stalls;
+mod timeline;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,9 +15,8 @@ use crate::back_pressure::Paced;
 use crate::coordinator::{Alarm, Coordinator};
 use crate::relay::Relay;
 use crate::{
-    Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, NETWORK_FAULT,
-    Name, NcclComm, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
-    closed_after_silence, failure,
+    Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, Name, NcclComm,
+    Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
 };
 
 /// What a node asks its engine to do.
@@ -213,53 +214,6 @@ impl Node {
         }
     }
 
-    /// Starts or stops the timeline on this member and all below it.
-    pub fn record(&mut self, on: bool) {
-        for link in self.child_links() {
-            self.neighbours[link].has_traces_to_send = !on;
-            self.send(link, Message::Record(on), true);
-        }
-        self.events.push_back(Event::Record(on));
-    }
-
-    /// Passes a trace towards member 0.
-    pub fn trace(&mut self, trace: Trace) {
-        match self.phase {
-            Phase::Closing | Phase::Ended => {}
-            _ if self.coordinator.is_some() => self.events.push_back(Event::Traced(trace)),
-            _ => self.send(PARENT, Message::Trace(trace), false),
-        }
-    }
-
-    /// Says that this member's own traces have all been passed on. Returns whether the traces of
-    /// its whole subtree have been passed on too. The engine must call this until it returns true.
-    pub fn recorded(&mut self) -> bool {
-        let is_complete =
-            !self.neighbours.iter().any(|child| child.open && child.has_traces_to_send);
-        if is_complete && self.coordinator.is_none() && self.phase != Phase::Closing {
-            self.send(PARENT, Message::Recorded, true);
-        }
-        is_complete
-    }
-
-    /// Says that this member's ranks have all left the job, and that their operations have ended.
-    pub fn retire(&mut self) {
-        if self.phase == Phase::Running {
-            self.phase = Phase::Retired;
-            self.close_if_unneeded();
-        }
-    }
-
-    /// Ends the job on all members. If the job has already ended, the new cause is ignored.
-    pub fn abort(&mut self, cause: Failure) {
-        if self.phase != Phase::Ended {
-            for link in 0..self.neighbours.len() {
-                self.send(link, Message::Abort(cause.clone()), true);
-            }
-            self.end(Event::Failed(cause));
-        }
-    }
-
     pub fn handle_message(&mut self, link: usize, message: Message, now: Duration) {
         let from_parent = self.is_parent(link);
         let neighbour = &mut self.neighbours[link];
@@ -309,73 +263,12 @@ impl Node {
         }
     }
 
-    /// Says that the link brought bytes that are not a valid message.
-    pub fn handle_bad_message(&mut self, link: usize, why: &str) {
-        let who = self.layout.describe(self.neighbours[link].member);
-        self.abort(failure!(PeerLost, "{who} sent a bad message: {why}"));
-    }
-
-    /// Says that the link has closed, after all its messages have been handled.
-    pub fn handle_link_closed(&mut self, link: usize, now: Duration) {
-        if !std::mem::take(&mut self.neighbours[link].open) {
-            return;
-        }
-        if self.phase == Phase::Closing {
-            return self.end(Event::Finished);
-        }
-        let Neighbour { member, last_heard, .. } = self.neighbours[link];
-        let who = self.layout.describe(member);
-        self.abort(match closed_after_silence(&who, now - last_heard, self.policy.peer_timeout) {
-            Some(text) => failure!(PeerLost, "{text}{}", self.network_hint(member)),
-            None => failure!(
-                PeerLost,
-                "{who} has crashed, or exited without closing its communicator. If ranks have different \
-                 numbers of batches, call join() on every rank after its last one"
-            ),
-        });
-    }
-
-    /// Says that the kernel has given up on the link, because its packets do not arrive.
-    pub fn handle_link_lost(&mut self, link: usize) {
-        if std::mem::take(&mut self.neighbours[link].open) {
-            let [ours, theirs] =
-                [self.me, self.neighbours[link].member].map(|it| self.layout.describe(it));
-            self.abort(failure!(
-                PeerLost,
-                "{ours} has lost its connection to {theirs}: the network between them {NETWORK_FAULT}"
-            ));
-        }
-    }
-
-    /// Continues a sentence on why `member` is silent. It is empty if that member is on this host.
-    fn network_hint(&self, member: MemberId) -> String {
-        let members = self.layout.members();
-        match members[member].host == members[self.me].host {
-            true => String::new(),
-            false => format!(
-                ", or the network from it to {} {NETWORK_FAULT}",
-                self.layout.describe(self.me)
-            ),
-        }
-    }
-
     pub fn handle_tick(&mut self, now: Duration) {
         if self.phase == Phase::Ended {
             return;
         }
-        let timeout = self.policy.peer_timeout;
-        if let Some(silent) = self
-            .neighbours
-            .iter()
-            .find(|neighbour| neighbour.open && now - neighbour.last_heard > timeout)
-        {
-            let (who, network) =
-                (self.layout.describe(silent.member), self.network_hint(silent.member));
-            return self.abort(failure!(
-                PeerLost,
-                "{who} has been unresponsive for {timeout:?} (RINGFUSE_PEER_TIMEOUT): the process is \
-                 stopped or starved{network}"
-            ));
+        if let Some(cause) = self.silent_neighbour(now) {
+            return self.abort(cause);
         }
         if let Some(relay) = &mut self.relay {
             relay.release(|request| self.transmits.push_back(upward(request)));
@@ -419,7 +312,9 @@ impl Node {
 
     pub fn poll_event(&mut self) -> Option<Event> {
         let event = self.events.pop_front()?;
-        if let (Event::Decided(decision), None) = (&event, &self.coordinator) {
+        if let Event::Decided(decision) = &event
+            && self.coordinator.is_none()
+        {
             self.paced.note(&self.layout, self.me, decision);
         }
         Some(event)
@@ -442,21 +337,9 @@ impl Node {
         }
     }
 
-    fn close_if_unneeded(&mut self) {
-        let needed = self.child_links().any(|link| self.neighbours[link].open);
-        if self.phase != Phase::Retired || needed {
-            return;
-        }
-        if self.coordinator.is_some() {
-            self.end(Event::Finished);
-        } else {
-            self.send(PARENT, Message::Goodbye, true);
-            self.phase = Phase::Closing;
-        }
-    }
-
     fn child_links(&self) -> Range<usize> {
-        usize::from(self.coordinator.is_none())..self.neighbours.len()
+        let first = if self.is_parent(PARENT) { PARENT + 1 } else { 0 };
+        first..self.neighbours.len()
     }
 
     fn is_parent(&self, link: usize) -> bool {
@@ -468,12 +351,6 @@ impl Node {
             self.transmits.push_back(Transmit { link, message, urgent });
         }
     }
-
-    fn end(&mut self, event: Event) {
-        self.phase = Phase::Ended;
-        self.neighbours.iter_mut().for_each(|neighbour| neighbour.open = false);
-        self.events.push_back(event);
-    }
 }
 
 /// A request on its way to the parent.
@@ -482,6 +359,7 @@ fn upward(request: Request) -> Transmit {
     // submit something. A join, a transfer or an operation on a subset may complete without them, and is urgent.
     let key = &request.descriptor.key;
     let urgent = key.set != SetId::WORLD
-        || matches!(key.name, Name::Join | Name::Set(_) | Name::Send(_) | Name::Receive(_));
+        || key.name.is_transfer()
+        || matches!(key.name, Name::Join | Name::Set(_));
     Transmit { link: PARENT, message: Message::Request(request), urgent }
 }

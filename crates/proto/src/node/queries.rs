@@ -54,7 +54,9 @@ impl Node {
     pub(super) fn pass_back(&mut self, id: QueryId, report: Box<Report>, now: Duration) {
         let Some(origin) = self.layout.members().get(id.origin) else { return };
         if matches!(self.phase, Phase::Closing | Phase::Ended) {
-        } else if id.origin != self.me {
+            return;
+        }
+        if id.origin != self.me {
             let leads_there =
                 |&link: &usize| self.neighbours[link].subtree.contains(origin.ranks.start);
             let link = self.child_links().find(leads_there).unwrap_or(PARENT);
