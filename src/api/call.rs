@@ -59,8 +59,8 @@ impl<'a> Call<'a> {
         size: usize,
     ) -> Result<(Signature, RankArgs), String> {
         self.check_group(tensors, size)?;
-        let (mut metas, mut args) =
-            (smallvec::SmallVec::with_capacity(tensors.len()), RankArgs::default());
+        let mut metas = smallvec::SmallVec::with_capacity(tensors.len());
+        let mut args = RankArgs::default();
         let supplies_outputs = tensors.iter().any(|tensor| tensor.regions.output.is_some())
             && self.kind.has_result_on(rank);
         for tensor in tensors {
@@ -84,7 +84,8 @@ impl<'a> Call<'a> {
     }
 
     fn check_group(&self, tensors: &[RawTensor<'_>], size: usize) -> Result<(), String> {
-        let (count, limit) = (tensors.len(), limits::GROUP_TENSORS);
+        let count = tensors.len();
+        let limit = limits::GROUP_TENSORS;
         if count > limit {
             return Err(format!("the group has {count} tensors; the limit is {limit}"));
         }
@@ -173,11 +174,10 @@ impl<'a> Call<'a> {
             return if rank == root { check_scattered(tensor, size) } else { Ok(()) };
         }
         let Some(output) = &tensor.regions.output else {
-            return match self.kind.keeps_shape() || row_len().is_multiple_of(tensor.array_len) {
-                true => Ok(()),
-                false => {
-                    Err(format!("the rows of shape {shape:?} would split the buffer's arrays"))
-                }
+            return if self.kind.keeps_shape() || row_len().is_multiple_of(tensor.array_len) {
+                Ok(())
+            } else {
+                Err(format!("the rows of shape {shape:?} would split the buffer's arrays"))
             };
         };
         if tensor.added_dtype != *dtype {
@@ -190,9 +190,10 @@ impl<'a> Call<'a> {
             kind if kind.is_ragged() => given,
             _ => return Err("it works in place, and takes no output".to_owned()),
         };
-        match given == needed {
-            true => Ok(()),
-            false => Err(format!("the result has {needed} elements but the output has {given}")),
+        if given == needed {
+            Ok(())
+        } else {
+            Err(format!("the result has {needed} elements but the output has {given}"))
         }
     }
 
@@ -219,7 +220,8 @@ impl<'a> Call<'a> {
 
 /// Checks the input of a scatter's root, which must have a part for each of `size` ranks.
 fn check_scattered(tensor: &RawTensor<'_>, size: usize) -> Result<(), String> {
-    let (dtype, input) = (tensor.meta.dtype, &tensor.regions.input);
+    let dtype = tensor.meta.dtype;
+    let input = &tensor.regions.input;
     let [part, given] = [tensor.meta.bytes(), input.len()].map(|bytes| bytes / dtype.size());
     Err(if tensor.regions.output.is_none() {
         "the root has no input".to_owned()

@@ -175,7 +175,8 @@ impl Communicator {
     /// How host data travels between this rank and `rank`. The answer is never [`Transport::Auto`].
     /// `None` if the communicator has no such rank.
     pub fn transport_to(&self, rank: usize) -> Option<Transport> {
-        let (engine, other) = (self.engine(), self.0.ranks.nth(rank)?);
+        let engine = self.engine();
+        let other = self.0.ranks.nth(rank)?;
         let is_near = engine.layout.leader_of(other) == engine.layout.leader_of(self.global_rank());
         Some(if is_near { Transport::Shm } else { engine.network_transport })
     }
@@ -215,7 +216,8 @@ impl Communicator {
     }
 
     fn local_ranks(&self) -> impl Iterator<Item = usize> {
-        let (layout, rank) = (&self.0.engine.layout, self.global_rank());
+        let layout = &self.0.engine.layout;
+        let rank = self.global_rank();
         let host = |rank| layout.members()[layout.member_of(rank)].host;
         self.0.ranks.iter().filter(move |&other| host(other) == host(rank))
     }

@@ -132,13 +132,16 @@ pub fn progress_to_launch<T, B: Send + 'static>(pending: &Pending<T, B>) -> Opti
 
 /// Makes the other ranks' next barrier fail, as [`Communicator::refuse`] does for a call on tensors.
 pub fn refuse_barrier(comm: &Communicator, reason: &str) -> Result<()> {
-    let (driver, state) = (&comm.engine().driver, comm.state());
+    let driver = &comm.engine().driver;
+    let state = comm.state();
     driver.check_process()?;
     let reason = format!("barrier: {}", &reason[..reason.floor_char_boundary(limits::NAME_BYTES)]);
     let key = Key { set: state.id, name: Name::Barrier };
     let descriptor = Descriptor { key, signature: Signature::Refused(reason.into()) };
     let request = Request::new(state.rank, descriptor.into(), RankArgs::default());
-    driver.submit(state, request, Operation::default()).map(|()| driver.notify())
+    driver.submit(state, request, Operation::default())?;
+    driver.notify();
+    Ok(())
 }
 
 /// The size of the job that this process's launcher has started, which is 1 without a launcher, and

@@ -57,7 +57,9 @@ impl CallGuards {
     /// Frees the name. After an error it also orders the streams behind what is left on the device.
     pub fn end(self, result: Result<Reply>) -> Result<Reply> {
         drop(self.name);
-        if let (Err(_), Some(launch)) = (&result, self.launch) {
+        if result.is_err()
+            && let Some(launch) = self.launch
+        {
             launch.payload.order_after_failure();
         }
         result
@@ -72,13 +74,11 @@ impl<T, B> Pending<T, B> {
         guards: Result<CallGuards>,
         finish: impl FnOnce(Reply, B, bool) -> T + Send + Sync + 'static,
     ) -> Self {
-        let guards = guards.map_err(|error| completion.complete(Err(error)));
-        Self {
-            completion,
-            driver,
-            guards: guards.unwrap_or_default(),
-            finish: Some(Box::new(finish)),
-        }
+        let guards = guards.unwrap_or_else(|error| {
+            completion.complete(Err(error));
+            CallGuards::default()
+        });
+        Self { completion, driver, guards, finish: Some(Box::new(finish)) }
     }
 
     /// Whether waiting would return at once.

@@ -43,7 +43,8 @@ impl Communicator {
         self.engine().driver.check_process()?;
         if call.name.len() > limits::NAME_BYTES {
             // No rank can submit this name, so there is no round to take.
-            let (len, limit) = (call.name.len(), limits::NAME_BYTES);
+            let len = call.name.len();
+            let limit = limits::NAME_BYTES;
             return Err(error!(
                 InvalidArgument,
                 "{call}: the name has {len} bytes; the limit is {limit}"
@@ -53,20 +54,21 @@ impl Communicator {
         let checked = call.check(&tensors, self.rank(), self.size());
         operation.operands.tensors = tensors.into_iter().map(|tensor| tensor.regions).collect();
         let checked = checked.and_then(|(signature, mut args)| {
-            self.place(call.kind, &signature, &mut operation, &mut args).map(|()| (signature, args))
+            self.place(call.kind, &signature, &mut operation, &mut args)?;
+            Ok((signature, args))
         });
         let (signature, mut args) = match checked {
             Ok(checked) => checked,
             Err(why) => {
                 let refusal = error!(InvalidArgument, "{call}: {why}");
-                return self.refuse_call(call, &refusal.to_string()).and(Err(refusal));
+                self.refuse_call(call, &refusal.to_string())?;
+                return Err(refusal);
             }
         };
         let launch = operation.launch.clone();
         if call.kind.is_transfer() {
-            return self
-                .post(call, signature, args, operation)
-                .map(|()| CallGuards { name: None, launch });
+            self.post(call, signature, args, operation)?;
+            return Ok(CallGuards { name: None, launch });
         }
         let name = self.reserve(call.name, &call, signature)?;
         let descriptor = name.descriptor();
@@ -104,7 +106,8 @@ impl Communicator {
         if !call.kind.is_transfer() {
             return self.send_refusal(call.name, &call, reason);
         }
-        let (signature, args) = (Signature::Refused(reason.into()), RankArgs::default());
+        let signature = Signature::Refused(reason.into());
+        let args = RankArgs::default();
         self.post(call, signature, args, Operation::default())?;
         self.engine().driver.notify();
         Ok(())
@@ -126,7 +129,8 @@ impl Communicator {
     }
 
     fn name_of_transfer(&self, kind: Kind) -> Result<Name, String> {
-        let (me, size) = (self.global_rank(), self.size());
+        let me = self.global_rank();
+        let size = self.size();
         let peer = |rank: usize| {
             let out_of_range =
                 || format!("rank {rank} is out of range for a communicator of size {size}");
@@ -152,7 +156,8 @@ impl Communicator {
         operation: &mut Operation,
         args: &mut RankArgs,
     ) -> Result<(), String> {
-        let (engine, tensors) = (self.engine(), &mut operation.operands.tensors);
+        let engine = self.engine();
+        let tensors = &mut operation.operands.tensors;
         match tensors.first().map(|tensor| tensor.input.location()) {
             Some(Location::Device(_)) => {
                 let backend =
@@ -179,10 +184,10 @@ impl Communicator {
                         Access::Write => tensor.output.is_some(),
                         Access::Read => tensor.input_within_output().is_some(),
                     };
-                    let (Location::Shared(block), false) = (tensor.input.location(), is_unfit)
-                    else {
+                    if is_unfit {
                         return None;
-                    };
+                    }
+                    let Location::Shared(block) = tensor.input.location() else { return None };
                     let address =
                         block.address_in(engine.heap.as_ref()?, tensor.input.address())?;
                     Some((address, (block.clone(), access)))
@@ -246,7 +251,8 @@ impl Communicator {
         if is_in_callback() {
             let why = "a waker or a destructor that ringfuse runs cannot make a blocking call";
             let refusal = error!(InvalidArgument, "{call}: {why}");
-            return self.refuse_call(call, &refusal.to_string()).and(Err(refusal));
+            self.refuse_call(call, &refusal.to_string())?;
+            return Err(refusal);
         }
         let completion = Completion::new(());
         // SAFETY: the wait never unwinds, and without a deadline it ends only with the completion.
@@ -264,7 +270,8 @@ impl Communicator {
         locate: impl Fn(&mut B) -> RawTensors<'_> + Send + Sync + 'static,
         finish: impl FnOnce(Vec<Output>, B) -> T + Send + Sync + 'static,
     ) -> Pending<T, B> {
-        let (completion, driver) = (Completion::new(Mutex::new(None)), &self.engine().driver);
+        let completion = Completion::new(Mutex::new(None));
+        let driver = &self.engine().driver;
         // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
         // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
         // buffers before the completion is done.

@@ -25,7 +25,8 @@ pub(super) async fn job_start(
 ) -> Result<(Instant, Duration)> {
     let is_asked = |member: MemberId| member != 0 && layout.members()[member].host == member;
     // For each host, what its wall clock showed at the start of the job.
-    let (mut starts, mut longest_trip) = (BTreeMap::new(), 0);
+    let mut starts = BTreeMap::new();
+    let mut longest_trip = 0;
     if me == 0 {
         let start = wall_clock();
         starts.insert(0, start);
@@ -49,7 +50,8 @@ pub(super) async fn job_start(
     }
     let (starts, longest_trip) =
         rendezvous.allgather((starts, longest_trip), true).await?.swap_remove(0);
-    let (now, wall) = (Instant::now(), wall_clock());
+    let now = Instant::now();
+    let wall = wall_clock();
     let start = starts.get(&layout.members()[me].host).unwrap_or(&wall);
     let elapsed = Duration::from_nanos(wall.saturating_sub(*start).try_into().unwrap_or(0));
     Ok((now.checked_sub(elapsed).unwrap_or(now), Duration::from_nanos(longest_trip.unsigned_abs())))

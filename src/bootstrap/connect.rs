@@ -113,7 +113,8 @@ async fn link_members(
     route: Route,
     claim: Option<Listener>,
 ) -> Result<Connections> {
-    let (poller, failed) = (&rendezvous.poller, &link_error(me));
+    let poller = &rendezvous.poller;
+    let failed = &link_error(me);
     let (secret, route) = match (address, &settings.interface) {
         (RendezvousAddress::Host { .. }, _) => (None, Ok(route)),
         (RendezvousAddress::Network { secret, .. }, None) => (Some(secret), Ok(route)),
@@ -130,9 +131,11 @@ async fn link_members(
     let network_transport = member_info::network_transport(&members, settings.transport)?;
 
     let tokens: Vec<_> = members.iter().map(|member| member.token).collect();
-    let (host, route) = (find_host(&tokens[..me]).map_err(failed)?, route?);
+    let host = find_host(&tokens[..me]).map_err(failed)?;
+    let route = route?;
     let may_need_tcp = members.len() > 1 && (secret.is_some() || sharing.len() < members.len());
-    let listeners = (0..ranks).filter(|_| may_need_tcp).map(|_| route.listen(0, poller));
+    let listener_count = if may_need_tcp { ranks } else { 0 };
+    let listeners = (0..listener_count).map(|_| route.listen(0, poller));
     let (listeners, endpoints): (Vec<_>, Vec<_>) =
         listeners.collect::<io::Result<_>>().map_err(failed)?;
     let (hosts, endpoints): (Vec<_>, Vec<_>) =
@@ -155,11 +158,17 @@ async fn link_members(
         credential: credential.clone(),
         poller: poller.clone(),
     };
-    let mut tcp: Vec<_> =
-        own_ranks.clone().zip(listeners).filter(|_| spans_hosts).map(tcp_peers).collect();
+    let mut tcp: Vec<_> = if spans_hosts {
+        own_ranks.clone().zip(listeners).map(tcp_peers).collect()
+    } else {
+        drop(listeners);
+        Vec::new()
+    };
     let links = async {
         let mut links = sockets.share_memory(&layout, me, &tokens).await.map_err(failed)?;
-        if let Some(tcp) = tcp.first_mut().filter(|_| layout.members()[me].leader == me) {
+        if let Some(tcp) = tcp.first_mut()
+            && layout.members()[me].leader == me
+        {
             links.control.extend(link_leaders(&layout, me, tcp).await?);
         }
         Ok(links)

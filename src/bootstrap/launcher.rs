@@ -110,16 +110,14 @@ pub(crate) fn detect(settings: &Settings, environment: &Environment) -> Result<O
     if settings.rank.is_some() != settings.size.is_some() {
         return Err(error!(Config, "RINGFUSE_RANK and RINGFUSE_SIZE must be set together"));
     } else if let Some(rank) = settings.rank {
-        let (launcher, size) = (Launcher::Settings, settings.size);
-        let (job, store, default_coordinator) = Default::default();
         return Ok(Some(Placement {
-            launcher,
+            launcher: Launcher::Settings,
             rank,
-            size,
-            job,
+            size: settings.size,
+            job: None,
             one_host: true,
-            store,
-            default_coordinator,
+            store: None,
+            default_coordinator: None,
         }));
     }
     let has = |name: &str| environment.get(name).is_some();
@@ -139,7 +137,8 @@ pub(crate) fn detect(settings: &Settings, environment: &Environment) -> Result<O
         let missing = || error!(Config, "{size} is set, as {launcher} does, but {rank} is not");
         let (rank, size) = (number(rank)?.ok_or_else(missing)?, number(size)?);
         let one_host = local.is_none() || local == size;
-        let (pmi, pmix) = (pmi_socket()?.map(Store::Pmi), has("PMIX_RANK").then_some(Store::Pmix));
+        let pmi = pmi_socket()?.map(Store::Pmi);
+        let pmix = has("PMIX_RANK").then_some(Store::Pmix);
         let store = match launcher {
             Launcher::OpenMpi => pmix,
             Launcher::Hydra => pmi,

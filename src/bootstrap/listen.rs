@@ -11,7 +11,7 @@ use proto::Rank;
 use super::network::{Route, check_coordinator};
 use super::wait::{Deadline, sleep};
 use super::{RendezvousAddress, RendezvousConfig};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::sys::{Poller, unix};
 use crate::transport::{AuthListener, Credential, Identity, Listener, Purpose, Socket, dial};
 
@@ -39,7 +39,8 @@ impl RendezvousListener {
                 Err(why) => Err(error!(Startup, "rank 0 cannot listen on a local socket: {why}")),
             },
             RendezvousAddress::Network { addresses, listener, secret } => {
-                let (address, route) = (&addresses[0], Route::of_coordinator(&addresses[0]));
+                let address = &addresses[0];
+                let route = Route::of_coordinator(&addresses[0]);
                 let listener = match listener.take() {
                     Some(listener) => Listener::new(listener, poller),
                     None => route.listen(check_coordinator(address)?, poller).map(|bound| bound.0),
@@ -83,22 +84,15 @@ pub(super) async fn dial_rank_0(
     let mut timeout = Duration::from_secs(2);
     loop {
         let attempt = match address {
-            RendezvousAddress::Host { job } => Socket::connect_unix(&unix::address(job), poller)
-                .map(|socket| (socket, Route::LOOPBACK))
-                .map_err(|why| {
-                    format!(
-                        "no process of this host is rank 0 of {job:?} ({why}). Ranks on several \
-                         hosts, or in several pods, need the same RINGFUSE_SECRET, and either \
-                         MASTER_ADDR or RINGFUSE_COORDINATOR"
-                    )
-                }),
+            RendezvousAddress::Host { job } => dial_on_this_host(job, poller),
             RendezvousAddress::Network { addresses, secret, .. } => {
-                dial_any(rank, addresses, secret, poller, timeout.min(deadline.remaining())).await?
+                dial_any(rank, addresses, secret, poller, timeout.min(deadline.remaining())).await
             }
         };
         match attempt {
             Ok(connection) => return Ok(connection),
-            Err(why) if deadline.has_passed() => {
+            Err(DialError::Refused(error)) => return Err(error),
+            Err(DialError::Unreachable(why)) if deadline.has_passed() => {
                 return Err(error!(
                     Startup,
                     "rank {rank} did not reach rank 0 within RINGFUSE_START_TIMEOUT: {why}. Either \
@@ -106,21 +100,38 @@ pub(super) async fn dial_rank_0(
                      rank"
                 ));
             }
-            Err(_) => sleep(Duration::from_millis(1)).await,
+            Err(DialError::Unreachable(_)) => sleep(Duration::from_millis(1)).await,
         }
         timeout = (timeout * 2).min(Duration::from_secs(20));
     }
 }
 
-/// Tries each address once. The outer error is final. The inner error says why each address failed,
-/// and a later attempt may succeed.
+enum DialError {
+    /// A later attempt may succeed. The text says why each address has failed.
+    Unreachable(String),
+    /// No later attempt will succeed.
+    Refused(Error),
+}
+
+fn dial_on_this_host(job: &str, poller: &Arc<Poller>) -> Result<(Socket, Route), DialError> {
+    match Socket::connect_unix(&unix::address(job), poller) {
+        Ok(socket) => Ok((socket, Route::LOOPBACK)),
+        Err(why) => Err(DialError::Unreachable(format!(
+            "no process of this host is rank 0 of {job:?} ({why}). Ranks on several hosts, or in \
+             several pods, need the same RINGFUSE_SECRET, and either MASTER_ADDR or \
+             RINGFUSE_COORDINATOR"
+        ))),
+    }
+}
+
+/// Tries each address once.
 async fn dial_any(
     rank: Rank,
     addresses: &[String],
     secret: &[u8],
     poller: &Arc<Poller>,
     timeout: Duration,
-) -> Result<Result<(Socket, Route), String>> {
+) -> Result<(Socket, Route), DialError> {
     let credential = Credential::new(secret);
     let identity = Identity { from: rank, to: 0, purpose: Purpose::Rendezvous };
     // An error with an OS code comes from the kernel, for example from a firewall.
@@ -128,26 +139,32 @@ async fn dial_any(
         |why: &io::Error| why.kind() == ErrorKind::PermissionDenied && why.raw_os_error().is_none();
     let mut failures = Vec::new();
     for address in addresses {
-        let targets =
-            address.to_socket_addrs().map_err(|why| failures.push(format!("{address}: {why}")));
-        for target in targets.into_iter().flatten() {
+        let targets = match address.to_socket_addrs() {
+            Ok(targets) => targets,
+            Err(why) => {
+                failures.push(format!("{address}: {why}"));
+                continue;
+            }
+        };
+        for target in targets {
             let socket =
                 Deadline::after(timeout).bound(dial(target, poller, &credential, identity));
             let socket = socket.await.unwrap_or_else(|| Err(ErrorKind::TimedOut.into()));
             match socket.and_then(|socket| Ok((socket.local_address()?.ip(), socket))) {
                 Ok((own, socket)) => {
-                    return Ok(Ok((socket, Route::of_connection(address, target.ip(), own))));
+                    return Ok((socket, Route::of_connection(address, target.ip(), own)));
                 }
                 // Of several addresses, one may lead to another job and the next one to ours.
                 Err(why) if is_wrong_secret(&why) && addresses.len() == 1 => {
                     let problem = format!("the coordinator at {address} refused rank {rank}");
-                    return Err(error!(Config, "{problem}: {why}. Check RINGFUSE_SECRET"));
+                    let error = error!(Config, "{problem}: {why}. Check RINGFUSE_SECRET");
+                    return Err(DialError::Refused(error));
                 }
                 Err(why) => failures.push(format!("{target}: {why}")),
             }
         }
     }
-    Ok(Err(failures.join("; ")))
+    Err(DialError::Unreachable(failures.join("; ")))
 }
 
 /// Binds a Unix socket that is named after the job and the rank. While the returned socket is open,

@@ -37,10 +37,12 @@ pub(super) struct MemberInfo {
 
 impl MemberInfo {
     pub fn new(ranks: usize, token: Token, no_mpi: Option<String>, settings: &Settings) -> Self {
-        let (hostname, pid, cpus) = (sys::hostname(), std::process::id(), sys::cpus::allowed());
+        let hostname = sys::hostname();
+        let pid = std::process::id();
+        let cpus = sys::cpus::allowed();
         let no_shared_memory = shared_memory::check_available().err().map(|why| why.to_string());
-        let (stall_times, settings) =
-            ([settings.stall_warning, settings.stall_timeout], settings.shared());
+        let stall_times = [settings.stall_warning, settings.stall_timeout];
+        let settings = settings.shared();
         Self { hostname, pid, ranks, cpus, token, no_shared_memory, no_mpi, settings, stall_times }
     }
 }
@@ -82,7 +84,9 @@ pub(super) fn sharing(all: &[MemberInfo], wanted: Transport, me: MemberId) -> Re
     }
     let unable: RankSet = (0..all.len()).filter(|&id| all[id].no_shared_memory.is_some()).collect();
     let why = all.iter().find_map(|member| member.no_shared_memory.as_ref());
-    if let Some(why) = why.filter(|_| all.len() > 1) {
+    if let Some(why) = why
+        && all.len() > 1
+    {
         let problem = format!("{unable} cannot share memory");
         if wanted == Transport::Shm {
             return Err(error!(Config, "RINGFUSE_TRANSPORT is shm, but {problem}: {why}"));
@@ -96,10 +100,12 @@ pub(super) fn sharing(all: &[MemberInfo], wanted: Transport, me: MemberId) -> Re
 /// Numbers the ranks in the order of their members, and chooses the leaders. `hosts` gives, for
 /// each member, the lowest member on its host. A member that shares no memory is its own leader.
 pub(super) fn layout(all: &[MemberInfo], hosts: &[MemberId], sharing: &RankSet) -> Layout {
-    let (mut leaders, mut ranks) = (BTreeMap::new(), 0..0);
+    let mut leaders = BTreeMap::new();
+    let mut ranks = 0..0;
     let members = all.iter().zip(hosts).enumerate().map(|(id, (info, &host))| {
         let leader = if sharing.contains(id) { *leaders.entry(host).or_insert(id) } else { id };
-        let (hostname, pid) = (info.hostname.clone(), info.pid);
+        let hostname = info.hostname.clone();
+        let pid = info.pid;
         ranks = ranks.end..ranks.end + info.ranks;
         Member { ranks: ranks.clone(), host, leader, hostname, pid }
     });

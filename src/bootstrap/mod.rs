@@ -41,13 +41,15 @@ pub(crate) fn describe_host(
     settings: &crate::config::Settings,
     environment: &crate::config::Environment,
 ) -> Vec<(&'static str, String)> {
-    let (hostname, cpus) = (crate::sys::hostname(), crate::sys::cpus::allowed().len());
+    let hostname = crate::sys::hostname();
+    let cpus = crate::sys::cpus::allowed().len();
     let launcher = match launcher::detect(settings, environment) {
         Ok(Some(found)) => format!("{}; this is rank {}", found.launcher, found.rank),
         Ok(None) => "none".to_owned(),
         Err(why) => why.to_string(),
     };
-    let (sharing, interfaces) = (shared_memory::check_available(), network::interfaces());
+    let sharing = shared_memory::check_available();
+    let interfaces = network::interfaces();
     vec![
         ("host", format!("{hostname}, with {cpus} processors for this process")),
         ("launcher", launcher),

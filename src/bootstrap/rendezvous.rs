@@ -66,12 +66,20 @@ pub(super) struct Rendezvous {
 
 impl Rendezvous {
     pub fn new(config: &RendezvousConfig, settings: &Settings, poller: Arc<Poller>) -> Self {
-        let (rank, size, run) = (config.rank, config.size, config.run.clone());
+        let rank = config.rank;
+        let size = config.size;
+        let run = config.run.clone();
         let who = format!("rank {rank} ({}, pid {})", sys::hostname(), std::process::id());
         let timeout = settings.start_timeout;
         let own = Registration { version: VERSION.into(), run, rank, size, who, timeout };
-        let (peers, is_ending, listener) = Default::default();
-        Self { poller, own, peer_timeout: settings.peer_timeout, peers, is_ending, listener }
+        Self {
+            poller,
+            own,
+            peer_timeout: settings.peer_timeout,
+            peers: RefCell::default(),
+            is_ending: Cell::new(false),
+            listener: RefCell::default(),
+        }
     }
 
     /// Runs `work`, and meanwhile moves the messages and heartbeats of all connections. Fails if
@@ -79,7 +87,8 @@ impl Rendezvous {
     ///
     /// The other methods that send or receive make progress only when `work` calls them.
     pub async fn supervise<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let (mut work, mut last_heartbeat) = (pin!(work), Instant::now());
+        let mut work = pin!(work);
+        let mut last_heartbeat = Instant::now();
         poll_fn(|context| {
             let passed = Some(last_heartbeat.elapsed()).filter(|&time| time >= self.heartbeat());
             for peer in self.peers.borrow_mut().values_mut() {
@@ -103,7 +112,8 @@ impl Rendezvous {
     /// Returns the most likely first cause, if some rank has failed. A rank that has disconnected
     /// without a message comes first, because a rank that reports a failure may only be reacting.
     fn failure(&self) -> Option<Error> {
-        let (peers, timeout) = (self.peers.borrow(), self.peer_timeout);
+        let peers = self.peers.borrow();
+        let timeout = self.peer_timeout;
         let has_died =
             |peer: &&FramedConn| peer.is_closed && peer.failure.is_none() && !self.is_ending.get();
         if let Some(FramedConn { who, silent_for, .. }) = peers.values().find(has_died) {
@@ -143,7 +153,9 @@ impl Rendezvous {
         let answer = async {
             let Registration { who, .. } = self.receive(0).await?;
             self.with_peer(0, |peer| peer.who = who);
-            self.receive(0).await.map(|()| route)
+            // Rank 0 sends this when all ranks have registered.
+            self.receive::<()>(0).await?;
+            Ok(route)
         };
         let late = || Err(error!(Startup, "rank 0 did not answer within RINGFUSE_START_TIMEOUT"));
         let deadline = Deadline::after(deadline.remaining().saturating_add(GRACE));

@@ -88,7 +88,8 @@ impl LocalSockets {
         let ranks: Vec<Rank> = layout.neighbouring_ranks(me).collect();
         let not_local = |_| io::Error::other("a rank of another host connected");
         let index_of = |member| neighbours.binary_search(&member).map_err(not_local);
-        let (mut file, mut sockets) = (None, Vec::new());
+        let mut file = None;
+        let mut sockets = Vec::new();
         if neighbours[0] != me {
             let leader =
                 Socket::connect_unix(&tokens[neighbours[0]].address("host"), &self.poller)?;

@@ -9,18 +9,21 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use crate::sys::Poller;
-use crate::transport::FuturePoller;
+use crate::transport::{FuturePoller, Polled};
 
 /// Polls `future` until it is ready: whenever a socket has an event, and at intervals in between so
 /// that deadlines are noticed. The interval grows from 1 ms to 50 ms, because most jobs start
 /// within milliseconds.
 pub(crate) fn block_on<T>(poller: &Poller, future: impl Future<Output = T>) -> io::Result<T> {
-    let (mut future, progress, start) = (pin!(future), FuturePoller::new(), Instant::now());
+    let mut future = pin!(future);
+    let progress = FuturePoller::new();
+    let start = Instant::now();
     loop {
         let wait = (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50));
         match progress.poll(future.as_mut()) {
-            Ok(output) => return Ok(output),
-            Err(moved) => poller.poll(if moved { Duration::ZERO } else { wait })?,
+            Polled::Ready(output) => return Ok(output),
+            Polled::Moved => poller.poll(Duration::ZERO)?,
+            Polled::Blocked => poller.poll(wait)?,
         };
     }
 }

@@ -53,15 +53,16 @@ impl<'a> RawTensor<'a> {
 
     /// Has the result written to the memory of `output`, whose shape is ignored.
     pub fn with_output(mut self, output: RawTensor<'a>) -> Self {
-        (self.regions.output, self.added_dtype) =
-            (Some(output.regions.input.into()), output.meta.dtype);
+        self.regions.output = Some(output.regions.input.into());
+        self.added_dtype = output.meta.dtype;
         self
     }
 
     /// For the root of a scatter: this tensor gets its part of `input`, whose shape is ignored.
     pub fn with_input(mut self, input: RawTensor<'a>) -> Self {
         let own = std::mem::replace(&mut self.regions.input, input.regions.input);
-        (self.regions.output, self.added_dtype) = (Some(own.into()), input.meta.dtype);
+        self.regions.output = Some(own.into());
+        self.added_dtype = input.meta.dtype;
         self
     }
 
@@ -87,8 +88,9 @@ pub(crate) fn overlapping_in(tensors: &[RawTensor<'_>], is_allgather: bool) -> V
         regions.extend(tensor.output.as_deref().into_iter().chain(input).map(|it| (index, it)));
     }
     regions.sort_by_key(|(_, region)| region.address());
-    // Where the regions that have been kept end: all of them, and the writable ones.
-    let (mut end, mut writable_end) = (0, 0);
+    // `end` is where the regions that have been kept end, and `writable_end` where the writable ones do.
+    let mut end = 0;
+    let mut writable_end = 0;
     let overlaps = |(_, region): &(usize, &Region)| {
         let overlaps = region.address() < if region.is_writable { end } else { writable_end };
         if !overlaps {

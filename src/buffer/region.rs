@@ -52,7 +52,8 @@ impl Regions {
     /// Where the input starts within the output, if it is a part of the output in host memory. Only an
     /// allgather allows that. No slice of such an input may exist beside one of the output.
     pub fn input_within_output(&self) -> Option<usize> {
-        let (input, output) = (&self.input, self.output.as_ref()?);
+        let input = &self.input;
+        let output = self.output.as_ref()?;
         let offset = input.address().checked_sub(output.address())?;
         (offset + input.len <= output.len && !input.is_on_device()).then_some(offset)
     }

@@ -69,7 +69,8 @@ impl<T: Element> Buffer for Shared<T> {
 
 impl<T: Element> Readable<Vec<T>> for Shared<T> {
     fn locate(&self) -> RawTensor<'_> {
-        let (start, location) = (self.block.start().as_ptr(), Location::Shared(self.block.clone()));
+        let start = self.block.start().as_ptr();
+        let location = Location::Shared(self.block.clone());
         // SAFETY: the block has room for the elements, and the result borrows `self`.
         unsafe { RawTensor::new(T::DTYPE, &[self.len], start, location, false) }
     }
@@ -81,7 +82,8 @@ impl<T: Element> Readable<Vec<T>> for Shared<T> {
 
 impl<T: Element> Writable for Shared<T> {
     fn locate_mut(&mut self) -> RawTensor<'_> {
-        let (start, location) = (self.block.start().as_ptr(), Location::Shared(self.block.clone()));
+        let start = self.block.start().as_ptr();
+        let location = Location::Shared(self.block.clone());
         // SAFETY: the block has room for the elements, and the result borrows `self` exclusively.
         unsafe { RawTensor::new(T::DTYPE, &[self.len], start, location, true) }
     }

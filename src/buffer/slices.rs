@@ -29,7 +29,8 @@ impl<T: Element, const N: usize> Row for [T; N] {
 /// The rows must be borrowed for `'a`, and exclusively if `is_writable`.
 pub(super) unsafe fn locate<'a, R: Row>(rows: NonNull<[R]>, is_writable: bool) -> RawTensor<'a> {
     let shape = [rows.len(), R::LEN.unwrap_or(1)];
-    let (dtype, shape) = (R::Element::DTYPE, &shape[..if R::LEN.is_some() { 2 } else { 1 }]);
+    let dtype = R::Element::DTYPE;
+    let shape = &shape[..if R::LEN.is_some() { 2 } else { 1 }];
     // SAFETY: the caller's promise. The shape counts exactly the elements of the rows.
     let mut tensor =
         unsafe { RawTensor::new(dtype, shape, rows.as_ptr().cast(), Location::Host, is_writable) };

@@ -96,6 +96,7 @@ pub fn show_time(time: Duration) -> String {
     if time.is_zero() {
         "0".to_owned()
     } else {
-        format!("{count:.*} {unit}", usize::from(count < 10.0))
+        let decimals = if count < 10.0 { 1 } else { 0 };
+        format!("{count:.decimals$} {unit}")
     }
 }

@@ -20,8 +20,11 @@ pub(crate) async fn allgather(
     own: &[&[u8]],
     gathered: &mut [Parts<'_>],
 ) -> Result<()> {
-    let (topology, context) = (context.topology, &mut context);
-    let (hosts, local, my_rail) = (topology.hosts.len(), topology.local(), topology.local_index());
+    let topology = context.topology;
+    let context = &mut context;
+    let hosts = topology.hosts.len();
+    let local = topology.local();
+    let my_rail = topology.local_index();
     let neighbours = local.clone().filter(|&peer| peer != topology.me);
     let bytes: usize = gathered.iter().flatten().map(|part| part.len()).sum();
     let is_small = bytes <= hosts * FEW_HOPS_BYTES;
@@ -54,7 +57,8 @@ pub(crate) async fn allgather(
 
     // The data of the hosts `0..known` has reached this host. That of the hosts `unshared` came in
     // the last step, and only the participants that received it have it so far.
-    let (mut known, mut unshared) = (1, 1..1);
+    let mut known = 1;
+    let mut unshared = 1..1;
     while known < hosts || (!unshared.is_empty() && local.len() > 1) {
         let (distance, count) = if is_small { (known, known) } else { (1, 1) };
         let incoming = known..hosts.min(known + count);
@@ -83,7 +87,8 @@ pub(crate) async fn allgather(
             }
         }
         pairwise.run(context).await?;
-        (known, unshared) = (incoming.end, incoming);
+        known = incoming.end;
+        unshared = incoming;
     }
     Ok(())
 }

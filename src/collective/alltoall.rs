@@ -58,7 +58,8 @@ impl<'a> PairwiseSends<'a> {
             self.receives.iter_mut().map(|(peer, parts)| (ranks[*peer], &mut parts[..])).collect();
         let mut copies = self.copies.into_iter().peekable();
         drive(|| {
-            let (mut done, mut moved) = (true, false);
+            let mut done = true;
+            let mut moved = false;
             for (peer, parts) in sends.iter_mut().filter(|(_, parts)| !parts.is_empty()) {
                 let count = context.mesh.write(*peer, parts)?;
                 IoSlice::advance_slices(parts, count);
@@ -68,7 +69,8 @@ impl<'a> PairwiseSends<'a> {
             let mut copied = 0;
             while let Some((from, to)) = copies.next_if(|_| copied < COPY_BYTES) {
                 kernels::copy(from, to);
-                (copied, moved) = (copied + from.len(), true);
+                copied += from.len();
+                moved = true;
             }
             done &= copies.peek().is_none();
             for (peer, parts) in receives.iter_mut().filter(|(_, parts)| !parts.is_empty()) {

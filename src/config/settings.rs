@@ -147,7 +147,10 @@ impl Variables<'_> {
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>> {
         let variable = self.known.push_mut(format!("{PREFIX}{name}"));
-        let (None, Some(text)) = (&given, self.environment.get(variable)) else { return Ok(given) };
+        if given.is_some() {
+            return Ok(given);
+        }
+        let Some(text) = self.environment.get(variable) else { return Ok(None) };
         parse(text).map(Some).map_err(|why| error!(Config, "{variable}={text:?}: {why}"))
     }
 

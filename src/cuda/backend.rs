@@ -79,7 +79,13 @@ impl DeviceBackend for Backend {
             let lock = self.launch_lock.clone();
             NcclThreadHandle::start(nccl, ranks.clone(), fusion_bytes, lock, notifier.clone())
         };
-        let (start_thread, tasks) = (Box::new(start_thread), Default::default());
-        Box::new(GpuExecutor { layout, me, policy, start_thread, thread: None, tasks })
+        Box::new(GpuExecutor {
+            layout,
+            me,
+            policy,
+            start_thread: Box::new(start_thread),
+            thread: None,
+            tasks: Default::default(),
+        })
     }
 }

@@ -112,7 +112,8 @@ macro_rules! readable {
 
         impl<T: Element> Readable<CudaSlice<T>> for $type {
             fn locate(&self) -> RawTensor<'_> {
-                let (_context, stream) = (ContextGuard::new(), DeviceSlice::stream(self));
+                let _context = ContextGuard::new();
+                let stream = DeviceSlice::stream(self);
                 let (address, _) = self.device_ptr(stream);
                 // SAFETY: the result borrows `self`.
                 unsafe { locate::<T>((address, self.len()), stream, false) }
@@ -129,7 +130,8 @@ macro_rules! writable {
     ($($type:ty),+) => {$(
         impl<T: Element> Writable for $type {
             fn locate_mut(&mut self) -> RawTensor<'_> {
-                let (_context, stream) = (ContextGuard::new(), DeviceSlice::stream(self).clone());
+                let _context = ContextGuard::new();
+                let stream = DeviceSlice::stream(self).clone();
                 let (address, _) = self.device_ptr_mut(&stream);
                 // SAFETY: the result borrows `self` exclusively.
                 unsafe { locate::<T>((address, self.len()), &stream, true) }

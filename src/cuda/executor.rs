@@ -84,10 +84,13 @@ impl DeviceExecutor for GpuExecutor {
 
     fn run(&mut self, batch: Batch, executors: &mut [Executor], now: Instant) {
         let comm = batch.nccl_comm.clone().expect("a GPU batch has an NCCL communicator");
-        let (mut operations, mut spans, mut by_rank) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let mut operations = Vec::new();
+        let mut spans = Vec::new();
+        let mut by_rank = BTreeMap::new();
         for (index, executor) in executors.iter_mut().enumerate() {
             if batch.contributors.contains(executor.rank) {
-                let (rank, first) = (executor.rank, operations.len());
+                let rank = executor.rank;
+                let first = operations.len();
                 let (span, own) = executor.take_for_device(&batch, now);
                 spans.push((index, span));
                 operations.extend(own);
@@ -96,7 +99,8 @@ impl DeviceExecutor for GpuExecutor {
         }
         let count = self.tasks.batch_counts.get_mut(&comm.id).expect("the communicator exists");
         *count += 1;
-        let (descriptor, bytes) = (batch.items[0].descriptor.clone(), batch.bytes);
+        let descriptor = batch.items[0].descriptor.clone();
+        let bytes = batch.bytes;
         let running = RunningBatch { sequence: *count, descriptor, operations, spans, bytes };
         self.start_task(Task::Launch(batch, by_rank), Unfinished::Batch(comm, running));
     }
@@ -148,7 +152,8 @@ impl DeviceExecutor for GpuExecutor {
         if let Some(cause) = self.tasks.failure.take() {
             return Err(Error::new(cause.kind(), format!("{}: {cause}", self.oldest_task())));
         }
-        self.check_for_stall(node, now).map(|()| has_progressed)
+        self.check_for_stall(node, now)?;
+        Ok(has_progressed)
     }
 
     fn fail(&mut self, inbox: &Inbox, cause: &Error) {
@@ -169,7 +174,8 @@ impl DeviceExecutor for GpuExecutor {
 
 impl DeviceCopier for GpuExecutor {
     fn start_copy(&mut self, rank: Rank, send: &Operation) -> (u64, DeviceLaunch) {
-        let (number, copy) = (self.tasks.started, Arc::new(StreamSync::default()));
+        let number = self.tasks.started;
+        let copy = Arc::new(StreamSync::default());
         let task = Task::CopySend { rank, send: stream_sync(send), copy: copy.clone() };
         self.start_task(task, Unfinished::CopySend(drop_when_idle(from_ref(send), 0)));
         self.tasks.after_copies = number + 1;

@@ -49,7 +49,8 @@ impl StreamSync {
         result_bytes: &[usize],
         served: Option<usize>,
     ) -> Result<Self, String> {
-        let (mut streams, mut allocator) = (Vec::new(), None);
+        let mut streams = Vec::new();
+        let mut allocator = None;
         for region in
             tensors.iter().flat_map(|it| [&it.input].into_iter().chain(it.output.as_deref()))
         {
@@ -83,7 +84,8 @@ impl StreamSync {
             input: input.address() as u64,
             output: output.as_ref().map(|output| output.address() as u64),
         });
-        let (mut addresses, mut results): (SmallVec<_>, _) = (addresses.collect(), Vec::new());
+        let mut addresses: SmallVec<_> = addresses.collect();
+        let mut results = Vec::new();
         // A result that is allocated now saves the batch from waiting for idle devices. Without a memory
         // pool, allocating would wait for the whole device, which can deadlock during a launch.
         if allocator.is_none() && streams[0].0.context().has_async_alloc() {
@@ -98,17 +100,15 @@ impl StreamSync {
         }
         let events = streams.iter().map(|stream| Ok((stream.clone(), stream.record_event()?)));
         let caller_streams = events.collect::<Result<_>>().map_err(|why| why.to_string())?;
-        let (results, (batch_stream, launched)) = (Mutex::new(results), Default::default());
-        let (input_bytes, copy) = (tensors[0].input.len(), OnceLock::new());
         Ok(Self {
             addresses,
-            input_bytes,
-            copy,
+            input_bytes: tensors[0].input.len(),
+            copy: OnceLock::new(),
             allocator,
-            results,
+            results: Mutex::new(results),
             caller_streams,
-            batch_stream,
-            launched,
+            batch_stream: OnceLock::new(),
+            launched: Mutex::new(None),
         })
     }
 

@@ -83,12 +83,18 @@ impl Job {
             attachment: [0; 2],
             attachments: BTreeMap::new(),
         });
-        let (mut result, mut policy) = (None, RetryPolicy::default());
+        let mut result = None;
+        let mut policy = RetryPolicy::default();
         loop {
             let comm = self.communicator();
-            let (is_growing, has_committed, needs_attachments) = Default::default();
-            let attempt =
-                Attempt { job: self, comm, commit, is_growing, has_committed, needs_attachments };
+            let attempt = Attempt {
+                job: self,
+                comm,
+                commit,
+                is_growing: Cell::new(false),
+                has_committed: Cell::new(false),
+                needs_attachments: Cell::new(false),
+            };
             let outcome = attempt.sync(state).map_err(BoxError::from).and_then(|()| {
                 // Until a sync succeeds, an earlier attempt's result may still be the final one. A rank
                 // that has finished never syncs again, so a successful sync shows that none has.
@@ -109,7 +115,7 @@ impl Job {
                     Err(cause) => return Err(cause.into()),
                 },
             };
-            if let Some(result) = result.take_if(|_| is_done) {
+            if is_done && let Some(result) = result.take() {
                 self.has_run.store(true, Relaxed);
                 self.had_attachments.store(commit.borrow().attachment != [0; 2], Relaxed);
                 self.set_work_done(true);
@@ -177,7 +183,8 @@ impl Attempt<'_> {
         // The barrier succeeds only if all earlier operations have. That includes operations on GPUs
         // that were waited for only on their streams. It also shows that all ranks have the attachment.
         self.comm.barrier()?;
-        (commit.count, commit.attachment) = (commit.count + 1, id);
+        commit.count += 1;
+        commit.attachment = id;
         if let Some(state) = state {
             commit.bytes = state;
         }
@@ -230,7 +237,8 @@ impl Attempt<'_> {
             commit.bytes =
                 self.comm.broadcast_async("ringfuse.state", vec![0; len as usize], root).wait()?;
         }
-        (commit.origin, commit.count) = (SYNCED + self.job.generation(), 0);
+        commit.origin = SYNCED + self.job.generation();
+        commit.count = 0;
         commit.attachment = [made_in, made_at];
         *state = deserialize(&commit.bytes)?;
         Ok(())

@@ -31,12 +31,14 @@ impl MembershipHandle {
         let failed =
             |why| error!(System, "cannot start the elastic job's membership thread: {why}");
         let (wake_sender, wake_receiver) = UnixStream::pair().map_err(failed)?;
-        let (shared, (sender, engines)) = (Arc::new(Shared::new(wake_sender)), unbounded());
+        let shared = Arc::new(Shared::new(wake_sender));
+        let (sender, engines) = unbounded();
         let theirs = shared.clone();
         let run =
             move || membership_thread::run(discovery, settings, theirs, wake_receiver, sender);
         let thread = Builder::new().name("ringfuse-paxos".to_owned()).spawn(run).map_err(failed)?;
-        let (thread, end_cause) = (Mutex::new(Some(thread)), OnceLock::new());
+        let thread = Mutex::new(Some(thread));
+        let end_cause = OnceLock::new();
         Ok(Self { shared, engines, thread, end_cause, fork_guard: ForkGuard::here() })
     }
 

@@ -59,8 +59,13 @@ pub(super) struct Shared {
 
 impl Shared {
     pub fn new(wake: UnixStream) -> Self {
-        let (has_newcomers, is_founder, member_changes, commands) = Default::default();
-        Self { has_newcomers, is_founder, member_changes, commands, wake }
+        Self {
+            has_newcomers: AtomicBool::new(false),
+            is_founder: AtomicBool::new(false),
+            member_changes: AtomicU64::default(),
+            commands: SegQueue::new(),
+            wake,
+        }
     }
 
     pub fn send(&self, command: Command) {
@@ -99,7 +104,8 @@ pub(super) fn run(
     engines: Sender<(u64, Arc<Engine>)>,
 ) -> Result<()> {
     let net = PeerNet::listen(&discovery, &settings)?;
-    let (poller, mut clock) = (net.poller.clone(), Clock::new(TICK));
+    let poller = net.poller.clone();
+    let mut clock = Clock::new(TICK);
     let mut wake = Socket::new(wake.into(), &poller).map_err(system_error)?;
     let version = ("ringfuse's version".to_owned(), env!("CARGO_PKG_VERSION").to_owned());
     let rules = Rules {
@@ -157,7 +163,8 @@ impl MembershipThread {
             self.execute(command, now)?;
         }
         // Until the engines are connected, they cannot notice a death themselves.
-        if let Some(generation) = self.generation.as_ref().filter(|_| self.starting.is_some())
+        if let Some(generation) = self.generation.as_ref()
+            && self.starting.is_some()
             && self.consensus.has_lost_member()
         {
             self.consensus.end_generation(generation.id.number, now);
@@ -209,13 +216,16 @@ impl MembershipThread {
         match command {
             Command::EndGeneration(number) => self.consensus.end_generation(number, now),
             Command::EngineStarted(number, outcome) if Some(number) != newest => {
-                outcome.iter().for_each(|engine| engine.supersede(superseded(number)));
+                if let Ok(engine) = &outcome {
+                    engine.supersede(superseded(number));
+                }
             }
             Command::EngineStarted(number, Ok(engine)) => {
                 // The start is over, so this only joins its thread.
                 self.cancel_start(&superseded(number));
                 self.driver = Arc::downgrade(&engine.driver);
-                (self.engine, self.failed_starts) = (Arc::downgrade(&engine), 0);
+                self.engine = Arc::downgrade(&engine);
+                self.failed_starts = 0;
                 let members = self.generation.iter().flat_map(|generation| &generation.members);
                 let ranks = members.filter_map(|member| member.launcher_rank).collect();
                 let launcher = LauncherClient::of(&self.settings);
@@ -261,10 +271,13 @@ impl MembershipThread {
         let mut settings = self.settings.clone();
         let connect_timeout = settings.peer_timeout.max(MIN_CONNECT_TIMEOUT);
         settings.start_timeout = settings.start_timeout.min(connect_timeout);
-        if let Some(path) = settings.timeline.as_mut().filter(|_| number > 0) {
+        if let Some(path) = settings.timeline.as_mut()
+            && number > 0
+        {
             path.set_extension(format!("{number}.json"));
         }
-        let (cancel, shared) = (Arc::new(OnceLock::new()), self.shared.clone());
+        let cancel = Arc::new(OnceLock::new());
+        let shared = self.shared.clone();
         let rendezvous = self.discovery.rendezvous(&generation, rank, cancel.clone());
         let thread =
             std::thread::Builder::new().name("ringfuse-start".to_owned()).spawn(move || {
@@ -285,9 +298,9 @@ impl MembershipThread {
 
     /// Fails all operations of the running engine, if there is one, with `cause`.
     fn end_engine(&mut self, cause: &Error) {
-        std::mem::take(&mut self.engine)
-            .upgrade()
-            .inspect(|engine| engine.supersede(cause.clone()));
+        if let Some(engine) = std::mem::take(&mut self.engine).upgrade() {
+            engine.supersede(cause.clone());
+        }
     }
 }
 
@@ -301,7 +314,8 @@ fn superseded(number: u64) -> Error {
 
 /// The warning that tells the user which ranks the job has lost and gained.
 fn describe_change(before: &Generation, after: &Generation) -> String {
-    let (number, size) = (after.id.number, after.members.len());
+    let number = after.id.number;
+    let size = after.members.len();
     let mut text = format!("the job goes on as generation {number}, of size {size}");
     let sides = [("lost", &before.members, after), ("gained", &after.members, before)];
     for (verb, members, other) in sides {
@@ -309,7 +323,9 @@ fn describe_change(before: &Generation, after: &Generation) -> String {
         if !ranks.is_empty() {
             text += &format!("; it has {verb} {ranks}");
         }
-        if let Some(rank) = ranks.nth(0).filter(|_| ranks.len() == 1) {
+        if let Some(rank) = ranks.nth(0)
+            && ranks.len() == 1
+        {
             text += &format!(" ({})", members[rank].description);
         }
     }

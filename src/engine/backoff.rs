@@ -47,7 +47,8 @@ impl Backoff {
     /// Spins or yields once. Returns false if no rank has arrived for so long that this rank should
     /// withdraw and negotiate, since only then can it sleep. `since` starts out as `None`.
     pub fn pause_in_slot_gather(&self, since: &mut Option<Instant>, ranks: usize) -> bool {
-        let (now, has_own_core) = (Instant::now(), self.cores_per_rank > 0);
+        let now = Instant::now();
+        let has_own_core = self.cores_per_rank > 0;
         // If the ranks outnumber the cores, the missing rank may have to wait for all the others' turns.
         let limit = Duration::from_micros(if has_own_core { 50 } else { 100 * ranks as u64 });
         if now - *since.get_or_insert(now) > limit {

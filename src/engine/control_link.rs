@@ -100,7 +100,8 @@ impl ControlLink {
             }
         }
         self.output.clear();
-        (self.written, self.is_urgent) = (0, false);
+        self.written = 0;
+        self.is_urgent = false;
     }
 
     pub fn is_flushed(&self) -> bool {

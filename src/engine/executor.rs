@@ -17,7 +17,7 @@ use super::outbox::{DeviceCopier, Outbox};
 use super::{Operation, Reply, STUCK_AFTER};
 use crate::collective::{HostBackend, Operands};
 use crate::error::{Error, Result};
-use crate::transport::FuturePoller;
+use crate::transport::{FuturePoller, Polled};
 
 /// How many of a rank's open operations a report names.
 const REPORTED: usize = 4;
@@ -58,22 +58,19 @@ pub(crate) struct Executor {
 
 impl Executor {
     pub fn new(rank: Rank, host: HostBackend, metrics: Metrics, send_buffer: usize) -> Self {
-        let (open, tasks, decided, batch, span, still_since, failed_host) = Default::default();
-        let (host, poller) = (Some(Box::new(host)), FuturePoller::new());
-        let outbox = Outbox::new(rank, send_buffer);
         Self {
             rank,
             metrics,
-            open,
-            outbox,
-            tasks,
-            decided,
-            host,
-            batch,
-            span,
-            still_since,
-            failed_host,
-            poller,
+            open: OpenOperations::default(),
+            outbox: Outbox::new(rank, send_buffer),
+            tasks: VecDeque::new(),
+            decided: VecDeque::new(),
+            host: Some(Box::new(host)),
+            batch: None,
+            span: None,
+            still_since: None,
+            failed_host: None,
+            poller: FuturePoller::new(),
         }
     }
 
@@ -103,7 +100,8 @@ impl Executor {
         batch: &Batch,
         now: Instant,
     ) -> (OpenSpan, impl Iterator<Item = Operation>) {
-        let (first, span) = (self.decided.len(), self.accept(batch, now));
+        let first = self.decided.len();
+        let span = self.accept(batch, now);
         (span, self.decided.drain(first..).map(|open| open.operation))
     }
 
@@ -143,7 +141,8 @@ impl Executor {
 
     /// How many decisions have not been carried out.
     pub fn backlog(&self) -> usize {
-        self.tasks.len() + usize::from(self.host.is_none())
+        let has_running_batch = self.host.is_none();
+        self.tasks.len() + usize::from(has_running_batch)
     }
 
     /// Whether no data is moving, and a caller is waiting for an operation that was submitted before
@@ -170,7 +169,8 @@ impl Executor {
             && self.still_since.is_some_and(|since| now - since >= STUCK_AFTER);
         let (oldest, timeout) = expired.min_by_key(|(open, _)| open.submitted_at)?;
         let descriptor = oldest.operation.descriptor.as_ref()?;
-        let (key, title) = (descriptor.key.clone(), descriptor.title());
+        let key = descriptor.key.clone();
+        let title = descriptor.title();
         Some(Overdue { rank: self.rank, key, title, timeout, is_stuck })
     }
 
@@ -213,9 +213,9 @@ impl Executor {
         let started = self.start_next(inbox, ended_device_tasks);
         let Some(batch) = &mut self.batch else { return Ok(started) };
         let (host, operands, result) = match self.poller.poll(batch.as_mut()) {
-            Ok(finished) => finished,
-            Err(false) => return Ok(started),
-            Err(true) => {
+            Polled::Ready(finished) => finished,
+            Polled::Blocked => return Ok(started),
+            Polled::Moved => {
                 self.still_since = None;
                 return Ok(true);
             }
@@ -247,7 +247,9 @@ impl Executor {
 
     /// Ends the trace of the running batch, when the job has failed.
     pub fn end_trace(&mut self) {
-        self.span.take().into_iter().for_each(|span| self.metrics.close_trace(span));
+        if let Some(span) = self.span.take() {
+            self.metrics.close_trace(span);
+        }
     }
 
     /// Ends every operation with `cause`, unless it has an error of its own. Afterwards nothing touches a caller's memory.
@@ -294,7 +296,8 @@ impl Executor {
                 self.finish_next(inbox, result);
             }
             Some(Task::Run(batch, span)) => {
-                (self.span, self.still_since) = (Some(span), None);
+                self.span = Some(span);
+                self.still_since = None;
                 let operations = self.decided.range_mut(..batch.items.len());
                 let mut operands: SmallVec<_> =
                     operations.map(|open| std::mem::take(&mut open.operation.operands)).collect();

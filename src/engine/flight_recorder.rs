@@ -33,7 +33,8 @@ impl FlightRecorder {
             Some(entry)
                 if Arc::ptr_eq(&entry.descriptor, descriptor) && entry.count < LONGEST_RUN =>
             {
-                (entry.count, entry.last) = (entry.count + 1, at);
+                entry.count += 1;
+                entry.last = at;
             }
             _ => {
                 if self.0.len() == CAPACITY {
@@ -67,7 +68,8 @@ impl FlightRecorder {
         for entry in self.0.iter().filter(|entry| entry.last >= start) {
             let key = (entry.descriptor.key.set, entry.descriptor.title());
             let (_, last, count) = uses.entry(key).or_insert((entry.first, entry.last, 0));
-            (*last, *count) = (entry.last, *count + entry.count as u32);
+            *last = entry.last;
+            *count += entry.count as u32;
         }
         let repeated = uses.values().filter(|(.., count)| *count > 1);
         let mut periods: Vec<_> =

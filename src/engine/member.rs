@@ -51,9 +51,11 @@ impl Engine {
         let may_be_pinned = rendezvous.may_be_pinned;
         let is_elastic = matches!(rendezvous.rank_kind, RankKind::Generation(_));
         let connections = bootstrap::connect(rendezvous, devices.len().max(1), settings)?;
-        let (layout, heap) = (connections.layout.clone(), connections.heap.clone());
+        let layout = connections.layout.clone();
+        let heap = connections.heap.clone();
         let ranks = layout.members()[connections.me].ranks.clone();
-        let (rank, network_transport) = (ranks.start, connections.network_transport);
+        let rank = ranks.start;
+        let network_transport = connections.network_transport;
         let cannot_start = |why| error!(System, "rank {rank} cannot start its engine: {why}");
 
         let &Settings { fusion_threshold, peer_timeout, .. } = settings;
@@ -170,7 +172,8 @@ impl Engine {
     /// A function that closes the engine if it is still running, and returns whether it ended well.
     /// The function does not keep the engine alive.
     pub fn closer(self: &Arc<Self>) -> impl FnOnce() -> bool + use<> {
-        let (engine, closed_cleanly) = (Arc::downgrade(self), self.closed_cleanly.clone());
+        let engine = Arc::downgrade(self);
+        let closed_cleanly = self.closed_cleanly.clone();
         move || {
             engine.upgrade().map_or_else(|| closed_cleanly.load(Relaxed), |it| it.close().is_ok())
         }

@@ -42,19 +42,18 @@ pub(crate) struct Metrics {
 
 impl Metrics {
     pub fn new(rank: Rank, stats: Arc<Mutex<Stats>>, job_start: Instant) -> Self {
-        let (open_spans, recorder, is_recording, open_traces, traces) = Default::default();
-        let (last_span_end, earlier) = (job_start, [(); 2].map(|()| stats.lock().clone()));
+        let at_start = stats.lock().clone();
         Self {
             rank,
             stats,
             job_start,
-            open_spans,
-            last_span_end,
-            recorder,
-            earlier,
-            is_recording,
-            open_traces,
-            traces,
+            open_spans: 0,
+            last_span_end: job_start,
+            recorder: FlightRecorder::default(),
+            earlier: [at_start.clone(), at_start],
+            is_recording: false,
+            open_traces: 0,
+            traces: Vec::new(),
         }
     }
 
@@ -75,14 +74,17 @@ impl Metrics {
         }
         operations.clone().for_each(|(descriptor, ..)| self.recorder.record(descriptor, now));
         self.open_spans += 1;
-        self.open_traces += usize::from(self.is_recording);
+        if self.is_recording {
+            self.open_traces += 1;
+        }
         let trace = self.is_recording.then(|| {
             let operations = operations.clone().map(|(descriptor, submitted, last)| Negotiation {
                 descriptor: descriptor.clone(),
                 submitted: self.time(submitted),
                 last,
             });
-            let (operations, decided) = (operations.collect(), self.time(now));
+            let operations = operations.collect();
+            let decided = self.time(now);
             Box::new(Trace { rank: self.rank, bytes, decided, started: 0, ended: 0, operations })
         });
         OpenSpan { operations: operations.len(), bytes, decided: now, trace }
@@ -111,8 +113,8 @@ impl Metrics {
 
     /// Ends a span whose batch has failed. The span is then in the timeline, but not in the statistics.
     pub fn close_trace(&mut self, span: OpenSpan) {
-        let (started, ended) =
-            (self.time(span.decided.max(self.last_span_end)), self.time(Instant::now()));
+        let started = self.time(span.decided.max(self.last_span_end));
+        let ended = self.time(Instant::now());
         self.traces.extend(span.trace.map(|trace| Trace { started, ended, ..*trace }));
     }
 

@@ -63,8 +63,14 @@ impl Drop for Reservation {
 
 impl Outbox {
     pub fn new(rank: Rank, limit: usize) -> Self {
-        let (used, copied, waiting, partial) = Default::default();
-        Self { rank, limit, used, copied, waiting, partial }
+        Self {
+            rank,
+            limit,
+            used: Arc::default(),
+            copied: OpenOperations::default(),
+            waiting: VecDeque::new(),
+            partial: None,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -79,7 +85,9 @@ impl Outbox {
     pub fn take(&mut self, key: &Key) -> Option<OpenOperation> {
         self.copied.take(key).or_else(|| {
             let index = self.waiting.iter().position(|(waiting, _)| waiting == key)?;
-            self.partial.take_if(|_| index == 0);
+            if index == 0 {
+                self.partial = None;
+            }
             self.waiting.remove(index).map(|(_, send)| send)
         })
     }
@@ -151,7 +159,8 @@ impl Outbox {
         if !devices.has_ended(*task) || copy.payload.input_bytes() != bytes {
             return None;
         }
-        let (launch, reservation) = (Some(copy.clone()), self.partial.take()?.1);
+        let launch = Some(copy.clone());
+        let reservation = self.partial.take()?.1;
         let on_finish = Box::new(move |_: &_| drop(reservation));
         let replacement = Operation { launch, on_finish: Some(on_finish), ..Operation::default() };
         devices.finish_copied(self.replace_first(replacement), inbox);
@@ -160,10 +169,11 @@ impl Outbox {
 
     fn reserve(&self, bytes: usize) -> Option<Reservation> {
         let bytes = bytes.max(LEAST_BYTES);
-        (bytes <= self.limit - self.used.load(Relaxed)).then(|| {
-            self.used.fetch_add(bytes, Relaxed);
-            Reservation(self.used.clone(), bytes)
-        })
+        if bytes > self.limit - self.used.load(Relaxed) {
+            return None;
+        }
+        self.used.fetch_add(bytes, Relaxed);
+        Some(Reservation(self.used.clone(), bytes))
     }
 
     /// Takes out the first waiting send, and keeps `replacement` in its place.

@@ -73,8 +73,8 @@ impl Reporter {
 
     /// Returns whether stacks will come.
     fn start_thread(&self) -> bool {
-        let (thread, send) =
-            (std::thread::Builder::new().name("ringfuse-stacks".to_owned()), self.send.clone());
+        let thread = std::thread::Builder::new().name("ringfuse-stacks".to_owned());
+        let send = self.send.clone();
         self.source.is_some_and(|take| thread.spawn(move || send(Command::Stacks(take()))).is_ok())
     }
 }

@@ -44,17 +44,20 @@ impl StatusServer {
     /// Must be called after the sockets have been polled. Passes each new request to `node` as a query.
     pub fn serve(&mut self, node: &mut Node) {
         while let Some(Poll::Ready(Ok(socket))) = self.listener.as_ref().map(poll_same_user) {
-            self.clients.drain(..usize::from(self.clients.len() == CLIENTS));
+            if self.clients.len() == CLIENTS {
+                self.clients.remove(0);
+            }
             self.clients.push((FramedConn::new(socket, String::new()), None));
         }
         for (client, query) in &mut self.clients {
             client.progress();
-            if let Some(Ok(StatusRequest { wants_stacks })) =
-                client.take().filter(|_| !client.is_closed)
+            if let Some(Ok(StatusRequest { wants_stacks })) = client.take()
+                && !client.is_closed
             {
                 let words: Vec<_> =
                     std::env::args_os().map(|word| word.display().to_string()).collect();
-                let (age, members) = (self.job_start.elapsed(), self.layout.members().to_vec());
+                let age = self.job_start.elapsed();
+                let members = self.layout.members().to_vec();
                 client.send(Frame::of(&StatusReply::Job(JobDescription {
                     command: words.join(" "),
                     age,

@@ -30,7 +30,8 @@ impl TimelineRecorder {
     }
 
     pub fn switch(&mut self, on: bool, executors: &mut [Executor]) {
-        (self.is_recording, self.is_draining) = (on, !on);
+        self.is_recording = on;
+        self.is_draining = !on;
         executors.iter_mut().for_each(|executor| executor.metrics.is_recording = on);
     }
 

@@ -54,10 +54,12 @@ impl UnnegotiatedPath {
             slot[..HEADER].copy_from_slice(&call.digest);
             call.allreduce.encode(call.tensors, &mut slot[HEADER..]);
         };
-        let (mut fewest_missing, mut last_arrival) = (u32::MAX, None);
+        let mut fewest_missing = u32::MAX;
+        let mut last_arrival = None;
         let keeps_waiting = |missing| {
             if missing < fewest_missing {
-                (fewest_missing, last_arrival) = (missing, None);
+                fewest_missing = missing;
+                last_arrival = None;
             }
             backoff.pause_in_slot_gather(&mut last_arrival, self.ranks)
         };

@@ -89,7 +89,8 @@ pub(super) fn watch_for_finalize() {
     static WATCHING: Once = Once::new();
     // SAFETY: the callbacks have the declared types, and ignore the null pointers.
     WATCHING.call_once(|| unsafe {
-        let (mut key, none) = (0, std::ptr::null_mut());
+        let mut key = 0;
+        let none = std::ptr::null_mut();
         ffi::MPI_Comm_create_keyval(Some(copy), Some(delete), &mut key, none);
         ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, none);
     });

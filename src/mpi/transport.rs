@@ -167,12 +167,14 @@ fn make_progress(world: &MpiWorld) {
 /// Starts a transfer. MPI aborts the process on an error, so there is no return code to check.
 fn post(world: &MpiWorld, transfer: &mut Transfer) -> ffi::MPI_Request {
     let Transfer { envelope: Envelope { member, tag, is_send }, ref mut bytes, .. } = *transfer;
-    let (world, mut request) = (world.0.as_raw(), MaybeUninit::uninit());
+    let world = world.0.as_raw();
+    let mut request = MaybeUninit::uninit();
     // SAFETY: the counts are within the buffer, which is not moved, used or freed until the
     // request has finished. Both calls initialise `request`.
     unsafe {
-        let (data, byte, request) =
-            (bytes.as_mut_ptr().cast(), ffi::RSMPI_UINT8_T, request.as_mut_ptr());
+        let data = bytes.as_mut_ptr().cast();
+        let byte = ffi::RSMPI_UINT8_T;
+        let request = request.as_mut_ptr();
         if is_send {
             ffi::MPI_Isend(data, bytes.len() as c_int, byte, member, tag, world, request);
         } else {
@@ -185,7 +187,9 @@ fn post(world: &MpiWorld, transfer: &mut Transfer) -> ffi::MPI_Request {
 /// Whether the transfer has finished. A finished receive gets the length of the message that
 /// arrived.
 fn test((request, transfer): &mut (ffi::MPI_Request, Transfer)) -> bool {
-    let (mut is_finished, mut count, mut status) = (0, 0, MaybeUninit::zeroed());
+    let mut is_finished = 0;
+    let mut count = 0;
+    let mut status = MaybeUninit::zeroed();
     // SAFETY: the request is active. A finished receive has written `count` bytes to the buffer.
     unsafe {
         ffi::MPI_Test(request, &mut is_finished, status.as_mut_ptr());
@@ -216,7 +220,9 @@ impl Direction {
 
     /// Returns the buffer of the oldest transfer, if that transfer has finished.
     fn take(&mut self) -> Option<Vec<u8>> {
-        self.finished.try_recv().ok().inspect(|_| self.in_flight -= 1)
+        let buffer = self.finished.try_recv().ok()?;
+        self.in_flight -= 1;
+        Some(buffer)
     }
 }
 
@@ -245,7 +251,8 @@ impl ExternalLink for MpiLink {
             }
         }
         let len = bytes.len();
-        self.outgoing.post(bytes).map(|()| len)
+        self.outgoing.post(bytes)?;
+        Ok(len)
     }
 
     fn read(&mut self, parts: &mut [IoSliceMut<'_>]) -> io::Result<usize> {

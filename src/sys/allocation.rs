@@ -12,7 +12,8 @@ const LARGE_BYTES: usize = 4 * HUGE_PAGE;
 pub(crate) fn unfilled_vec<T: Pod>(len: usize) -> Option<Vec<T>> {
     let mut elements = Vec::<T>::new();
     elements.try_reserve_exact(len).ok()?;
-    let (start, bytes) = (elements.as_mut_ptr().cast::<u8>(), len * size_of::<T>());
+    let start = elements.as_mut_ptr().cast::<u8>();
+    let bytes = len * size_of::<T>();
     if bytes >= LARGE_BYTES {
         let skipped = start.align_offset(HUGE_PAGE);
         let whole = (bytes - skipped) / HUGE_PAGE * HUGE_PAGE;

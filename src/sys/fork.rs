@@ -38,7 +38,8 @@ impl ForkGuard {
 /// the descriptor, because the number can then be given to another file.
 pub(crate) fn close_in_children(descriptor: RawFd, on: bool) {
     install_handler();
-    let (index, bit) = (descriptor as usize / 64, 1 << (descriptor % 64));
+    let index = descriptor as usize / 64;
+    let bit = 1 << (descriptor % 64);
     if let Some(word) = CONNECTIONS.get(index) {
         WORDS_IN_USE.fetch_max(index + 1, Relaxed);
         if on {

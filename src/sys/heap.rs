@@ -63,7 +63,8 @@ impl Heap {
         if let Some((&before, &room)) = free.range(..address).next_back()
             && before + room == address
         {
-            (address, len) = (before, room + len);
+            address = before;
+            len += room;
         }
         free.insert(address, len);
     }
@@ -151,7 +152,9 @@ impl SharedBlock {
 
 impl Drop for SharedBlock {
     fn drop(&mut self) {
-        if let (Some((heap, address)), false) = (&self.place, self.is_quarantined.load(Relaxed)) {
+        if let Some((heap, address)) = &self.place
+            && !self.is_quarantined.load(Relaxed)
+        {
             heap.release(*address, self.mapping.len);
         }
     }
@@ -171,7 +174,8 @@ impl HeapView {
     /// Maps `len` bytes at `address`. This invalidates all pointers that [`at`](Self::at) has
     /// returned.
     pub fn map_range(&mut self, address: usize, len: usize) -> io::Result<()> {
-        let (arena, end) = (address / ARENA_BYTES, address % ARENA_BYTES + len);
+        let arena = address / ARENA_BYTES;
+        let end = address % ARENA_BYTES + len;
         if arena == 0 || end > ARENA_BYTES {
             return Err(io::Error::other("its address is out of range"));
         }

@@ -44,7 +44,8 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
 /// shorter than the option's value, it gets the first bytes.
 #[allow(unsafe_code)]
 fn socket_option<T: bytemuck::Pod>(socket: i32, level: i32, name: i32) -> Option<T> {
-    let (mut value, mut len) = (T::zeroed(), size_of::<T>() as libc::socklen_t);
+    let mut value = T::zeroed();
+    let mut len = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes to `value`, and any bytes are a valid `T`. It
     // refuses a descriptor that is not an open socket.
     let status =
@@ -58,8 +59,8 @@ pub(crate) fn allow_open_files(count: usize) -> usize {
     /// What is left for the program's own files.
     const SPARE: u64 = 256;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let (now, wanted) =
-        (current.unwrap_or(u64::MAX), (count as u64 + SPARE).min(maximum.unwrap_or(u64::MAX)));
+    let now = current.unwrap_or(u64::MAX);
+    let wanted = (count as u64 + SPARE).min(maximum.unwrap_or(u64::MAX));
     let is_raised = wanted > now
         && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_ok();
     (if is_raised { wanted } else { now }) as usize

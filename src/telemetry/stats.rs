@@ -38,16 +38,15 @@ pub struct Stats {
 
 impl Stats {
     pub(crate) fn new(ranks: usize) -> Self {
-        let (operations, bytes, fallbacks, elapsed, wait_time, transfer_time) = Default::default();
         let waited_for = vec![Duration::ZERO; ranks];
         Self {
-            operations,
-            bytes,
-            fallbacks,
+            operations: 0,
+            bytes: 0,
+            fallbacks: 0,
             sizes: [0; SIZES],
-            elapsed,
-            wait_time,
-            transfer_time,
+            elapsed: Duration::ZERO,
+            wait_time: Duration::ZERO,
+            transfer_time: Duration::ZERO,
             waited_for,
         }
     }

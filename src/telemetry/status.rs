@@ -50,11 +50,12 @@ impl StatusAddress {
 
     /// The addresses of this user's members on this host. One may be listed more than once.
     pub fn all() -> std::io::Result<Vec<Self>> {
-        let (table, prefix) =
-            (std::fs::read("/proc/thread-self/net/unix")?, format!(" @{}", prefix()));
+        let table = std::fs::read("/proc/thread-self/net/unix")?;
+        let prefix = format!(" @{}", prefix());
         let parse = |row: &str| {
             let mut parts = row.split_once(&prefix)?.1.splitn(3, '/');
-            let (job, member) = (parts.next()?.to_owned(), parts.next()?.parse().ok()?);
+            let job = parts.next()?.to_owned();
+            let member = parts.next()?.parse().ok()?;
             Some(Self { job, member, version: parts.next()?.to_owned() })
         };
         Ok(String::from_utf8_lossy(&table).lines().filter_map(parse).collect())

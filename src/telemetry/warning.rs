@@ -47,8 +47,8 @@ impl WarningQueue {
 
 impl Writer {
     fn start() -> Option<Self> {
-        let ((warnings, queued), (end, ended)) =
-            (bounded::<(String, Dispatch)>(BACKLOG), bounded(0));
+        let (warnings, queued) = bounded::<(String, Dispatch)>(BACKLOG);
+        let (end, ended) = bounded(0);
         let write = move || {
             for (text, dispatch) in queued {
                 tracing::dispatcher::with_default(&dispatch, || warn(&text));

@@ -100,7 +100,9 @@ impl Mesh {
             while links[peer].is_none() {
                 let (dialer, socket) = tcp.acceptor.accept().await.map_err(failed)?;
                 // The dialer need not be one of `peers`. It may already be running a later batch.
-                if let (Purpose::Data, Some(link)) = (dialer.purpose, links.get_mut(dialer.from)) {
+                if dialer.purpose == Purpose::Data
+                    && let Some(link) = links.get_mut(dialer.from)
+                {
                     tcp.poller.monitor_reachability(&socket, Some([me, dialer.from]));
                     link.get_or_insert(Link::Socket(socket));
                 }
@@ -124,7 +126,8 @@ impl Mesh {
         &mut self,
         peers: impl Iterator<Item = Rank>,
     ) -> impl Iterator<Item = &mut ShmLink> {
-        let (mut links, mut passed) = (self.links.iter_mut(), 0);
+        let mut links = self.links.iter_mut();
+        let mut passed = 0;
         peers.map(move |peer| match links.nth(peer - std::mem::replace(&mut passed, peer + 1)) {
             Some(Some(Link::Shm(link))) => link,
             _ => panic!("rank {peer} is not on this host"),

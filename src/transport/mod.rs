@@ -16,5 +16,5 @@ pub(crate) use self::external::{ExternalLink, ExternalTransport};
 pub(crate) use self::link::Link;
 pub(crate) use self::mesh::{Links, Mesh, NetTransport, TcpPeers};
 pub(crate) use self::shm::{GatherSlots, Notifier, Segment, ShmLink, WakeSocket};
-pub(crate) use self::step::{FuturePoller, Step, drive, yield_now};
+pub(crate) use self::step::{FuturePoller, Polled, Step, drive, yield_now};
 pub(crate) use self::tcp::{AuthListener, Listener, Socket, UNREACHABLE, bind_tcp, dial};

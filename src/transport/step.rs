@@ -53,6 +53,15 @@ pub(crate) async fn yield_now() {
     let Ok(()) = drive(step).await;
 }
 
+/// The result of polling a future once.
+pub(crate) enum Polled<T> {
+    /// The future could do nothing.
+    Blocked,
+    /// The future has made progress, and should be polled again at once.
+    Moved,
+    Ready(T),
+}
+
 /// Polls futures, and tells whether they have made progress.
 pub(crate) struct FuturePoller {
     moved: Arc<Moved>,
@@ -78,12 +87,12 @@ impl FuturePoller {
         Self { waker: moved.clone().into(), moved }
     }
 
-    /// Polls `future` once. If it is not ready, the error says whether it has made progress.
-    pub fn poll<F: Future + ?Sized>(&self, future: Pin<&mut F>) -> Result<F::Output, bool> {
+    pub fn poll<F: Future + ?Sized>(&self, future: Pin<&mut F>) -> Polled<F::Output> {
         self.moved.0.store(false, Relaxed);
         match future.poll(&mut Context::from_waker(&self.waker)) {
-            Poll::Ready(output) => Ok(output),
-            Poll::Pending => Err(self.moved.0.load(Relaxed)),
+            Poll::Ready(output) => Polled::Ready(output),
+            Poll::Pending if self.moved.0.load(Relaxed) => Polled::Moved,
+            Poll::Pending => Polled::Blocked,
         }
     }
 }

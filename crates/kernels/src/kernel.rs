@@ -100,7 +100,8 @@ pub(super) fn reduce_on<W: Stored>(isa: impl Isa, operands: &mut [Operand<'_>], 
             // The same loop is compiled again for the sums of two float operands, because those
             // set the speed of training.
             [Operand::Read(a), Operand::Read(b), Operand::Write(sum)] if W::Number::FLOAT => {
-                let (b, sum) = (&b[..a.len()], &mut sum[..a.len()]);
+                let b = &b[..a.len()];
+                let sum = &mut sum[..a.len()];
                 let three = &mut [Operand::Read(a), Operand::Read(b), Operand::Write(sum)];
                 reduce_with::<W>(isa, three, &usual, Number::add);
             }

@@ -166,9 +166,10 @@ impl Reduction {
         } else {
             ([1.0; 2], 1.0)
         };
-        let params = match earlier + more == self.contributors {
-            true => self.final_params(weights, weight),
-            false => Params { op: self.op, weights, divisor: 1.0, factor: 1.0 },
+        let params = if earlier + more == self.contributors {
+            self.final_params(weights, weight)
+        } else {
+            Params { op: self.op, weights, divisor: 1.0, factor: 1.0 }
         };
         (self.kernels.reduce)(operands, &params);
     }
@@ -187,7 +188,8 @@ impl Reduction {
     /// The constants of the pass that finishes the reduction. With these `weights`, the weighted
     /// sum is `weight` times the true sum, which the divisor makes up for.
     fn final_params(&self, weights: [f64; 2], weight: f64) -> Params {
-        let (divisor, factor) = (self.divisor as f64 * weight, self.postscales[0]);
+        let divisor = self.divisor as f64 * weight;
+        let factor = self.postscales[0];
         // Multiplying is faster than dividing, and for a power of two it gives the same bits.
         let power_of_two = divisor.to_bits() << 12 == 0;
         let [divisor, factor] = if self.kernels.is_float && power_of_two && factor == 1.0 {

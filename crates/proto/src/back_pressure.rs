@@ -23,10 +23,15 @@ pub struct Backlog {
     pub has_requests: bool,
 }
 
+/// The indices in a pair of counts.
+const IN_HOST_MEMORY: usize = 0;
+const ON_DEVICES: usize = 1;
+
 /// The member that paces the batch, and the batch's index in a pair of counts.
 fn pacer(layout: &Layout, batch: &Batch) -> (MemberId, usize) {
     let first = batch.contributors.nth(0).expect("a batch has contributors");
-    (layout.member_of(first), usize::from(batch.nccl_comm.is_some()))
+    let index = if batch.nccl_comm.is_some() { ON_DEVICES } else { IN_HOST_MEMORY };
+    (layout.member_of(first), index)
 }
 
 /// What the coordinator knows about the backlogs of the members.
@@ -45,7 +50,10 @@ impl Backlogs {
     /// Takes member 0's backlog. Returns whether some member may have stopped being busy.
     pub fn update(&mut self, own: [usize; 2]) -> bool {
         self.count_sent();
-        (std::mem::replace(&mut self.own, own) != own) | std::mem::take(&mut self.has_news)
+        let has_changed = self.own != own || self.has_news;
+        self.own = own;
+        self.has_news = false;
+        has_changed
     }
 
     pub fn handle_report(&mut self, member: MemberId, ran: [usize; 2]) {
@@ -63,7 +71,9 @@ impl Backlogs {
             return self.own[index] < BATCHES_AHEAD;
         }
         let is_busy = self.unreported.get(&member).is_some_and(|it| it[index] >= BATCHES_AHEAD);
-        self.sent.extend((!is_busy).then_some((member, index)));
+        if !is_busy {
+            self.sent.push((member, index));
+        }
         !is_busy
     }
 
@@ -83,16 +93,19 @@ impl Paced {
     pub fn note(&mut self, layout: &Layout, me: MemberId, decision: &Decision) {
         if let Decision::Run(batch) = decision {
             let (member, index) = pacer(layout, batch);
-            self.0[index] += usize::from(member == me);
+            if member == me {
+                self.0[index] += 1;
+            }
         }
     }
 
     /// The report that is due, if any. A batch counts as run once the backlog is too short to hold it.
     pub fn take_report(&mut self, backlog: Backlog) -> Option<[usize; 2]> {
         let ran = [0, 1].map(|index| self.0[index].saturating_sub(backlog.decisions[index]));
-        (backlog.has_requests && ran != [0; 2]).then(|| {
-            self.0 = [0, 1].map(|index| self.0[index] - ran[index]);
-            ran
-        })
+        if !backlog.has_requests || ran == [0; 2] {
+            return None;
+        }
+        self.0 = [0, 1].map(|index| self.0[index] - ran[index]);
+        Some(ran)
     }
 }

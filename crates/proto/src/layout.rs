@@ -41,7 +41,8 @@ impl Layout {
             .iter()
             .enumerate()
             .flat_map(|(id, member)| member.ranks.clone().map(move |_| id));
-        let (mut leaders, mut parents) = (Vec::new(), Vec::new());
+        let mut leaders = Vec::new();
+        let mut parents = Vec::new();
         let mut children = vec![Vec::new(); members.len()];
         for (id, member) in members.iter().enumerate() {
             let parent = if member.leader == id {
@@ -51,7 +52,9 @@ impl Layout {
                 Some(member.leader)
             };
             parents.push(parent);
-            parent.into_iter().for_each(|parent| children[parent].push(id));
+            if let Some(parent) = parent {
+                children[parent].push(id);
+            }
         }
         Self { member_of: member_of.collect(), members, parents, children }
     }

@@ -44,9 +44,10 @@ impl Mailbox {
         let posted = Posted { rank, descriptor, device, since: now, order: self.posted };
         self.posted += 1;
         let from = |from| Envelope { from, ..envelope };
-        let (ours, theirs) = match is_receive {
-            true => (&mut self.receives, &mut self.sends),
-            false => (&mut self.sends, &mut self.receives),
+        let (ours, theirs) = if is_receive {
+            (&mut self.receives, &mut self.sends)
+        } else {
+            (&mut self.sends, &mut self.receives)
         };
         let fitting = match envelope.from {
             None => oldest(theirs.range(envelope..=from(Some(Rank::MAX)))),

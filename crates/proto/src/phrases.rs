@@ -19,7 +19,8 @@ pub(crate) fn abridge(
 
 /// Names the first few of `count` operations, as in `9 operations: allreduce "a", "b", "c" and 6 more`.
 pub(crate) fn list_operations<'a>(titles: impl Iterator<Item = &'a str>, count: usize) -> String {
-    let (mut shown, mut last_kind) = (Vec::new(), None);
+    let mut shown = Vec::new();
+    let mut last_kind = None;
     for title in titles.take(OPERATIONS_SHOWN) {
         let kind = title.find(" \"").map(|end| &title[..=end]);
         let is_repeated = std::mem::replace(&mut last_kind, kind) == kind;
@@ -38,7 +39,11 @@ pub fn paragraph(sentences: &[String]) -> String {
         let start = text.len();
         text += if start == 0 { "" } else { "\n  " };
         text += sentence;
-        text.get_mut(start + 3..start + 4).filter(|_| start > 0).map(str::make_ascii_uppercase);
+        if start > 0
+            && let Some(initial) = text.get_mut(start + 3..start + 4)
+        {
+            initial.make_ascii_uppercase();
+        }
         text += ".";
     }
     text

@@ -83,7 +83,8 @@ impl RankSet {
             let first = runs.partition_point(|&(_, theirs)| theirs < start);
             let beyond = runs.partition_point(|&(theirs, _)| theirs <= end);
             if first < beyond {
-                (start, end) = (start.min(runs[first].0), end.max(runs[beyond - 1].1));
+                start = start.min(runs[first].0);
+                end = end.max(runs[beyond - 1].1);
                 runs.drain(first + 1..beyond);
                 runs[first] = (start, end);
             } else {

@@ -37,9 +37,16 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub fn new(subtree: RankSet) -> Self {
-        let (joins, joined, keys, offers, may_hold) = Default::default();
         let sets = [(SetId::WORLD, subtree.clone())].into_iter().collect();
-        Self { subtree, sets, joins, joined, keys, offers, may_hold }
+        Self {
+            subtree,
+            sets,
+            joins: Vec::new(),
+            joined: RankSet::default(),
+            keys: HashMap::default(),
+            offers: 0,
+            may_hold: false,
+        }
     }
 
     /// Takes a request, and passes to `send` whatever must go up now.
@@ -77,7 +84,8 @@ impl Relay {
             !expected.difference(&self.joined).difference(&request.ranks()).is_empty()
         };
         if unanswered == 0 && expected.is_some_and(is_awaited) {
-            (*state, self.may_hold) = (State::Held(age, request), true);
+            *state = State::Held(age, request);
+            self.may_hold = true;
         } else {
             *state = State::Unanswered(unanswered + request.count());
             send(request);
@@ -119,7 +127,8 @@ impl Relay {
                 batch.items.iter().for_each(|item| self.answer(&item.descriptor.key, count));
             }
             Decision::Control { ranks, descriptor, outcome, .. } => {
-                let (ours, key) = (ranks.intersection(&self.subtree), &descriptor.key);
+                let ours = ranks.intersection(&self.subtree);
+                let key = &descriptor.key;
                 self.answer(key, ours.len());
                 if key.name == Name::Join {
                     self.joins.retain(|&(set, rank)| set != key.set || !ours.contains(rank));

@@ -26,16 +26,22 @@ pub(crate) struct Round {
 
 impl Round {
     pub fn new(request: Request, now: Duration) -> Self {
-        let (arrived, descriptor, args) = (request.ranks(), request.descriptor, request.args);
-        let (mismatches, mismatched_ranks) = Default::default();
-        Self { arrived, descriptor, mismatches, mismatched_ranks, args, since: now }
+        Self {
+            arrived: request.ranks(),
+            descriptor: request.descriptor,
+            mismatches: Vec::new(),
+            mismatched_ranks: RankSet::default(),
+            args: request.args,
+            since: now,
+        }
     }
 
     pub fn add(&mut self, request: Request) {
         self.arrived.add(&request.earlier);
         self.arrived.insert(request.rank);
         if request.descriptor != self.descriptor {
-            let (ranks, descriptor) = (request.ranks(), request.descriptor);
+            let ranks = request.ranks();
+            let descriptor = request.descriptor;
             self.mismatched_ranks.add(&ranks);
             if let Some(same) = self.mismatches.iter_mut().find(|(known, _)| *known == descriptor) {
                 same.1.add(&ranks);

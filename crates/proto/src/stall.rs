@@ -29,7 +29,8 @@ pub struct Stall<'a> {
 impl<'a> Stall<'a> {
     /// `operations` must have the oldest first, and the result then has too.
     pub fn group(operations: impl IntoIterator<Item = &'a WaitingOperation>) -> Vec<Self> {
-        let (mut stalls, mut places) = (Vec::new(), HashMap::default());
+        let mut stalls = Vec::new();
+        let mut places = HashMap::default();
         for operation in operations {
             let place =
                 *places.entry((&operation.waiting, &operation.missing)).or_insert(stalls.len());
@@ -93,7 +94,8 @@ impl<'a> Diagnosis<'a> {
         reports: &'a RankReports,
     ) -> Option<Self> {
         let is_round = |it: &&WaitingOperation| !it.key.name.is_transfer();
-        let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
+        let mut missing = RankSet::default();
+        let mut waiting = RankSet::default();
         open.iter().filter(is_stalled).for_each(|operation| missing.add(&operation.missing));
         // A rank that polls a receive looks as if it were computing, but it may be waiting for a hung rank.
         let is_held_up = |it: &&WaitingOperation| match it.key.name {

@@ -83,7 +83,8 @@ pub(crate) fn transfer(send: &Posted, receive: &Posted) -> Result<usize, Failure
         Signature::Refused(reason) => Err(failure!(InvalidArgument, "{reason} (on rank {rank})")),
         _ => Err(failure!(InvalidArgument, "{descriptor}: it takes 1 tensor")),
     };
-    let (sent, expected) = (tensor(send)?, tensor(receive)?);
+    let sent = tensor(send)?;
+    let expected = tensor(receive)?;
     let memory = |it: &Posted| if it.device.is_some() { "GPU memory" } else { "host memory" };
     let is_same_type = sent.dtype == expected.dtype && sent.alias == expected.alias;
     // An NCCL communicator has one GPU for each rank.
@@ -92,12 +93,14 @@ pub(crate) fn transfer(send: &Posted, receive: &Posted) -> Result<usize, Failure
         [sent, expected].map(|tensor| tensor.to_string())
     } else if memory(send) != memory(receive) {
         [send, receive].map(|it| memory(it).to_owned())
-    } else if let (true, Some((from, to))) = (changes_own_gpu, send.device.zip(receive.device)) {
+    } else if changes_own_gpu && let Some((from, to)) = send.device.zip(receive.device) {
         [from, to].map(|device| format!("memory of GPU {device}"))
     } else {
         return Ok(sent.bytes());
     };
-    let (operation, from, to) = (&receive.descriptor, send.rank, receive.rank);
+    let operation = &receive.descriptor;
+    let from = send.rank;
+    let to = receive.rank;
     Err(failure!(
         Mismatch,
         "{operation}: rank {from} sent {sent} but rank {to} expected {expected}"
@@ -157,9 +160,11 @@ pub(crate) fn joined_ranks(
 /// The bytes that the operation moves, which count toward the fusion threshold. A ragged
 /// collective counts the rows of all ranks. Fails if the operation is over a limit.
 pub(crate) fn size(item: &Item) -> Result<usize, Failure> {
-    let (descriptor, (kind, tensors)) = (&item.descriptor, item.signature());
+    let descriptor = &item.descriptor;
+    let (kind, tensors) = item.signature();
     if item.rows.len() > limits::ROW_COUNTS {
-        let (count, limit) = (item.rows.len(), limits::ROW_COUNTS);
+        let count = item.rows.len();
+        let limit = limits::ROW_COUNTS;
         return Err(failure!(
             InvalidArgument,
             "{descriptor}: {count} row counts over all ranks; the limit is {limit}"

@@ -82,7 +82,8 @@ impl<S: Slots> SlotGather<S> {
                 Err(newer) => count = newer,
             }
         }
-        (self.goal, self.side) = (self.goal.wrapping_add(self.size), 1 - self.side);
+        self.goal = self.goal.wrapping_add(self.size);
+        self.side = 1 - self.side;
         Some(Messages(self))
     }
 

@@ -107,7 +107,8 @@ impl Client {
         socket.set_read_timeout(Some(deadline.remaining().max(Duration::from_millis(1))))?;
         send(socket, &format!("{line}\n"))?;
         let answer = read_line(&mut self.launcher)?;
-        let (kind, code) = (field(&answer, "cmd")?, field(&answer, "rc").unwrap_or("0"));
+        let kind = field(&answer, "cmd")?;
+        let code = field(&answer, "rc").unwrap_or("0");
         if kind != expected || code != "0" {
             let problem = format!("expected {expected}, but got {kind} with the code {code}");
             return Err(io::Error::other(problem));

@@ -197,7 +197,8 @@ impl Client {
 
     /// Returns the value that `rank` has stored for `key`, which must be of the type `kind`.
     fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<Data, String> {
-        let (owner, mut found) = (Proc { rank, ..self.me }, null_mut());
+        let owner = Proc { rank, ..self.me };
+        let mut found = null_mut();
         // SAFETY: on success, the library gives the caller a value that it has made with `malloc`.
         unsafe {
             check("PMIx_Get", (self.get)(&owner, key.as_ptr(), null(), 0, &mut found))?;

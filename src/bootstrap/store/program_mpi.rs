@@ -175,7 +175,8 @@ fn handles(library: &Library) -> Option<Handles> {
         let find = |library: &Library| unsafe { library.get::<*mut c_void>(name) }.ok();
         find(&Library::this()).or_else(|| find(library)).map(|symbol| symbol.into_raw())
     };
-    let (mut version, mut length) = (vec![0_u8; VERSION_BYTES], 0);
+    let mut version = vec![0_u8; VERSION_BYTES];
+    let mut length = 0;
     // SAFETY: the function has this type, and writes at most `VERSION_BYTES`.
     unsafe {
         type GetVersion = unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int;

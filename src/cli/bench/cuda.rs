@@ -107,15 +107,19 @@ impl Nccl {
         let path = std::env::var_os("RINGFUSE_NCCL_LIBRARY").filter(|path| !path.is_empty());
         // SAFETY: ringfuse has just used this library as NCCL.
         let library = unsafe { Library::open(path.unwrap_or("libnccl.so.2".into())) }?;
-        let (rank, size, mut comm) = (ranks.rank(), ranks.size(), std::ptr::null_mut());
-        let (mut id, mut config) = (ncclUniqueId { internal: [0; _] }, ncclConfig_t::default());
+        let rank = ranks.rank();
+        let size = ranks.size();
+        let mut comm = std::ptr::null_mut();
+        let mut id = ncclUniqueId { internal: [0; _] };
+        let mut config = ncclConfig_t::default();
         stream.context().bind_to_thread()?;
         if rank == 0 {
             // SAFETY: the call writes one id.
             check(&library, unsafe { (library.ncclGetUniqueId)(&mut id) })?;
         }
         ranks.broadcast("id", &mut id.internal, 0)?;
-        let (init, count) = (library.ncclCommInitRankConfig, size as c_int);
+        let init = library.ncclCommInitRankConfig;
+        let count = size as c_int;
         // SAFETY: the call writes one handle, and copies its other arguments.
         check(&library, unsafe { init(&mut comm, count, id, rank as c_int, &mut config) })?;
         Ok(Self { library, comm, size, stream })
@@ -131,7 +135,8 @@ impl Nccl {
     ) -> Result<()> {
         use Collective::*;
         let Self { library: nccl, comm, size, .. } = *self;
-        let (len, stream) = (tensor.len(), self.stream.cu_stream().cast());
+        let len = tensor.len();
+        let stream = self.stream.cu_stream().cast();
         let [from, to] =
             [tensor, result].map(|slice| slice.device_ptr_mut(&self.stream).0 as *mut c_void);
         // SAFETY: the counts are within both buffers, which outlive the wait for the stream.
@@ -145,7 +150,8 @@ impl Nccl {
                 }
                 Alltoall => {
                     for peer in 0..size {
-                        let (share, rank) = (len / size, peer as c_int);
+                        let share = len / size;
+                        let rank = peer as c_int;
                         let [from, to] = [from, to]
                             .map(|at| at.wrapping_byte_add(peer * share * size_of::<T>()));
                         check(&nccl, (nccl.ncclSend)(from, share, dtype, rank, comm, stream))?;

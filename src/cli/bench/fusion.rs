@@ -79,14 +79,18 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let mut report = Report::new(&comm, setup, count * workloads.len() * setup.samples(), true)?;
     comm.close()?;
 
-    let (collective, device, mut lines) = (Collective::Allreduce, setup.device, Vec::new());
+    let collective = Collective::Allreduce;
+    let device = setup.device;
+    let mut lines = Vec::new();
     for workload in workloads {
         // The thresholds alternate, so that a slow spell of the machine does not hit only one.
         let mut measured = vec![Vec::new(); thresholds.len()];
         for (index, &threshold) in thresholds.iter().enumerate().cycle().take(count) {
             report.progress.set_message(format!("{}: {}", workload.name, show(threshold)));
             let comm = &config(arguments.transport).fusion_threshold(threshold as usize).init()?;
-            let (progress, is_grouped, has_outputs) = (&report.progress, false, false);
+            let progress = &report.progress;
+            let is_grouped = false;
+            let has_outputs = false;
             let case = Case {
                 comm,
                 workload,
@@ -131,13 +135,15 @@ fn tabulate(
     medians: &[Measurement],
 ) -> Result<Vec<f64>> {
     let best = medians.iter().map(|median| median.micros).fold(f64::INFINITY, f64::min);
-    let (tensors, size) = (medians[0].tensors, ByteSize(medians[0].bytes as u64));
+    let tensors = medians[0].tensors;
+    let size = ByteSize(medians[0].bytes as u64);
     report
         .line(format!("{}: {tensors} tensors, {size}, {SAMPLES} steps a round", workload.name))?;
     report.line("threshold     step us  against best  batches a step  wrong")?;
     for (&threshold, median) in thresholds.iter().zip(medians) {
         let Measurement { micros, batches, wrong, .. } = median;
-        let (name, ratio) = (show(threshold), micros / best);
+        let name = show(threshold);
+        let ratio = micros / best;
         report
             .line(format!("{name:>9}  {micros:10.1}  {ratio:12.2}  {batches:14.1}  {wrong:5}"))?;
         report.add_row(workload, median, json!({"threshold": threshold}));

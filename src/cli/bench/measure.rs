@@ -56,10 +56,13 @@ pub fn on_host<T: Value>(case: Case<'_>) -> Result<Measurement> {
 }
 
 pub fn in_memory<T: Value, M: Memory<T>>(case: Case<'_>, memory: &M) -> Result<Measurement> {
-    let (comm, rank, size) = (case.comm, case.comm.rank(), case.comm.size());
+    let comm = case.comm;
+    let rank = case.comm.rank();
+    let size = case.comm.size();
     let mut lengths = case.workload.lengths(T::DTYPE)?;
     lengths.iter_mut().for_each(|len| *len = case.collective.divisible_length(*len, size));
-    let (tensors, bytes) = (lengths.len(), lengths.iter().sum::<usize>() * size_of::<T>());
+    let tensors = lengths.len();
+    let bytes = lengths.iter().sum::<usize>() * size_of::<T>();
     let steps = if tensors == 1 && bytes < SHORT_BYTES { SHORT_STEPS } else { 1 };
     let names = (0..tensors).map(|index| format!("tensor {index}")).collect();
     let pattern = (0..PERIOD).map(|index| T::OF(input::<T>(index, rank, size))).collect();
@@ -76,7 +79,8 @@ pub fn in_memory<T: Value, M: Memory<T>>(case: Case<'_>, memory: &M) -> Result<M
     let batches = comm.stats().since(&before).batches() as f64 / f64::from(SAMPLES as u32 * steps);
     let micros_of_slowest_rank = |time: Duration| {
         let mut micros = [time.as_secs_f64() * 1e6];
-        comm.allreduce("slowest", &mut micros, ReduceOp::Max).map(|()| micros[0])
+        comm.allreduce("slowest", &mut micros, ReduceOp::Max)?;
+        crate::Result::<_>::Ok(micros[0])
     };
     let micros = micros_of_slowest_rank(median)?;
     wrong[0] += step.count_wrong()?;
@@ -136,7 +140,9 @@ impl<T: Value, M: Memory<T>> Step<'_, T, M> {
 
     /// A single tensor or a group is one blocking call. Otherwise the calls are asynchronous.
     fn run(&mut self) -> crate::Result<Results<M::Buffer>> {
-        let (comm, name, tensors) = (self.case.comm, &self.names[0], &mut self.tensors[..]);
+        let comm = self.case.comm;
+        let name = &self.names[0];
+        let tensors = &mut self.tensors[..];
         if tensors.len() > 1 && !self.case.is_grouped {
             return self.run_async();
         }
@@ -182,8 +188,11 @@ impl<T: Value, M: Memory<T>> Step<'_, T, M> {
         submit: impl Fn(&str, M::Buffer) -> Pending<R, M::Buffer>,
     ) -> crate::Result<Vec<R>> {
         let inputs = self.names.iter().zip(self.tensors.drain(..));
-        let computed = inputs.inspect(|_| compute(self.case.compute));
-        let pending: Vec<_> = computed.map(|(name, tensor)| submit(name, tensor)).collect();
+        let mut pending = Vec::with_capacity(self.names.len());
+        for (name, tensor) in inputs {
+            compute(self.case.compute);
+            pending.push(submit(name, tensor));
+        }
         pending.into_iter().map(Pending::wait).collect()
     }
 
@@ -195,7 +204,8 @@ impl<T: Value, M: Memory<T>> Step<'_, T, M> {
         let sum = |index| T::OF((0..size).map(|rank| input::<T>(index, rank, size)).sum());
         let sums: Vec<T> = (0..PERIOD).map(sum).collect();
         self.prepare()?;
-        let (mut results, mut wrong) = (self.run()?.into_iter(), 0);
+        let mut results = self.run()?.into_iter();
+        let mut wrong = 0;
         for (index, &length) in self.lengths.iter().enumerate() {
             let values = match results.next() {
                 Some(result) => self.memory.read_result(result)?.into(),

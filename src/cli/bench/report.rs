@@ -47,9 +47,12 @@ impl<'a> Report<'a> {
 
     /// Adds a result to the JSON. `row` is an object with the fields that only this benchmark has.
     pub fn add_row(&mut self, workload: &Workload, measured: &Measurement, mut row: Value) {
-        (row["workload"], row["wrong"]) = (json!(workload.name), json!(measured.wrong));
-        (row["tensors"], row["bytes"]) = (json!(measured.tensors), json!(measured.bytes));
-        (row["microseconds"], row["batches"]) = (json!(measured.micros), json!(measured.batches));
+        row["workload"] = json!(workload.name);
+        row["wrong"] = json!(measured.wrong);
+        row["tensors"] = json!(measured.tensors);
+        row["bytes"] = json!(measured.bytes);
+        row["microseconds"] = json!(measured.micros);
+        row["batches"] = json!(measured.batches);
         self.rows.push(row);
     }
 

@@ -35,5 +35,8 @@ impl Setup {
 
 /// The settings for a benchmark's job. `None` leaves the transport to `RINGFUSE_TRANSPORT`.
 pub fn config(transport: Option<Transport>) -> Config {
-    transport.into_iter().fold(Config::new(), Config::transport)
+    match transport {
+        Some(transport) => Config::new().transport(transport),
+        None => Config::new(),
+    }
 }

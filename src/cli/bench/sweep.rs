@@ -65,7 +65,9 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let &Arguments { ref setup, ref collectives, ref types, ref workloads, plain, .. } = arguments;
-    let (device, is_grouped, compute) = (setup.device, arguments.grouped, Duration::ZERO);
+    let device = setup.device;
+    let is_grouped = arguments.grouped;
+    let compute = Duration::ZERO;
     let mut transports: Vec<_> = arguments.transports.iter().copied().map(Some).collect();
     transports.extend(transports.is_empty().then_some(None));
     let tables: Vec<_> =
@@ -77,7 +79,8 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
 
     let mut comm = config(transports[0]).init()?;
     let mut report = Report::new(&comm, setup, samples, !plain)?;
-    let (size, mut lines) = (comm.size(), Vec::new());
+    let size = comm.size();
+    let mut lines = Vec::new();
     for (index, &transport) in transports.iter().enumerate() {
         if index > 0 {
             comm.close()?;
@@ -88,17 +91,20 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
             _ => transport.unwrap_or_default().to_string(),
         };
         for &(collective, element) in &tables {
-            let (operation, dtype) = (name_of(&collective), name_of(&element));
+            let operation = name_of(&collective);
+            let dtype = name_of(&element);
             let title = format!("{operation} of {dtype} over {over}");
             if !plain {
-                let (gap, buffers) = (if lines.is_empty() { "" } else { "\n" }, name_of(&device));
+                let gap = if lines.is_empty() { "" } else { "\n" };
+                let buffers = name_of(&device);
                 report.line(format!("{gap}{title}, on {size} ranks with {buffers} buffers"))?;
                 report.line(format!("{:width$}  {COLUMNS}  {bare}", "workload"))?;
             }
             let mut line = Vec::new();
             for workload @ Workload { name, .. } in workloads {
                 report.progress.set_message(format!("{title}: {name}"));
-                let (comm, progress) = (&comm, &report.progress);
+                let comm = &comm;
+                let progress = &report.progress;
                 let case = Case {
                     comm,
                     workload,
@@ -112,9 +118,10 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
                 let measured = element.measure(case)?;
                 let algbw = measured.bytes as f64 / measured.micros / 1e3;
                 let busbw = algbw * collective.bus_factor(size);
-                report.line(match plain {
-                    true => format!("{name} {:.2}", measured.micros),
-                    false => format!("{name:width$}  {}", columns(&measured, algbw, busbw)),
+                report.line(if plain {
+                    format!("{name} {:.2}", measured.micros)
+                } else {
+                    format!("{name:width$}  {}", columns(&measured, algbw, busbw))
                 })?;
                 let row = json!({
                     "collective": operation, "type": dtype, "transport": over,

@@ -53,7 +53,8 @@ impl Workload {
 
     /// The number of elements of each tensor, when the elements have this type.
     pub fn lengths(&self, dtype: DType) -> Result<Vec<usize>, String> {
-        let (name, size) = (&self.name, dtype.size() as u64);
+        let name = &self.name;
+        let size = dtype.size() as u64;
         let lengths = match self.size {
             Size::Bytes(bytes) if bytes % size == 0 => &[bytes / size][..],
             Size::Bytes(bytes) => {

@@ -34,7 +34,8 @@ pub fn examine(
 ) -> (Findings, Vec<(&'static str, String)>) {
     use crate::cuda::{STUB_DRIVER, card_ids, known_fault, open_nccl};
 
-    let (cards, nccl) = (card_ids(), open_nccl(settings.gpu.nccl_library.as_deref()));
+    let cards = card_ids();
+    let nccl = open_nccl(settings.gpu.nccl_library.as_deref());
     let version = nccl.map(|nccl| nccl.version());
     let lines = [
         ("CUDA", cards.clone().map(|cards| format!("{} GPUs", cards.len()))),

@@ -33,7 +33,8 @@ pub fn run(parent: i32) -> Result<u8> {
             "nothing has arrived on the standard input. The remote shell must pass it on ({why})"
         )
     })?;
-    let (peer_timeout, grace) = (setup.peer_timeout, setup.grace);
+    let peer_timeout = setup.peer_timeout;
+    let grace = setup.grace;
     input.get_mut().timeout = peer_timeout;
     if let Err(why) = std::env::set_current_dir(&setup.directory) {
         let why = format!("cannot change to the directory {}: {why}", setup.directory.display());
@@ -42,7 +43,8 @@ pub fn run(parent: i32) -> Result<u8> {
     }
     setup.environment.splice(..0, super::variables::inherited());
 
-    let ((events, queued_events), (output, queued_output)) = (unbounded(), bounded(OUTPUT_BACKLOG));
+    let (events, queued_events) = unbounded();
+    let (output, queued_output) = bounded(OUTPUT_BACKLOG);
     let write =
         move || messages::write_all(io::stdout(), &queued_events, &queued_output, peer_timeout);
     let writer = thread::spawn(write)?;
@@ -97,7 +99,8 @@ pub fn run(parent: i32) -> Result<u8> {
 /// Returns the pipe from which rank 0 reads, and the channel that fills it. A thread does the
 /// writing, because a rank that never reads must not stop the agent.
 fn feed_rank_0(events: Sender<Event>) -> io::Result<(io::PipeReader, Sender<Vec<u8>>)> {
-    let ((reader, mut writer), (sender, parts)) = (io::pipe()?, unbounded());
+    let (reader, mut writer) = io::pipe()?;
+    let (sender, parts) = unbounded();
     let parts: Receiver<Vec<u8>> = parts;
     thread::spawn(move || {
         for part in parts.iter().take_while(|part| !part.is_empty()) {
@@ -119,7 +122,8 @@ struct OutputSender {
 impl Write for OutputSender {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let event = Event::Output { rank: self.rank, stream: self.stream, bytes: bytes.into() };
-        self.output.send(event).map(|()| bytes.len()).map_err(|_| ErrorKind::BrokenPipe.into())
+        self.output.send(event).map_err(|_| ErrorKind::BrokenPipe)?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -74,6 +74,7 @@ impl DiscoveryScript {
     }
 
     fn end_run(&mut self, outcome: Result<Vec<ListedHost>>) {
-        (self.outcome, self.due_at) = (Some(outcome), Instant::now() + INTERVAL);
+        self.outcome = Some(outcome);
+        self.due_at = Instant::now() + INTERVAL;
     }
 }

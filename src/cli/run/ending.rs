@@ -27,9 +27,13 @@ pub fn finish(
     let (sender, written) = bounded::<()>(0);
     let write = move || {
         forwarders.into_iter().for_each(|thread| drop(thread.join()));
-        summary.inspect(|summary| say(summary));
+        if let Some(summary) = summary {
+            say(&summary);
+        }
         Sink::of(Stream::Stdout).lock().finish();
-        sink::loss().inspect(|why| say(&format!("some output is lost: {why}")));
+        if let Some(why) = sink::loss() {
+            say(&format!("some output is lost: {why}"));
+        }
         let _ = sink::said().recv();
         Sink::of(Stream::Stderr).lock().finish();
         drop(sender);
@@ -41,7 +45,7 @@ pub fn finish(
     let failure = loop {
         select! {
             recv(written) -> _ => break sink::loss().map(|_| 1),
-            recv(signals) -> caught => if let (Ok(caught), None) = (caught, signal) {
+            recv(signals) -> caught => if let Ok(caught) = caught && signal.is_none() {
                 signal = caught.ends_job().then(|| caught.signal.as_raw());
                 deadline = after(signal);
             },
@@ -51,5 +55,5 @@ pub fn finish(
     if !is_writing {
         let _ = sink::said().recv_timeout(TIME_AFTER_SIGNAL);
     }
-    failure.filter(|_| status == 0).unwrap_or(status)
+    if status == 0 { failure.unwrap_or(0) } else { status }
 }

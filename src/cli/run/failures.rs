@@ -39,10 +39,11 @@ impl Failures {
     pub fn report_cause(&self, is_last_chance: bool) -> Option<u8> {
         if let Some(who) = self.hung.values().next() {
             let ranks: RankSet = self.hung.keys().copied().collect();
+            if !is_last_chance {
+                return None;
+            }
             let who = if ranks.len() == 1 { who.clone() } else { ranks.to_string() };
-            is_last_chance.then(|| {
-                say(&format!("{who} hung, and the other ranks waited until the stall timeout"))
-            })?;
+            say(&format!("{who} hung, and the other ranks waited until the stall timeout"));
             return Some(self.exits.first().map_or(1, |exit| exit.code));
         }
         let original = self.exits.iter().find(|exit| !self.peer_errors.contains_key(&exit.rank));

@@ -189,9 +189,12 @@ impl HorovodFlags {
 impl clap::Args for HorovodFlags {
     fn augment_args(command: Command) -> Command {
         let arguments = FLAGS.iter().flat_map(|flag| {
-            flag.names().map(|name| match flag.takes_value() {
-                true => Arg::new(name).long(name).action(ArgAction::Set).allow_hyphen_values(true),
-                false => Arg::new(name).long(name).action(ArgAction::SetTrue),
+            flag.names().map(|name| {
+                if flag.takes_value() {
+                    Arg::new(name).long(name).action(ArgAction::Set).allow_hyphen_values(true)
+                } else {
+                    Arg::new(name).long(name).action(ArgAction::SetTrue)
+                }
             })
         });
         let file = Arg::new("config-file").long("config-file").value_parser(value_parser!(PathBuf));
@@ -207,9 +210,10 @@ impl clap::FromArgMatches for HorovodFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let find = |flag: &Flag| {
             flag.names().find_map(|name| {
-                let value = match flag.takes_value() {
-                    true => matches.get_one::<String>(name)?.clone(),
-                    false => matches.get_flag(name).then(String::new)?,
+                let value = if flag.takes_value() {
+                    matches.get_one::<String>(name)?.clone()
+                } else {
+                    matches.get_flag(name).then(String::new)?
                 };
                 Some((flag.name(), Given { source: format!("--{name}"), value }))
             })
@@ -225,7 +229,8 @@ impl clap::FromArgMatches for HorovodFlags {
 
 /// Returns the flags for which the entries of a configuration file stand.
 fn read_config(path: &Path) -> Result<BTreeMap<&'static str, Given>> {
-    let (text, file) = (text_file::read(path)?, path.display());
+    let text = text_file::read(path)?;
+    let file = path.display();
     let documents =
         YamlLoader::load_from_str(&text).map_err(|why| format!("{file} is not YAML: {why}"))?;
     let mut entries = Vec::new();

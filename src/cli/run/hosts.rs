@@ -78,7 +78,10 @@ impl Host {
     /// Starts a cool-down and returns its length, which doubles each time from the first of `range`
     /// up to the second. Failures during a cool-down probably have the same cause, and add nothing.
     pub fn cool_down(&mut self, range: &[Duration]) -> Option<Duration> {
-        let (&[least, most], false) = (range, self.is_cooling_down()) else { return None };
+        let &[least, most] = range else { return None };
+        if self.is_cooling_down() {
+            return None;
+        }
         let time = least.saturating_mul(2_u32.saturating_pow(self.cooldowns)).min(most);
         self.cooldowns += 1;
         self.cools_until = Instant::now() + time.min(Duration::from_secs(u32::MAX.into()));
@@ -161,7 +164,9 @@ impl Hosts {
 
     /// Marks these slots as running, and returns their ranks. The first call starts the job.
     pub fn occupy(&mut self, slots: &[(HostId, usize)]) -> Vec<Rank> {
-        if let (None, Some(&(first, _))) = (self.start, slots.first()) {
+        if self.start.is_none()
+            && let Some(&(first, _)) = slots.first()
+        {
             let ip = self
                 .addresses_of(first, 0)
                 .first()
@@ -204,13 +209,17 @@ impl Hosts {
         self.by_rank.iter().for_each(|&(id, index)| rails[index].push(id));
         let position = |&rank: &Rank| {
             let (id, index) = self.by_rank[rank];
-            let (host, rail) = (&self.all[id], &rails[index]);
+            let host = &self.all[id];
+            let rail = &rails[index];
             let mut coordinator = shared.clone();
-            if let Some(own) = members.and_then(|_| seed_of(&rank)) {
+            if members.is_some()
+                && let Some(own) = seed_of(&rank)
+            {
                 // A process listens at the first free seed address of its host, but only rank 0 at
                 // the very first. This order makes each process listen at the port of its own slot.
                 coordinator.retain(|seed| *seed != own);
-                coordinator.insert(usize::from(rank > 0).min(coordinator.len()), own);
+                let place = if rank == 0 || coordinator.is_empty() { 0 } else { 1 };
+                coordinator.insert(place, own);
             }
             Position {
                 host: &host.name,

@@ -33,7 +33,8 @@ impl Links {
                 .then(|| Box::new(format.open(rank, stream)) as Box<dyn Write + Send>)
         });
         let local = LocalRanks::new(local_setup, open_output, None)?;
-        let (connections, (sender, remote_events)) = (BTreeMap::new(), unbounded());
+        let connections = BTreeMap::new();
+        let (sender, remote_events) = unbounded();
         Ok(Self { remote_shell, connections, sender, remote_events, local_id: None, local })
     }
 

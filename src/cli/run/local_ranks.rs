@@ -98,10 +98,14 @@ impl LocalRanks {
                 }
             },
             Command::Signal { rank, number } => {
-                Signal::from_named_raw(number).inspect(|&signal| self.signal(signal, Some(rank)));
+                if let Some(signal) = Signal::from_named_raw(number) {
+                    self.signal(signal, Some(rank));
+                }
             }
             Command::Death(proof) => {
-                self.death_watch.iter_mut().for_each(|watch| watch.deliver(&proof))
+                if let Some(watch) = &mut self.death_watch {
+                    watch.deliver(&proof);
+                }
             }
             Command::Input(_) => unreachable!("an agent feeds rank 0 itself"),
         }
@@ -174,7 +178,8 @@ impl LocalRanks {
         self.forwarders.retain(|thread| !thread.is_finished());
         for stream in [Stream::Stdout, Stream::Stderr] {
             let Some(output) = (self.open_output)(rank, stream) else { continue };
-            let ((pipe, end), ranks_ended) = (io::pipe()?, self.ranks_ended.clone());
+            let (pipe, end) = io::pipe()?;
+            let ranks_ended = self.ranks_ended.clone();
             if stream == Stream::Stdout {
                 command.stdout(end)
             } else {

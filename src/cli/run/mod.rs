@@ -58,7 +58,8 @@ pub fn main(arguments: &Arguments, ringfuse: &[OsString], unparsed: &[OsString])
 
 /// Starts a supervisor or an agent with these `arguments` of `ringfuse run`, and returns its exit status.
 pub fn launch(ringfuse: &[OsString], arguments: &[OsString]) -> Result<u8> {
-    let (signals, _subreaper) = (signals::listen()?, Subreaper::new()?);
+    let signals = signals::listen()?;
+    let _subreaper = Subreaper::new()?;
     let mut command = std::process::Command::new(&ringfuse[0]);
     let pid = std::process::id().to_string();
     command.args(&ringfuse[1..]).args(["run", "--supervise-for", &pid]).args(arguments);

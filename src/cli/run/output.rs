@@ -26,7 +26,8 @@ pub fn forward(
     mut to: impl Write,
     writers_ended: &AtomicBool,
 ) -> io::Result<()> {
-    let (mut buffer, mut remaining) = (vec![0; READ_BYTES], None);
+    let mut buffer = vec![0; READ_BYTES];
+    let mut remaining = None;
     loop {
         if remaining.is_none() && writers_ended.load(Acquire) {
             remaining = Some(rustix::io::ioctl_fionread(&from)? as usize);
@@ -97,7 +98,9 @@ impl LineWriter {
         let with = |prefix: &str| -> Vec<u8> {
             lines.iter().flat_map(|line| [prefix.as_bytes(), line]).collect::<Vec<_>>().concat()
         };
-        self.file.iter_mut().for_each(|file| drop(file.write(&with(&time))));
+        if let Some(file) = &mut self.file {
+            let _ = file.write(&with(&time));
+        }
         Sink::of(self.stream).lock().write(&with(&format!("{time}{}", self.tag)))
     }
 }
@@ -105,7 +108,8 @@ impl LineWriter {
 impl Write for LineWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.unfinished.extend_from_slice(bytes);
-        self.write_lines().map(|()| bytes.len())
+        self.write_lines()?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -127,7 +131,8 @@ fn take_lines(text: &mut Vec<u8>) -> Vec<Vec<u8>> {
     if text.len() > LINE_BYTES && !text.contains(&b'\n') {
         text.push(b'\n');
     }
-    let (mut lines, mut start) = (Vec::new(), 0);
+    let mut lines = Vec::new();
+    let mut start = 0;
     for (index, &byte) in text.iter().enumerate() {
         let is_lone_return = byte == b'\r' && text.get(index + 1).is_some_and(|&it| it != b'\n');
         if byte == b'\n' || is_lone_return {

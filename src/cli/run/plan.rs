@@ -103,9 +103,10 @@ pub(super) fn place(arguments: &Arguments) -> Result<(Vec<ListedHost>, RangeIncl
         );
     }
 
-    let (job_limit, host_limit, kind) = match arguments.is_elastic() {
-        true => (limits::ELASTIC_RANKS, limits::ELASTIC_LOCAL_RANKS, "an elastic job"),
-        false => (limits::RANKS, MAX_RANKS as usize, "a job"),
+    let (job_limit, host_limit, kind) = if arguments.is_elastic() {
+        (limits::ELASTIC_RANKS, limits::ELASTIC_LOCAL_RANKS, "an elastic job")
+    } else {
+        (limits::RANKS, MAX_RANKS as usize, "a job")
     };
     let most = if arguments.is_elastic() {
         arguments.max_ranks.map_or(job_limit, usize::from)
@@ -175,7 +176,10 @@ fn set_timeouts(
     let names = ["RINGFUSE_START_TIMEOUT", "RINGFUSE_PEER_TIMEOUT", "RINGFUSE_INTERFACE"];
     let environment: Environment =
         names.into_iter().filter_map(|name| Some((name, variables.get(name)?))).collect();
-    let config = start.into_iter().fold(Config::new(), Config::start_timeout);
+    let config = match start {
+        Some(timeout) => Config::new().start_timeout(timeout),
+        None => Config::new(),
+    };
     let settings = Settings::resolve(&config, &environment)?.0;
     // The ranks have one timeout for both waits.
     if let Some(time) = start.max(elastic) {

@@ -121,7 +121,8 @@ impl RestartPolicy {
         self.exited_in.extend(member.as_ref().map(|member| (rank, member.generation)));
         let member = member.filter(|member| self.is_current(member));
         self.is_ending |= member.as_ref().is_some_and(|member| member.is_work_done);
-        let (has_begun, is_over) = (self.has_begun(), self.is_over());
+        let has_begun = self.has_begun();
+        let is_over = self.is_over();
         if !has_failed || (is_over && has_begun && member.is_none()) {
             RestartAction::Ignore
         } else if !is_over && self.restarts_left.map_or(has_begun, |left| left > 0) {

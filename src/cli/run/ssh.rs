@@ -105,7 +105,8 @@ impl RemoteShell {
         let child =
             command.spawn().map_err(|why| format!("cannot start {:?}: {why}", self.command[0]))?;
 
-        let ((commands, queued), (input, queued_input)) = (unbounded(), bounded(0));
+        let (commands, queued) = unbounded();
+        let (input, queued_input) = bounded(0);
         let (input_taken, may_send_input) = unbounded();
         let (greeted, was_greeted) = bounded(1);
         let setup = self.setup.clone();
@@ -121,7 +122,8 @@ impl RemoteShell {
         thread::spawn(move || reader.run(from_agent, errors, send))?;
         let keeps_input_open = input.clone();
         thread::spawn(move || {
-            let (mut to_agent, _keeps_input_open) = (to_agent, keeps_input_open);
+            let mut to_agent = to_agent;
+            let _keeps_input_open = keeps_input_open;
             // Nothing is sent before the greeting, since a login script might read it.
             was_greeted.recv().map_err(io::Error::other)?;
             messages::write(&mut to_agent, &setup)?;
@@ -161,7 +163,9 @@ impl Connection {
 
     /// Must be told of each child that has been reaped, whose pid may then go to another process.
     pub fn on_child_exit(&mut self, pid: Pid) {
-        self.pid.take_if(|own| *own == pid);
+        if self.pid == Some(pid) {
+            self.pid = None;
+        }
     }
 }
 
@@ -202,7 +206,8 @@ type FromAgent = BufReader<TimedReader<PipeReader>>;
 impl Reader {
     /// `errors` is ssh's standard error, which also carries that of the agent.
     fn run(self, from: TimedReader<PipeReader>, errors: PipeReader, send: impl Fn(Event)) {
-        let (has_ended, tagged) = (Arc::new(AtomicBool::new(false)), self.tagged_stderr());
+        let has_ended = Arc::new(AtomicBool::new(false));
+        let tagged = self.tagged_stderr();
         let forwarder = {
             let has_ended = has_ended.clone();
             thread::spawn(move || output::forward(errors, tagged, &has_ended))

@@ -28,7 +28,8 @@ impl Summary {
             100.0 * usages.iter().map(|(_, it)| share(time(it), it)).sum::<f64>()
                 / usages.len() as f64
         };
-        let (waiting, transferring) = (percent(|it| it.waiting), percent(|it| it.transferring));
+        let waiting = percent(|it| it.waiting);
+        let transferring = percent(|it| it.transferring);
         let computing = (100.0 - waiting - transferring).max(0.0);
         let times = format!(
             "in {}, the ranks spent {computing:.0}% of their time computing, {waiting:.0}% waiting and \

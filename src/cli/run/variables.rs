@@ -69,9 +69,8 @@ impl JobVariables {
         }
         if !arguments.network_interface.is_empty() {
             let list = arguments.network_interface.join(",");
-            ["RINGFUSE_INTERFACE", "NCCL_SOCKET_IFNAME"]
-                .iter()
-                .for_each(|name| this.set(name, &list));
+            this.set("RINGFUSE_INTERFACE", &list);
+            this.set("NCCL_SOCKET_IFNAME", &list);
         }
         for text in &arguments.variables {
             let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);

@@ -47,7 +47,8 @@ pub fn ask(wanted: &str, wants_stacks: bool) -> Result<Vec<Job>> {
     let addresses: BTreeSet<_> =
         addresses.into_iter().filter(|it| it.job.starts_with(wanted)).collect();
     sys::allow_open_files(addresses.len());
-    let (poller, mut jobs) = (Arc::new(Poller::new(Duration::MAX)?), BTreeMap::<_, Job>::new());
+    let poller = Arc::new(Poller::new(Duration::MAX)?);
+    let mut jobs = BTreeMap::<_, Job>::new();
     for address in addresses {
         let socket = match Socket::connect_unix(&address.socket_address()?, &poller) {
             Ok(socket) => Some(socket),
@@ -58,9 +59,12 @@ pub fn ask(wanted: &str, wants_stacks: bool) -> Result<Vec<Job>> {
             Err(_) => continue,
         };
         let job = jobs.entry(address.job.clone()).or_default();
-        (job.id, job.version) = (address.job, address.version);
+        job.id = address.job;
+        job.version = address.version;
         job.local_members.insert(address.member, socket.as_ref().and_then(unix::peer_pid));
-        if let Some(socket) = socket.filter(|_| job.version == VERSION) {
+        if let Some(socket) = socket
+            && job.version == VERSION
+        {
             let connection = job.connections.push_mut(FramedConn::new(socket, String::new()));
             connection.send(Frame::of(&StatusRequest { wants_stacks }));
         }
@@ -89,8 +93,9 @@ impl Job {
                     StatusReply::Job(JobDescription { command, age, members })
                         if self.layout.is_none() =>
                     {
-                        (self.command, self.age, self.layout) =
-                            (command, age, Some(Layout::new(members)));
+                        self.command = command;
+                        self.age = age;
+                        self.layout = Some(Layout::new(members));
                     }
                     StatusReply::Job(_) => {}
                     StatusReply::Report(report) => {

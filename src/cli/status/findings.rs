@@ -21,8 +21,8 @@ pub struct Row<'a> {
 impl Job {
     pub fn rows(&self) -> Vec<Row<'_>> {
         let Some(layout) = &self.layout else { return Vec::new() };
-        let (waits, silent) =
-            (straggler::mean_waits(&self.usages(|it| &it.total)), self.silent_ranks(layout));
+        let waits = straggler::mean_waits(&self.usages(|it| &it.total));
+        let silent = self.silent_ranks(layout);
         let row = |rank| {
             let report = self.reports.get(&rank);
             let state = match report.map(|it| it.activity) {
@@ -50,14 +50,17 @@ impl Job {
     /// Sentences without their full stops. The first is the conclusion.
     pub fn findings(&self) -> Vec<String> {
         let Some(layout) = &self.layout else { return vec![self.explain_silence()] };
-        let (mut sentences, silent) = (Vec::new(), self.silent_ranks(layout));
+        let mut sentences = Vec::new();
+        let silent = self.silent_ranks(layout);
         if !silent.is_empty() {
-            let (who, verb) = (layout.describe_ranks(&silent), silent.verb("is", "are"));
+            let who = layout.describe_ranks(&silent);
+            let verb = silent.verb("is", "are");
             sentences.push(format!(
                 "{who} {verb} silent: stopped, starved of processor time or cut off"
             ));
         }
-        let (step, open) = (self.step(), self.coordinator.as_ref().map_or(&[][..], |it| &it.open));
+        let step = self.step();
+        let open = self.coordinator.as_ref().map_or(&[][..], |it| &it.open);
         let limit = long_wait(step);
         let all_wait =
             self.reports.values().all(|it| it.idle >= limit && it.activity != Activity::Computing);

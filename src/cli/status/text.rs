@@ -58,7 +58,8 @@ fn title(job: &Job) -> String {
         layout.members().iter().enumerate().filter(|(id, member)| member.host == *id).count();
     let count = |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let command: String = job.command.chars().take(COMMAND_CHARACTERS).collect();
-    let (ranks, hosts) = (count(layout.size(), "rank"), count(hosts, "host"));
+    let ranks = count(layout.size(), "rank");
+    let hosts = count(hosts, "host");
     format!(
         "Job {}, {ranks} on {hosts} for {}: {}",
         job.id,
@@ -91,13 +92,9 @@ fn table(rows: &[[String; 8]]) -> String {
         rows.iter().map(|row| row[at].chars().count()).fold(0, usize::max)
     });
     let line = |row: &[String; 8]| {
-        let cells =
-            row.iter().zip(widths).zip(IS_NUMBER).map(
-                |((cell, width), is_number)| match is_number {
-                    true => format!("{cell:>width$}  "),
-                    false => format!("{cell:width$}  "),
-                },
-            );
+        let cells = row.iter().zip(widths).zip(IS_NUMBER).map(|((cell, width), is_number)| {
+            if is_number { format!("{cell:>width$}  ") } else { format!("{cell:width$}  ") }
+        });
         cells.collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()

@@ -55,7 +55,8 @@ pub(crate) async fn adasum(
         combine(context.reborrow(), &mut terms, 1 << level).await?;
     }
 
-    let (me, owners) = (context.topology.me, context.len());
+    let me = context.topology.me;
+    let owners = context.len();
     let mut gathered: Vec<Parts<'_>> = (0..owners).map(|_| Vec::new()).collect();
     for (tensor, terms) in tensors.iter_mut().zip(terms) {
         let shares: Vec<_> = (0..owners).map(|owner| tensor.share(owner, owners)).collect();
@@ -87,7 +88,8 @@ async fn gather_shares(
     context: Context<'_>,
     tensors: &[AdasumTensor<'_>],
 ) -> Result<Vec<Vec<Vec<u8>>>> {
-    let (me, owners) = (context.topology.me, context.len());
+    let me = context.topology.me;
+    let owners = context.len();
     let shares_of = |owner| tensors.iter().map(move |it| &it.bytes[it.share(owner, owners)]);
     let outgoing: Vec<Vec<_>> = (0..owners).map(|owner| shares_of(owner).collect()).collect();
     let mut received: Vec<Vec<_>> =
@@ -172,7 +174,8 @@ async fn scale_of(values: &[f64]) -> f64 {
 
 /// Returns `a·b`, `a·a` and `b·b`, after dividing each of the two by its scale.
 async fn dot_products(a: &[f64], b: &[f64], scales: [f64; 2]) -> [f64; 3] {
-    let (mut sums, [per_a, per_b]) = ([0.0; 3], scales.map(f64::recip));
+    let mut sums = [0.0; 3];
+    let [per_a, per_b] = scales.map(f64::recip);
     for (a, b) in a.chunks(STEP).zip(b.chunks(STEP)) {
         let scaled = a.iter().zip(b).map(|(a, b)| (a * per_a, b * per_b));
         sums = scaled.fold(sums, |[ab, aa, bb], (a, b)| [ab + a * b, aa + a * a, bb + b * b]);

@@ -118,7 +118,8 @@ impl<'a> AllValues<'a> {
                     reduction.reduce_host(&mut operands);
                 }
             }
-            let (owners, size) = (rails * hosts.len(), reduction.wire_size());
+            let owners = rails * hosts.len();
+            let size = reduction.wire_size();
             for owner in 0..owners {
                 let share = even_share(bytes / size, owner, owners);
                 let range = share.start * size..share.end * size;

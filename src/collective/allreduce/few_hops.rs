@@ -48,7 +48,8 @@ pub(super) async fn run_or_use_ring(
     for (owner, &segment) in segments.iter().enumerate() {
         let mut pieces = segment.pieces();
         while let Some(piece) = pieces.next(&partition) {
-            let (tensor, counts) = (&mut partition.tensors[piece.tensor], &topology.rank_counts);
+            let tensor = &mut partition.tensors[piece.tensor];
+            let counts = &topology.rank_counts;
             let range = start + piece.bytes.start..start + piece.bytes.end;
             let sum = reduce_in_ring_order(tensor.reduction, &mut gathered, counts, owner, &range);
             tensor.decode(&piece, sum);
@@ -67,8 +68,9 @@ pub(super) fn reduce_in_ring_order<'a>(
     owner: usize,
     range: &Range<usize>,
 ) -> &'a [u8] {
+    let size = values.len();
     // On the ring, a share starts at the participant after its owner.
-    let (size, first) = (values.len(), (owner + 1) % values.len());
+    let first = (owner + 1) % size;
     let mut earlier = rank_counts[first];
     for next in (1..size).map(|hop| (first + hop) % size) {
         let [partial, more] = values.get_disjoint_mut([first, next]).expect("they differ");

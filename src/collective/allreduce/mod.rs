@@ -88,7 +88,8 @@ async fn reduce_to_owners(context: Context<'_>, partition: Partition<'_, '_>) ->
 
 /// The bounds for [`Shares::Tensors`] that give each owner about as many of the tensors' `bytes`.
 fn even_bounds(tensors: &[Tensor<'_>], bytes: usize, owners: usize) -> Vec<usize> {
-    let (mut bounds, mut before) = (Vec::with_capacity(owners + 1), 0);
+    let mut bounds = Vec::with_capacity(owners + 1);
+    let mut before = 0;
     for (index, tensor) in tensors.iter().enumerate() {
         if bounds.len() < owners && before * owners >= bytes * bounds.len() {
             bounds.push(index);

@@ -182,7 +182,8 @@ impl Pieces {
         while self.used < self.capacity {
             let tensor = tensors.get(cursor.tensor)?;
             let share = partition.share(tensor, cursor.owner);
-            let (start, wire_size) = (share.start + cursor.passed, tensor.reduction.wire_size());
+            let start = share.start + cursor.passed;
+            let wire_size = tensor.reduction.wire_size();
             let count = (share.end - start).min((self.capacity - self.used) >> wire_size.ilog2());
             let piece = Piece {
                 tensor: cursor.tensor,
@@ -192,7 +193,8 @@ impl Pieces {
             self.used = piece.bytes.end;
             cursor.passed += count;
             if piece.elements.end == share.end {
-                (cursor.tensor, cursor.passed) = (cursor.tensor + 1, 0);
+                cursor.tensor += 1;
+                cursor.passed = 0;
             } else if count == 0 {
                 break;
             }
@@ -228,7 +230,8 @@ impl Partition<'_, '_> {
 
     /// The memory for the results of a chunk's pieces.
     pub fn outputs(&mut self, pieces: &[Piece]) -> impl Iterator<Item = &mut [u8]> {
-        let (mut tensors, mut passed) = (self.tensors.iter_mut(), 0);
+        let mut tensors = self.tensors.iter_mut();
+        let mut passed = 0;
         pieces.iter().map(move |piece| {
             let skipped = piece.tensor - std::mem::replace(&mut passed, piece.tensor + 1);
             tensors.nth(skipped).expect("each piece is of a later tensor").output(piece)

@@ -59,7 +59,8 @@ struct Ring<'a, 'p, 'data> {
 }
 
 pub(super) async fn run(mut context: Context<'_>, partition: Partition<'_, '_>) -> Result<()> {
-    let (Topology { ranks, me, rank_counts, .. }, size) = (context.topology, context.len());
+    let Topology { ranks, me, rank_counts, .. } = context.topology;
+    let size = context.len();
     // The participant that is so many steps before this one on the ring.
     let before = |steps: usize| (me + size - steps % size) % size;
     let (next, previous) = (before(size - 1), before(1));
@@ -83,7 +84,8 @@ pub(super) async fn run(mut context: Context<'_>, partition: Partition<'_, '_>) 
         *earlier += rank_counts[before(steps)];
         Some([*earlier, rank_counts[*me]])
     });
-    let (mesh, counts) = (context.mesh, counts.collect());
+    let mesh = context.mesh;
+    let counts = counts.collect();
     let (encoded, buffers) =
         aligned(context.scratch, (1 + 2 * depth) * CHUNK_BYTES).split_at_mut(CHUNK_BYTES);
     let transfers = chunks.div_ceil(depth) * depth * hops;
@@ -163,7 +165,8 @@ impl Ring<'_, '_, '_> {
 
     /// Returns the chunk's pieces if the link should use the caller's memory for them.
     fn direct_pieces(&self, chunk: Chunk) -> Option<SmallVec<[Piece; 4]>> {
-        let (mut walk, mut pieces) = (chunk.pieces(), SmallVec::new());
+        let mut walk = chunk.pieces();
+        let mut pieces = SmallVec::new();
         while let Some(piece) = walk.next(&self.partition) {
             if pieces.len() == MOST_PIECES
                 || !self.partition.tensors[piece.tensor].reduction.is_plain()
@@ -190,7 +193,9 @@ impl Direction {
             *moved += count;
             *moved == chunk.len
         });
-        self.done += usize::from(complete.is_some());
+        if complete.is_some() {
+            self.done += 1;
+        }
         complete.is_some()
     }
 }
@@ -208,7 +213,8 @@ fn reduce_chunk(
     let mut pieces = chunk.pieces();
     while let Some(piece) = pieces.next(partition) {
         let tensor = &mut partition.tensors[piece.tensor];
-        let (reduction, direct) = (tensor.reduction, tensor.is_direct());
+        let reduction = tensor.reduction;
+        let direct = tensor.is_direct();
         let partial = &mut partial[piece.bytes.clone()];
         let own = if direct && is_owner {
             Operand::Update(tensor.output(&piece))

@@ -50,7 +50,8 @@ pub(crate) async fn allreduce_shared(
     mut context: Context<'_>,
     tensors: &[SharedTensor],
 ) -> Result<()> {
-    let (ranks, me) = (&context.topology.ranks, context.topology.me);
+    let ranks = &context.topology.ranks;
+    let me = context.topology.me;
     let mut steps = tensors.iter().flat_map(|tensor| {
         let size = tensor.reduction.element_size();
         let share = even_share(tensor.bytes / size, me, ranks.len());

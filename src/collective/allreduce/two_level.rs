@@ -48,7 +48,8 @@ struct Local<'a, 'data> {
 pub(super) async fn run(context: Context<'_>, tensors: &mut [Tensor<'_>]) -> Result<()> {
     let factor = context.pipeline_factor().div_ceil(2);
     let Context { mesh, topology, scratch, stages } = context;
-    let (hosts, me) = (topology.hosts.len(), topology.local_index());
+    let hosts = topology.hosts.len();
+    let me = topology.local_index();
     let chunk_bytes = factor * (WINDOW_BYTES / hosts).clamp(MIN_CHUNK_BYTES, CHUNK_BYTES);
     let mut cursors: Vec<_> = (0..topology.rails * hosts).map(Cursor::start).collect();
     let neighbours = &topology.ranks[topology.local()];
@@ -100,9 +101,11 @@ impl Local<'_, '_> {
     /// The first phase. It sends this rank's values of each rail's window to the rail's participant
     /// on this host. If this rank is on a rail, it reduces what it receives into `stage`.
     async fn reduce(&mut self, windows: &[Window], stage: &mut [u8]) -> Result<()> {
-        let (mut sent, mut reduced) = (vec![0; windows.len()], 0);
+        let mut sent = vec![0; windows.len()];
+        let mut reduced = 0;
         drive(|| {
-            let (mut done, mut moved) = (true, false);
+            let mut done = true;
+            let mut moved = false;
             for (rail, link) in self.peers.iter_mut().filter(|(rail, _)| *rail < windows.len()) {
                 let slot = windows[*rail].slot(sent[*rail], self.capacity);
                 if !slot.is_empty() && link.has_room() {
@@ -112,7 +115,8 @@ impl Local<'_, '_> {
                             self.partition.tensors[piece.tensor].encode(&piece, wire);
                         }
                     });
-                    (sent[*rail], moved) = (slot.end, true);
+                    sent[*rail] = slot.end;
+                    moved = true;
                 }
                 done &= sent[*rail] == windows[*rail].len;
             }
@@ -120,7 +124,8 @@ impl Local<'_, '_> {
             {
                 let slot = windows[self.me].slot(reduced, self.capacity);
                 self.reduce_slot(&windows[self.me], slot.clone(), &mut stage[slot.clone()]);
-                (reduced, moved) = (slot.end, true);
+                reduced = slot.end;
+                moved = true;
             }
             Ok(Step::new(done && reduced == stage.len(), moved))
         })
@@ -130,7 +135,8 @@ impl Local<'_, '_> {
     /// Reduces the slot that each peer has sent, and this rank's own values, into `wire`.
     fn reduce_slot(&mut self, window: &Window, slot: std::ops::Range<usize>, wire: &mut [u8]) {
         for piece in window.pieces_in(slot) {
-            let (tensor, bytes) = (&self.partition.tensors[piece.tensor], piece.bytes.clone());
+            let tensor = &self.partition.tensors[piece.tensor];
+            let bytes = piece.bytes.clone();
             tensor.encode(&piece, &mut wire[bytes.clone()]);
             let theirs = self.peers.iter_mut().map(|(_, link)| {
                 Operand::Read(&link.peek().expect("every peer's slot is here")[bytes.clone()])
@@ -146,9 +152,11 @@ impl Local<'_, '_> {
     /// every rail's window in the tensors.
     async fn distribute(&mut self, windows: &[Window], stage: &[u8]) -> Result<()> {
         let Self { partition, peers, me, capacity } = self;
-        let (mut sent, mut stored) = (vec![0; peers.len()], vec![0; windows.len()]);
+        let mut sent = vec![0; peers.len()];
+        let mut stored = vec![0; windows.len()];
         drive(|| {
-            let (mut done, mut moved) = (true, false);
+            let mut done = true;
+            let mut moved = false;
             // Stores the next slot of the rail's window. Returns `None` if the whole window has
             // been stored already, or if the slot has not arrived.
             let mut store = |rail: usize, wire: Option<&[u8]>| {
@@ -165,7 +173,8 @@ impl Local<'_, '_> {
                 let len = (stage.len() - *sent).min(*capacity);
                 if len > 0 && link.has_room() {
                     link.send(len, false, |wire| wire.copy_from_slice(&stage[*sent..][..len]));
-                    (*sent, moved) = (*sent + len, true);
+                    *sent += len;
+                    moved = true;
                 }
                 done &= *sent == stage.len();
                 if *rail < windows.len() && store(*rail, link.peek().as_deref()).is_some() {
@@ -186,7 +195,9 @@ async fn try_join(
     first: impl Future<Output = Result<()>>,
     second: impl Future<Output = Result<()>>,
 ) -> Result<()> {
-    let (mut first, mut second, mut ended) = (pin!(first), pin!(second), [false; 2]);
+    let mut first = pin!(first);
+    let mut second = pin!(second);
+    let mut ended = [false; 2];
     poll_fn(|context| {
         ended[0] = ended[0] || first.as_mut().poll(context)?.is_ready();
         ended[1] = ended[1] || second.as_mut().poll(context)?.is_ready();

@@ -32,8 +32,15 @@ pub(crate) struct HostBackend {
 
 impl HostBackend {
     pub fn new(layout: Arc<Layout>, rank: Rank, mesh: Mesh, heap: Option<Arc<Heap>>) -> Self {
-        let (participants, scratch, stages) = Default::default();
-        Self { layout, rank, mesh, participants, scratch, stages, heap: heap.map(HeapView::new) }
+        Self {
+            layout,
+            rank,
+            mesh,
+            participants: Participants::default(),
+            scratch: Vec::new(),
+            stages: Default::default(),
+            heap: heap.map(HeapView::new),
+        }
     }
 
     /// `operands` has an entry for each item of the batch. An error leaves the links in an unknown
@@ -47,7 +54,8 @@ impl HostBackend {
         for (item, operands) in batch.items.iter().zip(&mut *operands) {
             operands.is_direct = heap.is_some() && shared_buffers::is_direct(batch, item);
         }
-        if let (Some(heap), false) = (heap.as_mut(), matches!(kind, Kind::Allreduce(_)))
+        if let Some(heap) = heap.as_mut()
+            && !matches!(kind, Kind::Allreduce(_))
             && operands.iter().any(|it| it.is_direct)
         {
             let place = (batch, self.rank);
@@ -122,7 +130,8 @@ impl<'a> Run<'a> {
         operands: &mut [Operands],
     ) -> Result<()> {
         let mut ordinary = SmallVec::<[Tensor<'_>; 1]>::with_capacity(operands.len());
-        let (mut shared, mut adasum) = (Vec::new(), Vec::new());
+        let mut shared = Vec::new();
+        let mut adasum = Vec::new();
         for (item, Operands { tensors, is_direct, .. }) in self.batch.items.iter().zip(operands) {
             if !item.values.is_empty() && self.reduce_inline_values(&mut context, item, tensors) {
                 continue;
@@ -131,7 +140,9 @@ impl<'a> Run<'a> {
             let reductions = metas.iter().map(|meta| self.reduction(item, meta.dtype));
             if let Some(&options) = kind.options().filter(|it| it.op == ReduceOp::Adasum) {
                 for (Regions { input, output }, meta) in tensors.iter_mut().zip(metas) {
-                    output.iter_mut().for_each(|it| it.bytes_mut().copy_from_slice(input.bytes()));
+                    if let Some(output) = output {
+                        output.bytes_mut().copy_from_slice(input.bytes());
+                    }
                     let bytes = output.as_deref_mut().unwrap_or(input).bytes_mut();
                     adasum.push(AdasumTensor { dtype: meta.dtype, options, bytes });
                 }
@@ -163,13 +174,15 @@ impl<'a> Run<'a> {
     }
 
     async fn reducescatter(self, context: Context<'_>, operands: &mut [Operands]) -> Result<()> {
-        let (position, size) = (self.batch.set.position(self.rank), self.batch.set.len());
+        let position = self.batch.set.position(self.rank);
+        let size = self.batch.set.len();
         let mut tensors = Vec::new();
         for (item, operands) in self.through_links(operands) {
             for Reshaped { meta, input, output, .. } in
                 operands.prepare(self.batch, item, self.rank)?
             {
-                let (rows, row_len) = (meta.shape[0], meta.shape[1..].iter().product::<usize>());
+                let rows = meta.shape[0];
+                let row_len = meta.shape[1..].iter().product::<usize>();
                 let first = row_share(rows, position, size).start * row_len;
                 let data = Data::OutOfPlace { input, rows, output, first };
                 tensors.push(Tensor { reduction: self.reduction(item, meta.dtype), data });
@@ -179,7 +192,8 @@ impl<'a> Run<'a> {
     }
 
     async fn allgather(self, context: Context<'_>, operands: &mut [Operands]) -> Result<()> {
-        let (mut own, mut incoming) = (Vec::new(), self.per_participant());
+        let mut own = Vec::new();
+        let mut incoming = self.per_participant();
         for (item, operands) in self.through_links(operands) {
             for tensor in operands.prepare(self.batch, item, self.rank)? {
                 own.push(tensor.input);
@@ -191,7 +205,8 @@ impl<'a> Run<'a> {
 
     async fn alltoall(self, context: Context<'_>, operands: &mut [Operands]) -> Result<()> {
         let size = self.batch.set.len();
-        let (mut outgoing, mut incoming) = (self.per_participant(), self.per_participant());
+        let mut outgoing = self.per_participant();
+        let mut incoming = self.per_participant();
         for (item, operands) in self.batch.items.iter().zip(operands) {
             let splits = &item.rows[self.batch.contributors.position(self.rank) * size..][..size];
             for mut tensor in operands.prepare(self.batch, item, self.rank)? {
@@ -212,18 +227,15 @@ impl<'a> Run<'a> {
         root: usize,
         operands: &mut [Operands],
     ) -> Result<()> {
-        let (root, mut tensors) = (self.index_of(root), Vec::new());
+        let root = self.index_of(root);
+        let mut tensors = Vec::new();
         for (item, operands) in self.batch.items.iter().zip(operands) {
             for (Regions { input, .. }, meta) in operands.tensors.iter_mut().zip(item.signature().1)
             {
-                let data = match root == context.topology.me {
-                    true => Data::InPlace(input.bytes_mut()),
-                    false => Data::OutOfPlace {
-                        input: input.bytes(),
-                        rows: 1,
-                        output: &mut [],
-                        first: 0,
-                    },
+                let data = if root == context.topology.me {
+                    Data::InPlace(input.bytes_mut())
+                } else {
+                    Data::OutOfPlace { input: input.bytes(), rows: 1, output: &mut [], first: 0 }
                 };
                 tensors.push(Tensor { reduction: self.reduction(item, meta.dtype), data });
             }
@@ -238,7 +250,8 @@ impl<'a> Run<'a> {
         operands: &mut [Operands],
     ) -> Result<()> {
         let root = self.index_of(root);
-        let (mut outgoing, mut incoming) = (self.per_participant(), self.per_participant());
+        let mut outgoing = self.per_participant();
+        let mut incoming = self.per_participant();
         for (item, operands) in self.batch.items.iter().zip(operands) {
             if root != context.topology.me {
                 outgoing[root].extend(operands.tensors.iter().map(|tensor| tensor.input.bytes()));
@@ -259,7 +272,8 @@ impl<'a> Run<'a> {
         operands: &mut [Operands],
     ) -> Result<()> {
         let root = self.index_of(root);
-        let (mut outgoing, mut incoming) = (self.per_participant(), self.per_participant());
+        let mut outgoing = self.per_participant();
+        let mut incoming = self.per_participant();
         for Regions { input, output } in operands.iter_mut().flat_map(|it| &mut it.tensors) {
             let Some(own) = output else {
                 incoming[root].push(input.bytes_mut());
@@ -278,12 +292,14 @@ impl<'a> Run<'a> {
     /// Runs the sends and receives between two ranks, in both directions at once, or from a rank to itself.
     async fn transfer(self, context: Context<'_>, operands: &mut [Operands]) -> Result<()> {
         let peer = self.index_of(self.batch.set.position(self.batch.peer_of(self.rank)));
-        let (mut outgoing, mut incoming) = (self.per_participant(), self.per_participant());
+        let mut outgoing = self.per_participant();
+        let mut incoming = self.per_participant();
         for (item, Operands { tensors, outputs, .. }) in self.batch.items.iter().zip(operands) {
             outputs.extend(outputs_of(self.batch, item, self.rank));
-            match item.receiver() == Some(self.rank) {
-                true => incoming[peer].push(tensors[0].input.bytes_mut()),
-                false => outgoing[peer].push(tensors[0].input.bytes()),
+            if item.receiver() == Some(self.rank) {
+                incoming[peer].push(tensors[0].input.bytes_mut())
+            } else {
+                outgoing[peer].push(tensors[0].input.bytes())
             }
         }
         collective::alltoall(context, &outgoing, &mut incoming).await

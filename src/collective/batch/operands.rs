@@ -44,13 +44,14 @@ impl Operands {
         let tensors = self.tensors.iter_mut().zip(&mut self.outputs).zip(item.signature().1);
         let mut prepared = Vec::new();
         for ((regions, Output { storage, shape, counts, .. }), meta) in tensors {
-            let (offset, len) = (regions.input_within_output(), regions.input.len());
+            let offset = regions.input_within_output();
+            let len = regions.input.len();
             let output = match &mut regions.output {
                 Some(supplied) => supplied.bytes_mut(),
                 None => {
                     let memory = Storage::unfilled(meta.dtype, shape.iter().product());
-                    let (operation, what) =
-                        (&item.descriptor, "has no memory for a result of shape");
+                    let operation = &item.descriptor;
+                    let what = "has no memory for a result of shape";
                     let failure = || error!(System, "{operation}: rank {rank} {what} {shape:?}");
                     storage.insert(memory.ok_or_else(failure)?).bytes_mut()
                 }
@@ -75,12 +76,14 @@ impl Operands {
 /// overwrites a tensor of the caller's is not listed, except that of a receive, which has a source.
 pub(crate) fn outputs_of(batch: &Batch, item: &Item, rank: Rank) -> impl Iterator<Item = Output> {
     let (kind, tensors) = item.signature();
-    let (position, size) = (batch.set.position(rank), batch.set.len());
+    let position = batch.set.position(rank);
+    let size = batch.set.len();
     let source = (item.receiver() == Some(rank)).then(|| batch.set.position(batch.peer_of(rank)));
     let is_listed = source.is_some() || (!kind.keeps_shape() && kind.has_result_on(position));
     let tensors = if is_listed { tensors } else { &[] };
     tensors.iter().enumerate().map(move |(index, meta)| {
-        let (mut shape, mut counts) = (meta.shape.clone(), Vec::new());
+        let mut shape = meta.shape.clone();
+        let mut counts = Vec::new();
         if let Kind::Reducescatter(_) = kind {
             shape[0] = row_share(shape[0], position, size).len();
         } else if kind.is_ragged() {

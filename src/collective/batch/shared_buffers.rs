@@ -49,11 +49,13 @@ pub(super) async fn allreduce(
     for (item, reductions, own) in operations {
         for (index, Regions { input, .. }) in own.iter().enumerate() {
             let offsets = item.shared_offsets.iter().skip(index).step_by(own.len()).enumerate();
-            let starts =
-                offsets.map(|(participant, &offset)| match participant == context.topology.me {
-                    true => input.start(),
-                    false => heap.at(offset, input.len()),
-                });
+            let starts = offsets.map(|(participant, &offset)| {
+                if participant == context.topology.me {
+                    input.start()
+                } else {
+                    heap.at(offset, input.len())
+                }
+            });
             // SAFETY: each rank has lent its buffer, of this agreed size, from its request until it has
             // heard that all ranks have finished. If its job fails first, it gives the pages up. `heap`
             // is borrowed, and so stays mapped, until the tensors are dropped.

@@ -101,8 +101,15 @@ pub struct Conversion {
 
 impl Conversion {
     pub const fn copy(format: Format) -> Self {
-        let (divisor, factor, combine) = (1.0, 1.0, Combine::Replace);
-        Self { from: format, to: format, element: format, divisor, factor, pattern: 0, combine }
+        Self {
+            from: format,
+            to: format,
+            element: format,
+            divisor: 1.0,
+            factor: 1.0,
+            pattern: 0,
+            combine: Combine::Replace,
+        }
     }
 
     pub fn is_copy(&self) -> bool {
@@ -196,13 +203,14 @@ impl Pass {
         let Conversion { from, to, element, divisor, factor, pattern, combine } = self.conversion;
         let tile = if self.conversion.is_copy() { COPY_TILE } else { TILE } as u32;
         self.pieces.chunks(PIECES).map(move |pieces| {
-            let (mut piece, mut blocks) = ([Piece::zeroed(); PIECES], 0);
+            let mut piece = [Piece::zeroed(); PIECES];
+            let mut blocks = 0;
             for (slot, given) in piece.iter_mut().zip(pieces) {
                 *slot = Piece { first_tile: blocks, ..*given };
                 blocks += given.count.div_ceil(tile);
             }
-            let (pieces, formats) =
-                (pieces.len() as u32, [from as u8, to as u8, element as u8, combine as u8]);
+            let pieces = pieces.len() as u32;
+            let formats = [from as u8, to as u8, element as u8, combine as u8];
             let args = KernelArgs { factor, divisor, pattern, pieces, formats, piece };
             KernelLaunch { kernel: self.conversion.kernel(), blocks, args }
         })

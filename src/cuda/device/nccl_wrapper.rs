@@ -158,7 +158,8 @@ impl LocalComm {
     /// Starts to connect to the other `ranks`. The group may contain only calls of this method.
     pub fn init(&self, _: &Group<'_>, id: &[u8], ranks: &RankSet) -> Result<()> {
         let internal = id.try_into().map_err(|_| error!(System, "an NCCL id is malformed"))?;
-        let (id, handle) = (ncclUniqueId { internal }, self.handle.as_ptr());
+        let id = ncclUniqueId { internal };
+        let handle = self.handle.as_ptr();
         let (rank, size) = (ranks.position(self.rank) as c_int, ranks.len() as c_int);
         let mut config = ncclConfig_t::default();
         config.blocking = 0;
@@ -184,7 +185,8 @@ impl LocalComm {
         // of its communicators, and crash if another communicator is used first. This is such a call.
         // SAFETY: the handle is valid, and the call writes one integer.
         let result = unsafe { (self.nccl.0.ncclCommCount)(self.handle.get(), &mut 0) };
-        self.nccl.check("ncclCommCount", result).map(|()| true)
+        self.nccl.check("ncclCommCount", result)?;
+        Ok(true)
     }
 
     /// Adds `call` to the group. NCCL will run it on the stream of `self.device`.
@@ -195,9 +197,12 @@ impl LocalComm {
     /// stream has run the call.
     pub unsafe fn enqueue(&self, _: &Group<'_>, call: &NcclCall) -> Result<()> {
         use NcclFunction::*;
-        let (api, comm) = (&self.nccl.0, self.handle.get());
+        let api = &self.nccl.0;
+        let comm = self.handle.get();
         let stream = self.device.stream.0.cu_stream().cast();
-        let (from, to, count) = (call.from as *const c_void, call.to as *mut c_void, call.count);
+        let from = call.from as *const c_void;
+        let to = call.to as *mut c_void;
+        let count = call.count;
         // For a communicator of one rank, NCCL acts at once, on whichever device is current.
         self.device.make_current()?;
         // SAFETY: the caller guarantees that the memory is valid.

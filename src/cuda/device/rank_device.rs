@@ -65,7 +65,8 @@ impl RankDevice {
     pub unsafe fn launch(&self, pass: &Pass) -> Result<()> {
         for KernelLaunch { kernel, blocks, mut args } in pass.launches() {
             self.make_current()?;
-            let (kernel, stream) = (self.kernels[kernel], self.stream.0.cu_stream());
+            let kernel = self.kernels[kernel];
+            let stream = self.stream.0.cu_stream();
             let (grid, block) = ((blocks, 1, 1), (THREADS, 1, 1));
             let args = &mut [(&raw mut args).cast()];
             // SAFETY: every kernel takes one `KernelArgs`, which the driver copies before it returns.

@@ -11,8 +11,10 @@ impl NcclThread {
     /// `devices` has the device of each rank of `comm`.
     pub fn create_comm(&mut self, comm: &NcclComm, devices: &[u16]) -> Result<()> {
         self.wait_until_idle()?;
-        let (NcclComm { id, ranks }, mut locals) = (comm, Vec::new());
-        let (all_ranks, local_ranks) = (ranks.iter().zip(devices), self.local_ranks.clone());
+        let NcclComm { id, ranks } = comm;
+        let mut locals = Vec::new();
+        let all_ranks = ranks.iter().zip(devices);
+        let local_ranks = self.local_ranks.clone();
         for (rank, &number) in all_ranks.filter(|(rank, _)| local_ranks.contains(rank)) {
             locals.push(LocalComm::new(self.nccl, rank, self.device(rank, number)?));
         }

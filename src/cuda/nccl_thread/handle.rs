@@ -10,7 +10,7 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use proto::Rank;
 
 use super::messages::{FromNcclThread, ToNcclThread};
-use super::state::{LaunchLock, NcclThread};
+use super::state::{GpuState, LaunchLock, NcclThread, Received};
 use crate::cuda::device::nccl_wrapper::Nccl;
 use crate::error::{Result, error};
 use crate::telemetry::warn;
@@ -36,22 +36,22 @@ impl NcclThreadHandle {
         launch_lock: Arc<LaunchLock>,
         notifier: Notifier,
     ) -> Result<Self> {
-        let ((to_thread, receiver), (to_engine, from_thread)) = (unbounded(), unbounded());
+        let (to_thread, receiver) = unbounded();
+        let (to_engine, from_thread) = unbounded();
         let lock = launch_lock.clone();
         let send = Box::new(move |message| {
             let _ = to_engine.send(message);
             notifier.notify(true);
         });
         let body = move || {
-            let (received, gpus) = Default::default();
             NcclThread {
                 nccl,
                 local_ranks,
                 fusion_bytes,
                 launch_lock,
                 receiver,
-                received,
-                gpus,
+                received: Received::default(),
+                gpus: GpuState::default(),
                 send,
             }
             .run();

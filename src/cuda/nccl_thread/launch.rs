@@ -27,7 +27,8 @@ impl NcclThread {
                 && (can_mix || in_flight.iter().all(|it| it.comm == comm)))
         })?;
         let devices = self.gpus.comms[&comm].iter().map(|it| (it.rank, it.device.clone()));
-        let (mut plans, mut all_outputs) = (Vec::new(), Vec::new());
+        let mut plans = Vec::new();
+        let mut all_outputs = Vec::new();
         for (rank, device) in devices.collect::<Vec<_>>() {
             let mut addresses = Vec::new();
             for (item, operation) in batch.items.iter().zip(operations_of(rank)) {
@@ -36,13 +37,15 @@ impl NcclThread {
                 all_outputs.push(outputs);
                 addresses.extend(own);
             }
-            let (address, bytes) = (device.fusion_buffer.address(), device.fusion_buffer.bytes);
+            let address = device.fusion_buffer.address();
+            let bytes = device.fusion_buffer.bytes;
             plans.push(plan(batch, rank, &addresses, FusionBuffer { address, bytes }));
         }
 
         // The flag is set before the wait below, which is the last check that the engine is still
         // there. So an engine that fails the job either stops this launch, or sees the flag and waits.
-        let (lock, mut guard) = (self.launch_lock.clone(), None);
+        let lock = self.launch_lock.clone();
+        let mut guard = None;
         lock.is_launching.store(true, SeqCst);
         self.gpus.current = Some(comm);
         self.wait_until(|_| {

@@ -50,7 +50,8 @@ impl NcclThread {
             self.wait_until(|_| Ok(thread.is_finished()))?;
             let answer = thread.join().map_err(|_| error!(System, "the allocator has panicked"))?;
             if let Some(allocated) = answer? {
-                return stream.wait(&allocated.is_unused).map(|()| allocated.results);
+                stream.wait(&allocated.is_unused)?;
+                return Ok(allocated.results);
             }
         }
         self.wait_until_idle()?;

@@ -119,7 +119,8 @@ impl NcclThread {
     /// Polls `condition` until it holds. Meanwhile this receives the engine's messages and reports the
     /// batches that end. It fails once the engine has closed the channel.
     pub fn wait_until(&mut self, mut condition: impl FnMut(&Self) -> Result<bool>) -> Result<()> {
-        let (start, mut sleep) = (Instant::now(), Duration::ZERO);
+        let start = Instant::now();
+        let mut sleep = Duration::ZERO;
         loop {
             loop {
                 match self.receiver.recv_timeout(std::mem::take(&mut sleep)) {

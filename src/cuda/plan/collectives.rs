@@ -70,12 +70,14 @@ pub(crate) fn plan(
             }
         }
     }
-    let (ranks, mut steps) = (batch.participants(), Vec::new());
+    let ranks = batch.participants();
+    let mut steps = Vec::new();
     for (dtype, tensors) in &by_type {
         let wire = dtype.zip(kind.options()).map_or(WireFormat::BYTES, |(dtype, options)| {
             WireFormat::new(dtype, options, batch.contributors.len(), batch.set.len())
         });
-        let (me, direct) = (ranks.position(rank), Step::default());
+        let me = ranks.position(rank);
+        let direct = Step::default();
         let planner = Planner { batch, tensors, ranks, rank, me, buffer, wire, direct };
         steps.extend(match *kind {
             _ if wire.bitwise.is_some() => planner.bitwise(kind),
@@ -112,8 +114,10 @@ impl Planner<'_> {
     fn allreduce(mut self) -> Vec<Step> {
         let wire = self.wire;
         let function = NcclFunction::AllReduce(wire.reducer);
-        let (mut before, mut after) = (Pass::new(wire.encode), Pass::new(wire.decode));
-        let (mut inputs, mut outputs) = ([Segment::default()], Segment::default());
+        let mut before = Pass::new(wire.encode);
+        let mut after = Pass::new(wire.decode);
+        let mut inputs = [Segment::default()];
+        let mut outputs = Segment::default();
         for &BatchTensor { meta, input, output, .. } in self.tensors {
             let count = meta.shape.iter().product();
             if !self.is_direct(meta.bytes()) {
@@ -138,13 +142,16 @@ impl Planner<'_> {
     }
 
     fn reducescatter(mut self) -> Vec<Step> {
-        let (wire, me, set) = (self.wire, self.me, &self.batch.set);
+        let wire = self.wire;
+        let me = self.me;
+        let set = &self.batch.set;
         let function = NcclFunction::ReduceScatter(wire.reducer);
         let mut after = Pass::new(wire.decode);
         let mut inputs = vec![Segment::default(); self.ranks.len()];
         let mut outputs = Segment::default();
         for &BatchTensor { meta, input, output, .. } in self.tensors {
-            let (rows, row_len) = (meta.shape[0], meta.shape[1..].iter().product::<usize>());
+            let rows = meta.shape[0];
+            let row_len = meta.shape[1..].iter().product::<usize>();
             let address_of = |row: usize| input + (row * row_len * wire.element_size()) as u64;
             // For each rank, the address and the number of the input's elements that it receives.
             let shares: Vec<(u64, usize)> = (self.ranks.iter())
@@ -181,9 +188,12 @@ impl Planner<'_> {
 
     /// `root` is a position in the process set, here and in the other methods.
     fn reduce(mut self, root: usize) -> Vec<Step> {
-        let (wire, root) = (self.wire, self.ranks.position(self.rank_of(root)));
-        let (function, is_root) = (NcclFunction::Reduce(wire.reducer, root), self.me == root);
-        let (mut after, mut staged) = (Pass::new(wire.decode), [Segment::default()]);
+        let wire = self.wire;
+        let root = self.ranks.position(self.rank_of(root));
+        let function = NcclFunction::Reduce(wire.reducer, root);
+        let is_root = self.me == root;
+        let mut after = Pass::new(wire.decode);
+        let mut staged = [Segment::default()];
         for &BatchTensor { meta, input, .. } in self.tensors {
             let count = meta.shape.iter().product();
             // An input that needs scaling is staged, because only the root's may be written to.
@@ -207,10 +217,11 @@ impl Planner<'_> {
     /// Any reduction with a bitwise operator. Each rank gathers the bytes of all ranks,
     /// [`stage`](Self::stage) combines them in the rank's own slot, and the rank unpacks its result.
     fn bitwise(self, kind: &Kind) -> Vec<Step> {
-        let (me, set) = (self.me, &self.batch.set);
+        let me = self.me;
+        let set = &self.batch.set;
         let position = set.position(self.rank);
-        let (mut inputs, mut outputs) =
-            (vec![Segment::default(); self.ranks.len()], Segment::default());
+        let mut inputs = vec![Segment::default(); self.ranks.len()];
+        let mut outputs = Segment::default();
         for &BatchTensor { meta, input, output, .. } in self.tensors {
             if !matches!(kind, Kind::Reducescatter(_)) {
                 inputs[me].push(input, meta.bytes());
@@ -221,9 +232,10 @@ impl Planner<'_> {
             for owner in 0..set.len() {
                 let rows = row_share(meta.shape[0], owner, set.len());
                 inputs[me].push(input + (rows.start * row_bytes) as u64, rows.len() * row_bytes);
-                match owner == position {
-                    true => outputs.push(output, rows.len() * row_bytes),
-                    false => outputs.skip(rows.len() * row_bytes),
+                if owner == position {
+                    outputs.push(output, rows.len() * row_bytes)
+                } else {
+                    outputs.skip(rows.len() * row_bytes)
                 }
             }
         }
@@ -235,7 +247,8 @@ impl Planner<'_> {
     }
 
     fn allgather(mut self) -> Vec<Step> {
-        let (me, Batch { set, contributors, .. }) = (self.me, self.batch);
+        let me = self.me;
+        let Batch { set, contributors, .. } = self.batch;
         let mut inputs = Segment::default();
         let mut outputs = vec![Segment::default(); self.ranks.len()];
         for &BatchTensor { item, index, meta, input, output } in self.tensors {
@@ -268,7 +281,8 @@ impl Planner<'_> {
 
     fn broadcast(mut self, root: usize) -> Vec<Step> {
         let root = self.ranks.position(self.rank_of(root));
-        let (function, is_root) = (NcclFunction::Broadcast(root), self.me == root);
+        let function = NcclFunction::Broadcast(root);
+        let is_root = self.me == root;
         let mut staged = [Segment::default()];
         for &BatchTensor { meta, input, .. } in self.tensors {
             if self.is_direct(meta.bytes()) {
@@ -296,7 +310,8 @@ impl Planner<'_> {
     }
 
     fn gather(self, root: usize) -> Vec<Step> {
-        let (root, contributors) = (self.rank_of(root), &self.batch.contributors);
+        let root = self.rank_of(root);
+        let contributors = &self.batch.contributors;
         self.pairwise_sends(|BatchTensor { item, index, meta, .. }, from, to| {
             let rows = item.rows[contributors.position(from) * item.signature().1.len() + index];
             if to == root { rows * meta.bytes() } else { 0 }
@@ -309,7 +324,9 @@ impl Planner<'_> {
     }
 
     fn transfer(mut self) -> Vec<Step> {
-        if let ([send, receive], 1) = (self.tensors, self.ranks.len()) {
+        if let [send, receive] = self.tensors
+            && self.ranks.len() == 1
+        {
             let mut copy_to_self = Pass::new(self.wire.encode);
             copy_to_self.add(send.input, receive.output, send.meta.bytes());
             self.direct.before.push(copy_to_self);
@@ -326,14 +343,16 @@ impl Planner<'_> {
         mut self,
         bytes: impl Fn(&BatchTensor<'_>, Rank, Rank) -> usize,
     ) -> Vec<Step> {
-        let (rank, Batch { set, contributors, .. }) = (self.rank, self.batch);
+        let rank = self.rank;
+        let Batch { set, contributors, .. } = self.batch;
         let mut copy_to_self = Pass::new(self.wire.encode);
         for tensor in self.tensors.iter().filter(|_| contributors.contains(rank)) {
             let (mut from, mut to) = (tensor.input, tensor.output);
             for peer in set.iter() {
                 let sent = bytes(tensor, rank, peer);
                 if contributors.contains(peer) {
-                    let (received, peer) = (bytes(tensor, peer, rank), self.ranks.position(peer));
+                    let received = bytes(tensor, peer, rank);
+                    let peer = self.ranks.position(peer);
                     if peer == self.me {
                         copy_to_self.add(from, to, sent);
                     } else {
@@ -375,14 +394,17 @@ impl Planner<'_> {
         segments: &[Segment],
         plan_window: impl Fn(Window, &mut Pass, &mut Pass) -> (NcclFunction, usize, usize),
     ) -> Vec<Step> {
-        let (wire, mut steps) = (self.wire, vec![self.direct]);
+        let wire = self.wire;
+        let mut steps = vec![self.direct];
         let windows = self.buffer.windows(segments, wire.element_size(), wire.size());
         for (index, window) in windows.enumerate() {
-            let (mut pack, mut unpack) = (Pass::new(wire.encode), Pass::new(wire.decode));
+            let mut pack = Pass::new(wire.encode);
+            let mut unpack = Pass::new(wire.decode);
             let (function, from, to) = plan_window(window, &mut pack, &mut unpack);
             if !self.batch.contributors.contains(self.rank) {
                 // A rank that has joined has no tensors. To a reduction it contributes the identity.
-                (pack, unpack) = (Pass::new(wire.fill), Pass::new(wire.decode));
+                pack = Pass::new(wire.fill);
+                unpack = Pass::new(wire.decode);
                 if matches!(
                     function,
                     NcclFunction::AllReduce(_)
@@ -392,7 +414,9 @@ impl Planner<'_> {
                     pack.add(0, window.slot(0), segments.len() * window.len);
                 }
             }
-            let (from, to, count) = (window.slot(from), window.slot(to), wire.count(window.len));
+            let from = window.slot(from);
+            let to = window.slot(to);
+            let count = wire.count(window.len);
             steps.resize_with(index + 1, Step::default);
             steps[index].before.push(pack);
             steps[index].calls.push(NcclCall { function, from, to, count });

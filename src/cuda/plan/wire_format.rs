@@ -38,7 +38,8 @@ impl WireFormat {
 
     /// `contributors` of the process set's `size` ranks have a tensor. The others have joined.
     pub fn new(dtype: DType, options: &ReduceOptions, contributors: usize, size: usize) -> Self {
-        let (element, op) = (format_of(dtype), options.op);
+        let element = format_of(dtype);
+        let op = options.op;
         if op.is_bitwise() {
             let combine = match op {
                 ReduceOp::BitAnd => Combine::And,
@@ -57,11 +58,12 @@ impl WireFormat {
             }
             _ => 1.0,
         };
-        let (mut divisor, mut factor) =
-            (options.divisor_for(contributors, size) as f64 * weight, options.postscale);
+        let mut divisor = options.divisor_for(contributors, size) as f64 * weight;
+        let mut factor = options.postscale;
         // If the divisor is a power of two, its mantissa is 0, and multiplying by its inverse is exact.
         if element.is_float() && factor == 1.0 && divisor.to_bits() << 12 == 0 {
-            (divisor, factor) = (1.0, 1.0 / divisor);
+            factor = 1.0 / divisor;
+            divisor = 1.0;
         }
         // If any input is NaN, the result must be NaN. So NaN is encoded as the least key for `Min`, and
         // as the greatest key for `Max`.

@@ -45,7 +45,8 @@ impl Acceptor {
                     self.note_tally(tally, state);
                     self.yield_to(ballot, now);
                 }
-                let (deaths, candidates) = (state.votes_of_dead(), state.candidates.peers());
+                let deaths = state.votes_of_dead();
+                let candidates = state.candidates.peers();
                 state.send(from, Body::Voted { vote: self.vote.clone(), deaths, candidates });
             }
             Body::Voted { vote, deaths, candidates } => {
@@ -79,7 +80,8 @@ impl Acceptor {
             self.vote.cast(proposer.ballot, Some(proposal));
             proposer.record(state.me.id, self.vote.clone(), Vec::new(), now);
         }
-        let (tally, chosen) = (proposer.tally(state, now), proposer.chosen(state));
+        let tally = proposer.tally(state, now);
+        let chosen = proposer.chosen(state);
         if chosen.is_none() {
             proposer.send_requests(state, tally, now);
         }
@@ -117,7 +119,8 @@ impl Acceptor {
             let ballot = Ballot { number: highest.number + 1, proposer: state.me.id };
             self.proposer = Some(Proposer::new(ballot, now));
             self.vote.cast(ballot, None);
-        } else if let (None, Some(lowest)) = (&self.proposer, lower.first())
+        } else if self.proposer.is_none()
+            && let Some(lowest) = lower.first()
             && should_send(&mut self.start_sent_at, now)
         {
             state.send(lowest, Body::StartVote);
@@ -127,7 +130,8 @@ impl Acceptor {
     /// Gives up this member's own ballot, if it has one, in favour of another proposer's.
     fn yield_to(&mut self, ballot: Ballot, now: Duration) {
         let highest = self.other_ballot.map_or(ballot, |(_, known)| known.max(ballot));
-        (self.proposer, self.other_ballot) = (None, Some((now, highest)));
+        self.proposer = None;
+        self.other_ballot = Some((now, highest));
     }
 }
 
@@ -154,7 +158,8 @@ fn is_below_minimum(Tally { present, voters, candidates }: Tally, min_ranks: usi
 /// Says which condition for a new generation was not met: the minimum size, or the quorum.
 fn timeout_error(tally: Tally, min_ranks: usize) -> Error {
     let Tally { present, voters, candidates } = tally;
-    let (size, quorum) = (present + candidates, voters / 2 + 1);
+    let size = present + candidates;
+    let quorum = voters / 2 + 1;
     let ranks = |count| if count == 1 { "1 rank".to_owned() } else { format!("{count} ranks") };
     if is_below_minimum(tally, min_ranks) {
         return error!(

@@ -66,7 +66,8 @@ impl Consensus {
     /// Ends this process's part in the job, and tells the others. Those on other hosts would have no
     /// other proof that it has ended.
     pub fn leave(&mut self, is_work_done: bool) {
-        let (last_state, state) = (self.acceptor_state(is_work_done), &mut self.state);
+        let last_state = self.acceptor_state(is_work_done);
+        let state = &mut self.state;
         let others: Vec<_> = state.members().cloned().chain(state.candidates.peers()).collect();
         others.iter().for_each(|peer| state.send(peer, Body::Leave(last_state.clone())));
         state.has_ended = true;
@@ -115,7 +116,8 @@ impl Consensus {
 
     fn handle_message(&mut self, message: Message, now: Duration) {
         let Message { from, generation: theirs, body } = message;
-        let (ours, state) = (self.state.generation_id(), &mut self.state);
+        let ours = self.state.generation_id();
+        let state = &mut self.state;
         match (body, &mut self.acceptor) {
             (Body::Leave(last_state), _) => self.handle_death(from.id, last_state, now),
             (Body::Chosen(generation), _) => self.learn(generation, now),
@@ -163,20 +165,23 @@ impl Consensus {
 
     /// Moves on to a generation that has been chosen, unless this process is past it already.
     fn learn(&mut self, generation: Arc<Generation>, now: Duration) {
-        let (ours, state) = (self.state.generation_id(), &mut self.state);
+        let ours = self.state.generation_id();
+        let state = &mut self.state;
         let is_candidate = self.acceptor.is_none();
         let is_listed = generation.has(state.me.id);
         // A candidate takes any generation that lists it, unless it knows a later one of that job.
-        let is_new = match is_candidate && is_listed {
-            true => !ours.is_some_and(|ours| ours.is_after(Some(generation.id))),
-            false => generation.id.is_after(ours),
+        let is_new = if is_candidate && is_listed {
+            !ours.is_some_and(|ours| ours.is_after(Some(generation.id)))
+        } else {
+            generation.id.is_after(ours)
         };
         if state.has_ended || !is_new {
             return;
         }
         state.deaths.retain(|id, _| generation.has(*id));
         generation.members.iter().for_each(|member| state.candidates.remove(member.id));
-        (state.generation, state.is_work_done) = (Some(generation.clone()), false);
+        state.generation = Some(generation.clone());
+        state.is_work_done = false;
         if is_candidate && !is_listed {
             self.candidate = Candidate { requested_at: None, answered_at: now };
             return;

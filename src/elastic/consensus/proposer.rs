@@ -41,7 +41,8 @@ impl Proposer {
     /// Asks all members to promise the ballot or, once there is a proposal, to accept that.
     pub fn send_requests(&mut self, state: &mut State, tally: Tally, now: Duration) {
         if should_send(&mut self.sent_at, now) {
-            let (ballot, proposal) = (self.ballot, self.proposal.clone());
+            let ballot = self.ballot;
+            let proposal = self.proposal.clone();
             let request = Body::PrepareOrAccept { ballot, proposal, tally };
             state.current().members.iter().for_each(|member| state.send(member, request.clone()));
         }
@@ -84,13 +85,15 @@ impl Proposer {
     }
 
     pub fn tally(&self, state: &State, now: Duration) -> Tally {
-        let (present, candidates) = (self.present(state, now), self.candidates(state, now));
+        let present = self.present(state, now);
+        let candidates = self.candidates(state, now);
         Tally { present: present.len(), voters: voters(state), candidates: candidates.len() }
     }
 
     /// A new proposal, unless it would have fewer members than the minimum.
     fn survivors_and_candidates(&self, state: &State, now: Duration) -> Option<Arc<Generation>> {
-        let (present, id) = (self.present(state, now), state.current().id);
+        let present = self.present(state, now);
+        let id = state.current().id;
         let survivors = state.members().filter(|member| present.contains_key(&member.id));
         let all = survivors.chain(self.candidates(state, now).into_values());
         let mut members: Vec<_> = all.take(limits::ELASTIC_RANKS).cloned().collect();

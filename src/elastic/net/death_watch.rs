@@ -29,7 +29,8 @@ impl Deposit {
     /// Fails if the launcher takes no deposits, as in a job on one host.
     pub fn new(launcher: &str, file: &StateFile, poller: &Arc<Poller>) -> io::Result<Self> {
         let socket = Socket::connect_unix(&address_of(launcher), poller)?;
-        unix::send_file(&socket, file.0.as_fd()).map(|()| Self(socket))
+        unix::send_file(&socket, file.0.as_fd())?;
+        Ok(Self(socket))
     }
 
     /// For a process that tells the others itself that it leaves. A late proof could reach the next
@@ -123,7 +124,9 @@ mod tests {
     #[test]
     fn a_proof_reaches_a_process_that_has_started_since_the_last_poll() {
         let new_id = || PeerId(u128::from_le_bytes(crate::sys::random().unwrap()));
-        let (newcomer, dead, launcher) = (new_id(), new_id(), new_id().0.to_string());
+        let newcomer = new_id();
+        let dead = new_id();
+        let launcher = new_id().0.to_string();
         let mut watch = DeathWatch::bind(&launcher).unwrap();
         let listener = UnixListener::bind_addr(&address::of_peer(newcomer)).unwrap();
         listener.set_nonblocking(true).unwrap();

@@ -80,8 +80,8 @@ impl Discovery {
     /// Each process holds three descriptors for each other process of its host, and rank 0 holds five.
     pub fn allow_open_files(&self) -> Result<()> {
         let size = self.initial_size.unwrap_or(0);
-        let (limit, needed) =
-            (sys::allow_open_files(8 * size.max(limits::ELASTIC_LOCAL_RANKS)), 5 * size + 8);
+        let limit = sys::allow_open_files(8 * size.max(limits::ELASTIC_LOCAL_RANKS));
+        let needed = 5 * size + 8;
         if matches!(self.seeds, Seeds::Host { .. }) && limit < needed {
             return Err(error!(
                 Config,

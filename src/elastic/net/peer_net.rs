@@ -104,7 +104,9 @@ impl PeerNet {
         this.deposit = settings.launcher.as_ref().and_then(deposit);
         match &discovery.seeds {
             Seeds::Host { job } => {
-                let (first, most) = (usize::from(launcher_rank != Some(0)), ELASTIC_LOCAL_RANKS);
+                // Only the launcher's rank 0 may take the first seed address.
+                let first = if launcher_rank == Some(0) { 0 } else { 1 };
+                let most = ELASTIC_LOCAL_RANKS;
                 let seed =
                     (first..most).find_map(|index| listen(address::of_seed(job, index)).ok());
                 let full =
@@ -119,7 +121,8 @@ impl PeerNet {
                 this.me.addresses = own.into_iter().map(|ip| (ip, port).into()).collect();
                 this.inbound.tcp_listeners.push(Target::Peer(id).accept_on(listener, secret));
                 let (socket, port) = route.reserve().map_err(failed)?;
-                (this._reserved_port, this.me.rendezvous_port) = (Some(socket), port);
+                this._reserved_port = Some(socket);
+                this.me.rendezvous_port = port;
                 let is_own = |&index: &usize| address::is_on_this_host(&addresses[index]);
                 this.own_seeds = (0..addresses.len()).filter(is_own).collect();
                 this.listen_at_seed(launcher_rank == Some(0));
@@ -150,7 +153,8 @@ impl PeerNet {
     }
 
     pub fn send(&mut self, to: &Recipient, message: &Message) {
-        let (frame, seeds) = (Frame::of(message), self.seeds.clone());
+        let frame = Frame::of(message);
+        let seeds = self.seeds.clone();
         let indices = match (to, &seeds) {
             (Recipient::Peer(peer), _) => return self.send_to_peer(peer, &frame),
             (Recipient::FirstSeed, _) => 0..1,
@@ -172,7 +176,9 @@ impl PeerNet {
 
     /// Call this when the others have been told that this process leaves.
     pub fn withdraw_deposit(&mut self) {
-        self.deposit.take().into_iter().for_each(Deposit::withdraw);
+        if let Some(deposit) = self.deposit.take() {
+            deposit.withdraw();
+        }
     }
 
     /// Whether every message that was sent has been written to a socket or dropped.
@@ -195,8 +201,8 @@ impl PeerNet {
     fn listen_at_seed(&mut self, may_take_first: bool) {
         let Seeds::Network { addresses, secret } = &self.seeds else { return };
         let listen = |&index: &usize| {
-            let (seed, port) =
-                (&addresses[index], network::check_coordinator(&addresses[index]).ok()?);
+            let seed = &addresses[index];
+            let port = network::check_coordinator(&addresses[index]).ok()?;
             let (listener, _) = Route::of_coordinator(seed).listen(port, &self.poller).ok()?;
             Some(Target::Seed(index).accept_on(listener, secret))
         };

@@ -66,7 +66,8 @@ impl StateFile {
 
     fn header(&self) -> io::Result<Header> {
         let mut header = Header::default();
-        self.0.read_exact_at(bytemuck::bytes_of_mut(&mut header), 0).map(|()| header)
+        self.0.read_exact_at(bytemuck::bytes_of_mut(&mut header), 0)?;
+        Ok(header)
     }
 
     fn set_header(&self, header: Header) -> io::Result<()> {

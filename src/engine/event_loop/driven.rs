@@ -33,9 +33,10 @@ impl Driven for EventLoop {
         let is_closing = self.active_ranks.is_empty();
         let expects_news =
             is_closing || self.recorder.is_draining() || self.node.is_holding_decisions();
-        match self.is_idle() && self.is_flushed() && !expects_news {
-            true => SleepState::Idle,
-            false => SleepState::Waiting,
+        if self.is_idle() && self.is_flushed() && !expects_news {
+            SleepState::Idle
+        } else {
+            SleepState::Waiting
         }
     }
 

@@ -53,7 +53,9 @@ impl EventLoop {
             devices.fail(inbox, cause);
         }
         self.executors.iter_mut().for_each(|executor| executor.fail(inbox, cause));
-        self.devices.iter_mut().for_each(|devices| devices.fail(inbox, cause));
+        if let Some(devices) = &mut self.devices {
+            devices.fail(inbox, cause);
+        }
         Ended
     }
 }

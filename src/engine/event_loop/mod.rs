@@ -109,7 +109,8 @@ impl EventLoop {
         let node = Node::new(layout.clone(), me, policy);
         control.sort_by_key(|(member, _)| *member);
         assert!(node.neighbours().eq(control.iter().map(|(member, _)| *member)));
-        let (job_id, sender) = (connections.job_id, shared.clone());
+        let job_id = connections.job_id;
+        let sender = shared.clone();
         let send = move |command| {
             sender.inbox.push(command);
             sender.notifier.notify(true);
@@ -328,9 +329,13 @@ impl EventLoop {
     /// Gives a decision to the executors that must carry it out.
     fn assign(&mut self, decision: Decision) {
         // Every rank that has withdrawn from the slot gather for this call has done so by now.
-        self.unnegotiated.iter_mut().for_each(|unnegotiated| unnegotiated.slot_gather.resume());
-        let (now, device_tasks) = (self.clock.moment(), self.device_status().started);
-        let (executors, inbox) = (&mut self.executors, &self.shared.inbox);
+        if let Some(path) = &mut self.unnegotiated {
+            path.slot_gather.resume();
+        }
+        let now = self.clock.moment();
+        let device_tasks = self.device_status().started;
+        let executors = &mut self.executors;
+        let inbox = &self.shared.inbox;
         match (decision, &mut self.devices) {
             (Decision::Run(batch), _) if batch.nccl_comm.is_none() => {
                 let mut own =

@@ -42,10 +42,12 @@ pub(super) struct Events {
 
 impl Events {
     pub fn new(layout: Arc<Layout>) -> io::Result<Self> {
-        let (tracks, newest_track) = (HashMap::default(), layout.size());
+        let tracks = HashMap::default();
+        let newest_track = layout.size();
         let mut events = Self { out: b"[".into(), layout, tracks, newest_track, is_empty: true };
         for rank in 0..newest_track {
-            let (pid, name) = (rank + 1, events.layout.describe_rank(rank));
+            let pid = rank + 1;
+            let name = events.layout.describe_rank(rank);
             events.event(
                 &json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}),
             )?;
@@ -57,8 +59,8 @@ impl Events {
     pub fn failure(&mut self, cause: &str, open: &[WaitingOperation], at: u64) -> io::Result<()> {
         let waits = open.iter().flat_map(|it| it.waiting.iter().map(move |rank| (rank, it)));
         for (rank, WaitingOperation { key, missing, waited, .. }) in waits.take(FAILED_WAITS) {
-            let (title, start) =
-                (format!("waiting for {missing}"), at.saturating_sub(waited.as_nanos() as u64));
+            let title = format!("waiting for {missing}");
+            let start = at.saturating_sub(waited.as_nanos() as u64);
             self.span(
                 rank,
                 Some(key),
@@ -68,13 +70,15 @@ impl Events {
                 json!({"failed": true}),
             )?;
         }
-        let (ts, args) = (at as f64 / 1e3, json!({"error": cause}));
+        let ts = at as f64 / 1e3;
+        let args = json!({"error": cause});
         self.event(&json!({"ph": "i", "s": "g", "name": "the job has failed", "pid": 1, "ts": ts, "args": args}))
     }
 
     pub fn trace(&mut self, trace: &Trace) -> io::Result<()> {
         let &Trace { rank, bytes, decided, started, ended, ref operations } = trace;
-        if let (Some(bytes), Some(first)) = (bytes, operations.first())
+        if let Some(bytes) = bytes
+            && let Some(first) = operations.first()
             && let Signature::Tensors { kind, .. } = &first.descriptor.signature
         {
             let args = json!({"operations": operations.len(), "bytes": bytes});
@@ -91,8 +95,8 @@ impl Events {
             if started > decided {
                 self.span(rank, key, "queue", "queued", [decided, started], json!({}))?;
             }
-            if let (Some(bytes), Signature::Tensors { kind, tensors, .. }) =
-                (bytes, &descriptor.signature)
+            if let Some(bytes) = bytes
+                && let Signature::Tensors { kind, tensors, .. } = &descriptor.signature
             {
                 let args = json!({
                     "type": tensors.first().map(|first| first.dtype.to_string()),
@@ -147,7 +151,8 @@ impl Events {
             name += &format!(" (in process set {set})");
         }
         self.newest_track += 1;
-        let (pid, tid) = (rank + 1, self.newest_track);
+        let pid = rank + 1;
+        let tid = self.newest_track;
         self.event(&json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}))?;
         Ok(Track { pid, tid, free_from: 0 })
     }

@@ -57,8 +57,10 @@ impl Timeline {
     }
 
     pub fn start(path: &Path, file: Option<File>, layout: Arc<Layout>) -> Result<Self> {
-        let ((entries, backlog), (finished, result)) = (bounded(BACKLOG), bounded(1));
-        let (inbox, pipe) = (backlog.clone(), path.to_owned());
+        let (entries, backlog) = bounded(BACKLOG);
+        let (finished, result) = bounded(1);
+        let inbox = backlog.clone();
+        let pipe = path.to_owned();
         let run = move || {
             let file = file.map_or_else(|| File::options().write(true).open(pipe), Ok);
             let _ = finished.send(file.and_then(|file| write(file, layout, &inbox)));
@@ -69,7 +71,9 @@ impl Timeline {
     }
 
     pub fn add(&mut self, trace: Trace) {
-        self.dropped += usize::from(self.entries.try_send(Entry::Trace(trace)).is_err());
+        if self.entries.try_send(Entry::Trace(trace)).is_err() {
+            self.dropped += 1;
+        }
     }
 
     /// Adds the job's failure and the operations that were `open` at that time, and waits a moment for them
@@ -104,7 +108,8 @@ impl Timeline {
 /// A regular file gets the closing bracket with every write, and the next write replaces that bracket. So
 /// the file is valid JSON even if the process is killed.
 fn write(mut file: File, layout: Arc<Layout>, inbox: &Receiver<Entry>) -> io::Result<()> {
-    let (mut events, is_regular) = (Events::new(layout)?, file.metadata()?.is_file());
+    let mut events = Events::new(layout)?;
+    let is_regular = file.metadata()?.is_file();
     if is_regular {
         file.set_len(0)?;
     }

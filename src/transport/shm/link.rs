@@ -109,7 +109,8 @@ impl ShmLink {
         for part in bytes {
             let (from, later) = rest.split_at(part.len().min(rest.len()));
             kernels::copy(from, &mut part[..from.len()]);
-            (count, rest) = (count + from.len(), later);
+            count += from.len();
+            rest = later;
             if rest.is_empty() {
                 break;
             }

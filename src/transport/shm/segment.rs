@@ -118,7 +118,8 @@ impl Segment {
     pub fn control(self: &Arc<Self>, me: usize, peer: usize) -> Duplex {
         assert!(me.min(peer) == 0 && me.max(peer) < self.members);
         let offset = |from: usize| {
-            self.members * LINE + (2 * me.max(peer) + usize::from(from == 0)) * CONTROL.bytes()
+            let direction = if from == 0 { 1 } else { 0 };
+            self.members * LINE + (2 * me.max(peer) + direction) * CONTROL.bytes()
         };
         self.duplex(CONTROL, offset(me), offset(peer))
     }

@@ -42,7 +42,8 @@ pub(crate) async fn dial(
 
 /// The dialer's side of the handshake.
 async fn prove(socket: &Socket, credential: &Credential, identity: Identity) -> io::Result<()> {
-    let (mut challenge, mut confirmation) = ([0; _], [0; _]);
+    let mut challenge = [0; _];
+    let mut confirmation = [0; _];
     socket.read_exact(&mut challenge).await?;
     let Some(answer) = credential.answer(&challenge, sys::random()?, identity) else {
         return Err(io::Error::new(ErrorKind::InvalidData, "what listens there is not ringfuse"));
@@ -58,7 +59,8 @@ async fn prove(socket: &Socket, credential: &Credential, identity: Identity) -> 
 
 /// The acceptor's side of the handshake. Returns `None` unless the dialer proves who it is.
 async fn verify(socket: Socket, credential: Credential, me: usize) -> Option<(Identity, Socket)> {
-    let (challenge, mut answer) = (auth::challenge(sys::random().ok()?), [0; _]);
+    let challenge = auth::challenge(sys::random().ok()?);
+    let mut answer = [0; _];
     socket.write_all(&challenge).await.ok()?;
     socket.read_exact(&mut answer).await.ok()?;
     let (identity, confirmation) = credential.verify(&challenge, &answer, me);

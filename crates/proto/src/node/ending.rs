@@ -66,12 +66,10 @@ impl Node {
     /// Continues a sentence on why `member` is silent. It is empty if that member is on this host.
     fn network_hint(&self, member: MemberId) -> String {
         let members = self.layout.members();
-        match members[member].host == members[self.me].host {
-            true => String::new(),
-            false => format!(
-                ", or the network from it to {} {NETWORK_FAULT}",
-                self.layout.describe(self.me)
-            ),
+        if members[member].host == members[self.me].host {
+            String::new()
+        } else {
+            format!(", or the network from it to {} {NETWORK_FAULT}", self.layout.describe(self.me))
         }
     }
 

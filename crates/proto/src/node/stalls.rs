@@ -59,21 +59,28 @@ impl Node {
     }
 
     fn begin_stall_report(&mut self, alarm: Alarm, now: Duration) {
-        let (Some(coordinator), None) = (&self.coordinator, &self.pending_report) else { return };
-        let (asked, limit) = (coordinator.active_ranks(), coordinator.limit_for(&alarm));
+        let Some(coordinator) = &self.coordinator else { return };
+        if self.pending_report.is_some() {
+            return;
+        }
+        let asked = coordinator.active_ranks();
+        let limit = coordinator.limit_for(&alarm);
         let is_concerned = |it: &&WaitingOperation| match &alarm {
             Alarm::Overdue(overdue) => is_same(overdue, it),
             _ => it.waited >= limit,
         };
-        let (mut missing, mut waiting) = (RankSet::default(), RankSet::default());
+        let mut missing = RankSet::default();
+        let mut waiting = RankSet::default();
         for operation in coordinator.waiting_operations(now).iter().filter(is_concerned) {
             missing.add(&operation.missing);
             waiting.add(&operation.waiting);
         }
-        let (outside, inside) = (missing.difference(&waiting), missing.intersection(&waiting));
+        let outside = missing.difference(&waiting);
+        let inside = missing.intersection(&waiting);
         let missing = outside.iter().chain(inside.iter()).take(LOCATED).collect();
         let number = self.ask(asked.clone(), Purpose::Stall { missing });
-        let (deadline, answers) = (now + ANSWER_TIMEOUT, RankReports::new());
+        let deadline = now + ANSWER_TIMEOUT;
+        let answers = RankReports::new();
         self.pending_report =
             Some(Box::new(PendingReport { alarm, number, deadline, asked, answers }));
     }
@@ -89,7 +96,8 @@ impl Node {
             return;
         };
         let PendingReport { alarm, asked, answers, .. } = *pending;
-        let (open, limit) = (coordinator.waiting_operations(now), coordinator.limit_for(&alarm));
+        let open = coordinator.waiting_operations(now);
+        let limit = coordinator.limit_for(&alarm);
         let diagnosis = match &alarm {
             Alarm::Overdue(overdue) => {
                 Diagnosis::of(&open, |it| is_same(overdue, it), limit, &self.layout, &answers)

@@ -112,7 +112,9 @@ impl Supervisor<'_> {
     /// One pass of the event loop. Returns false when the job is over and all hosts have cleaned up.
     fn progress(&mut self) -> bool {
         let events = self.links.poll(|pid, status| {
-            self.discovery.iter_mut().for_each(|script| script.on_child_exit(pid, status));
+            if let Some(script) = &mut self.discovery {
+                script.on_child_exit(pid, status);
+            }
         });
         events.into_iter().for_each(|(id, event)| self.on_event(id, event));
         self.signal(Signal::KILL, |this, rank| this.policy.is_left_out(rank));
@@ -162,11 +164,10 @@ impl Supervisor<'_> {
     }
 
     fn time_to_wait(&self) -> Duration {
-        let regular = match self.arguments.is_elastic() {
-            _ if self.links.has_local_events() => Duration::ZERO,
-            true => REPORT_INTERVAL,
-            false => Duration::MAX,
-        };
+        if self.links.has_local_events() {
+            return Duration::ZERO;
+        }
+        let regular = if self.arguments.is_elastic() { REPORT_INTERVAL } else { Duration::MAX };
         let deadlines = self.next_signal.map(|(at, _)| at).into_iter().chain(self.gives_up_at);
         deadlines.map(Deadline::remaining).fold(regular, Duration::min)
     }
@@ -292,8 +293,8 @@ impl Supervisor<'_> {
     /// The host's link has ended, and so have all its ranks.
     fn on_closed(&mut self, id: HostId, why: &str) {
         let host = &mut self.hosts.all[id];
-        let (name, state) =
-            (host.name.clone(), std::mem::replace(&mut host.state, HostState::Down));
+        let name = host.name.clone();
+        let state = std::mem::replace(&mut host.state, HostState::Down);
         let ranks: Vec<_> =
             host.slots.iter().filter(|it| it.has_process()).flat_map(|it| it.rank).collect();
         let problem = match state {

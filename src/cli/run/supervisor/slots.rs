@@ -62,7 +62,8 @@ impl Supervisor<'_> {
         for (position, (id, _)) in
             self.hosts.positions(&ranks, members.as_deref()).iter().zip(slots)
         {
-            let (rank, variables) = (position.global.0, position.variables(&self.variables));
+            let rank = position.global.0;
+            let variables = position.variables(&self.variables);
             if self.arguments.verbose {
                 say(&format!("rank {rank} starts on {}", position.host));
             }
@@ -98,7 +99,9 @@ impl Supervisor<'_> {
     /// Ends an elastic job that stays below its minimum. Its last ranks cannot do that if they hang.
     pub(super) fn check_shortage(&mut self) {
         let least = self.arguments.min_ranks.map_or(*self.ranks.start(), usize::from);
-        self.shortage_deadline.take_if(|_| self.hosts.running().count() >= least);
+        if self.shortage_deadline.is_some() && self.hosts.running().count() >= least {
+            self.shortage_deadline = None;
+        }
         if self.shortage_deadline.is_some_and(Deadline::has_passed) {
             let why = format!(
                 "the job has had fewer than {least} ranks (--min-ranks) for longer than --elastic-timeout"
