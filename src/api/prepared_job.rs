@@ -9,13 +9,12 @@ use super::Communicator;
 use crate::bootstrap::{
     self, Bootstrap, KeyValueBootstrap, KeyValueStore, RendezvousConfig, UserChoices,
 };
-use crate::config::{Config, Settings};
+use crate::config::{Config, Environment, Settings};
 use crate::error::Result;
 
 /// A job whose ranks know where rank 0 is, but have not connected to it. Connecting is a step of its
 /// own, because a bootstrap may be tied to its thread, and a front may connect on another thread.
 pub struct PreparedJob {
-    settings: Settings,
     rendezvous: RendezvousConfig,
 }
 
@@ -36,8 +35,9 @@ pub struct StoreGroup {
 impl PreparedJob {
     /// All ranks of `bootstrap` must call this together.
     pub fn through<B: Bootstrap>(config: &Config, bootstrap: &mut B) -> Result<Self, B::Error> {
-        let settings = settings_of_rank(config, bootstrap.rank(), bootstrap.size())?;
-        Self::new(settings, bootstrap, UserChoices { use_coordinator: true, use_secret: false })
+        bootstrap::check_rank(bootstrap.rank(), bootstrap.size())?;
+        let (settings, _) = Settings::resolve(config, &Environment::of_process())?;
+        Self::new(&settings, bootstrap, UserChoices { use_coordinator: true, use_secret: false })
     }
 
     /// All ranks of `group` must call this together. The store may hold the keys of earlier jobs.
@@ -46,40 +46,38 @@ impl PreparedJob {
         store: &S,
         group: StoreGroup,
     ) -> Result<Self, S::Error> {
-        let settings = settings_of_rank(config, group.rank, group.size)?;
+        bootstrap::check_rank(group.rank, group.size)?;
+        let (settings, _) = Settings::resolve(config, &Environment::of_process())?;
         let timeout = group.timeout.unwrap_or(settings.start_timeout);
         let mut bootstrap = KeyValueBootstrap::connect(store, group.rank, group.size, timeout)?;
         // Anyone who can reach a store may be able to read it, so a secret of the user's is safer.
         let choices = UserChoices { use_coordinator: group.has_all_ranks, use_secret: true };
-        Self::new(settings, &mut bootstrap, choices)
+        Self::new(&settings, &mut bootstrap, choices)
     }
 
     fn new<B: Bootstrap>(
-        settings: Settings,
+        settings: &Settings,
         bootstrap: &mut B,
         mut choices: UserChoices,
     ) -> Result<Self, B::Error> {
         // A single rank needs no address.
         choices.use_coordinator &= bootstrap.size() > 1;
-        let (job, address) = bootstrap::find_rank_0(bootstrap, &settings, choices)?;
+        let (job, address) = bootstrap::find_rank_0(bootstrap, settings, choices)?;
         let no_mpi = Err("ringfuse's own MPI has not started it".to_owned());
         let mut rendezvous =
             RendezvousConfig::new(bootstrap.rank(), bootstrap.size(), address, no_mpi);
         rendezvous.run = Some(job);
-        Ok(Self { settings, rendezvous })
+        Ok(Self { rendezvous })
     }
 
-    /// Blocks until all ranks are connected.
-    pub fn connect(self) -> Result<Communicator> {
-        super::start::connect(self.rendezvous, &self.settings)
+    /// Blocks until all ranks are connected. The rank, the size and the address that `config` or the
+    /// launcher give are ignored.
+    pub fn connect(self, config: &Config) -> Result<Communicator> {
+        let config = config.clone().rank(self.rendezvous.rank).size(self.rendezvous.size);
+        let (settings, _) = Settings::of_process(&config)?;
+        super::start::warn_if_meant_to_be_elastic(&settings);
+        super::start::connect(self.rendezvous, &settings)
     }
-}
-
-fn settings_of_rank(config: &Config, rank: Rank, size: usize) -> Result<Settings> {
-    bootstrap::check_rank(rank, size)?;
-    let (settings, _) = Settings::of_process(&config.clone().rank(rank).size(size))?;
-    super::start::warn_if_meant_to_be_elastic(&settings);
-    Ok(settings)
 }
 
 /// The size of the job that this process's launcher has started, which is 1 without a launcher.

@@ -33,7 +33,7 @@ fn group(rank: usize, size: usize, timeout: Duration) -> StoreGroup {
 
 /// Starts and ends a job. Returns the host of each rank.
 fn start(store: &Store, config: &Config, group: StoreGroup) -> Result<Vec<usize>> {
-    let comm = PreparedJob::through_store(config, store, group)?.connect()?;
+    let comm = PreparedJob::through_store(config, store, group)?.connect(config)?;
     Ok((0..comm.size()).filter_map(|rank| comm.host_of(rank)).collect())
 }
 
@@ -111,7 +111,7 @@ fn a_job_on_one_host_opens_no_port() {
         hosts.enter(0);
         let job = PreparedJob::through_store(&Config::new(), &store, group(rank, 2, DEADLINE));
         let listeners = hosts.listeners(0);
-        job.unwrap().connect().unwrap();
+        job.unwrap().connect(&Config::new()).unwrap();
         listeners
     });
     assert_eq!(listeners, [[], []]);
