@@ -18,6 +18,8 @@ from ._log import forward_warnings, logger
 from ._native import (
     Communicator,
     Job,
+    PreparedJob,
+    Settings,
     close_at_exit,
     describe_error,
     exit_if_a_call_has_failed,
@@ -39,18 +41,20 @@ exit_checks: list[Callable[[], None]] = []
 os.register_at_fork(after_in_child=forget_calls)
 
 
-def start_job(job: Job, title: str, settings: dict[str, object], is_elastic: bool) -> Communicator:
+def start_job(
+    job: Job, title: str, settings: Settings, prepared: PreparedJob | None, is_elastic: bool = False
+) -> Communicator:
     """If the process already has a job, the name of the new job's timeline gets the title."""
     while _left_jobs:
         _left_jobs.pop().close(GRACE_SECONDS)
     forward_warnings()
     _register_exit_handlers(os.getpid())
     offer_stacks(threading.get_ident(), _library_folders())
-    timeline = settings.get("timeline") or os.environ.get("RINGFUSE_TIMELINE", "").strip()
+    timeline = settings.timeline or os.environ.get("RINGFUSE_TIMELINE", "").strip()
     if timeline and open_jobs():
-        path = Path(str(timeline))
-        settings = {**settings, "timeline": path.with_suffix(f".{title}{path.suffix}")}
-    comm = job.start(settings, is_elastic)
+        path = Path(timeline)
+        settings.timeline = path.with_suffix(f".{title}{path.suffix}")
+    comm = job.start_elastic(settings) if is_elastic else job.start(settings, prepared)
     close_at_exit()
     return comm
 

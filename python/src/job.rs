@@ -1,7 +1,6 @@
 //! Starts and leaves jobs. A process that exits without leaving its jobs leaves them too.
 
-use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,11 +9,12 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use ringfuse::{Config, elastic, erased};
+use ringfuse::{elastic, erased};
 
 use crate::communicator::Communicator;
-use crate::error::{ErrorKind, exception};
+use crate::error::ErrorKind;
+use crate::rendezvous::PreparedJob;
+use crate::settings::Settings;
 use crate::waiting::{duration, interruptibly};
 
 /// The jobs that are open, in the order in which they were started. No Python object owns a job, because
@@ -38,28 +38,6 @@ impl OpenJob {
     }
 }
 
-/// Each key of `settings` is the name of a method of [`Config`]. A value of `None` sets nothing.
-fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
-    settings.iter().try_fold(
-        Config::new().stack_source(crate::stacks::take),
-        |config, (key, value)| {
-            Ok(match key.to_string().as_str() {
-                _ if value.is_none() => config,
-                "rank" => config.rank(value.extract()?),
-                "size" => config.size(value.extract()?),
-                "job" => config.job(value.extract::<String>()?),
-                "coordinator" => config.coordinator(value.extract::<String>()?),
-                "secret" => config.secret(value.extract::<String>()?),
-                "timeline" => config.timeline(value.extract::<PathBuf>()?),
-                "fusion_threshold" => config.fusion_threshold(value.extract()?),
-                "stall_warning" => config.stall_warning(duration(value.extract()?)),
-                "stall_timeout" => config.stall_timeout(duration(value.extract()?)),
-                other => return Err(PyValueError::new_err(format!("there is no setting {other}"))),
-            })
-        },
-    )
-}
-
 /// Holds the key in `OPEN` of the job that it has last started. `ringfuse.torch` has one of these, and
 /// the backend of `torch.distributed` has others.
 #[pyclass(frozen)]
@@ -67,6 +45,11 @@ fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
 pub struct Job(AtomicU64);
 
 impl Job {
+    fn open_as_new(&self, open_job: OpenJob) -> Communicator {
+        self.0.store(NEXT_KEY.fetch_add(1, Relaxed), Relaxed);
+        self.open(open_job)
+    }
+
     fn open(&self, open_job: OpenJob) -> Communicator {
         let comm = Communicator::new(open_job.comm.clone());
         let before = OPEN.lock().insert(self.0.load(Relaxed), open_job);
@@ -86,22 +69,33 @@ impl Job {
         Self::default()
     }
 
+    /// Without a `prepared` job, the launcher's variables say who the other ranks are.
+    #[pyo3(signature = (settings, prepared = None))]
     fn start(
         &self,
         py: Python<'_>,
-        settings: Bound<'_, PyDict>,
-        is_elastic: bool,
+        settings: &Settings,
+        prepared: Option<&PreparedJob>,
     ) -> PyResult<Communicator> {
-        let config = config(&settings)?;
+        let config = settings.config();
+        let prepared = prepared.map(PreparedJob::take).transpose()?;
         let open_job = interruptibly(py, move || {
-            if !is_elastic {
-                return Ok(OpenJob { elastic: None, comm: config.init()?.into() });
-            }
+            let comm = match prepared {
+                Some(prepared) => prepared.connect(&config)?,
+                None => config.init()?,
+            };
+            Ok(OpenJob { elastic: None, comm: comm.into() })
+        })?;
+        Ok(self.open_as_new(open_job))
+    }
+
+    fn start_elastic(&self, py: Python<'_>, settings: &Settings) -> PyResult<Communicator> {
+        let config = settings.config();
+        let open_job = interruptibly(py, move || {
             let job = config.init_elastic()?;
             Ok(OpenJob { comm: job.communicator().into(), elastic: Some(job.into()) })
         })?;
-        self.0.store(NEXT_KEY.fetch_add(1, Relaxed), Relaxed);
-        Ok(self.open(open_job))
+        Ok(self.open_as_new(open_job))
     }
 
     /// If the other ranks still need this one after `seconds`, the job fails.
@@ -198,13 +192,6 @@ impl RetryPolicy {
     }
 }
 
-/// How many ranks the launcher has started, and the start timeout in seconds.
-#[pyfunction]
-pub fn launcher_size_and_start_timeout() -> PyResult<(usize, f64)> {
-    let (size, timeout) = erased::launcher_size_and_start_timeout().map_err(exception)?;
-    Ok((size, timeout.as_secs_f64()))
-}
-
 /// The jobs that are open, oldest first.
 #[pyfunction]
 pub fn open_jobs() -> Vec<Job> {
@@ -222,23 +209,5 @@ pub fn leave_all(has_succeeded: bool) {
             drop(open_job.elastic);
             std::mem::forget(open_job.comm);
         }
-    }
-}
-
-/// The address and secret with which the other ranks reach rank 0. It must live until the job starts.
-#[pyclass(frozen)]
-pub struct Invitation(ringfuse::Invitation);
-
-#[pymethods]
-impl Invitation {
-    #[new]
-    fn new(interface: Option<String>) -> PyResult<Self> {
-        let config = interface.into_iter().fold(Config::new(), Config::interface);
-        config.invite().map(Self).map_err(exception)
-    }
-
-    /// The settings that every rank must give to `Job::start`.
-    fn settings(&self) -> HashMap<&str, &str> {
-        [("coordinator", self.0.coordinator()), ("secret", self.0.secret())].into()
     }
 }

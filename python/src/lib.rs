@@ -10,6 +10,8 @@ mod error;
 mod exit;
 mod job;
 mod options;
+mod rendezvous;
+mod settings;
 mod stacks;
 mod waiting;
 mod warnings;
@@ -31,8 +33,10 @@ mod _native {
         communicator::Communicator,
         error::{ErrorKind, describe_error},
         exit::{close_at_exit, exit_if_a_call_has_failed},
-        job::{Invitation, Job, RetryPolicy, launcher_size_and_start_timeout, open_jobs},
+        job::{Job, RetryPolicy, open_jobs},
         options::{CallOptions, Parts, ReduceOp, ReduceOptions, WireType},
+        rendezvous::{PreparedJob, launcher_size},
+        settings::Settings,
         stacks::offer_stacks,
         warnings::Warnings,
     };

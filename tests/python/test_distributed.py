@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, TimeoutError
@@ -12,7 +13,8 @@ import torch
 from launching import HERE, finish, free_port, program, run, run_tests, start
 
 import ringfuse.torch as hvd
-from ringfuse.torch._rendezvous import through_store
+from ringfuse._native import Job, PreparedJob, Settings
+from ringfuse.torch._rendezvous import TorchStore
 
 FOLDER = HERE / "distributed"
 
@@ -133,15 +135,33 @@ def test_a_groups_own_timeout_holds_where_the_other_timeouts_are_shorter():
 
 
 def test_a_start_takes_nothing_from_an_earlier_attempt_in_the_same_store():
-    store = torch.distributed.HashStore()
+    store = TorchStore(torch.distributed.HashStore())
+
+    def start_and_close(rank, seconds):
+        job = Job()
+        comm = job.start(Settings(), PreparedJob.through_store(store, rank, 2, seconds=seconds))
+        place = comm.rank, comm.size
+        job.close()
+        return place
+
     for rank, missing in [(0, 1), (1, 0), (0, 1)]:
         with pytest.raises(hvd.HorovodInternalError, match=rf"ranks \[{missing}\] of 2"):
-            next(through_store(store, rank, 2, seconds=0.05))
+            start_and_close(rank, 0.05)
     with ThreadPoolExecutor() as threads:
-        second = threads.submit(next, through_store(store, 1, 2, seconds=60))
+        second = threads.submit(start_and_close, 1, 60)
         with pytest.raises(TimeoutError):
             second.result(0.2)
-        assert next(through_store(store, 0, 2, seconds=60))["job"] == second.result()["job"]
+        assert [start_and_close(0, 60), second.result()] == [(0, 2), (1, 2)]
+
+
+def test_ctrl_c_ends_the_wait_in_a_store():
+    class InterruptedStore(TorchStore):
+        def get(self, key):
+            os.kill(os.getpid(), signal.SIGINT)
+            return super().get(key)
+
+    with pytest.raises(KeyboardInterrupt):
+        PreparedJob.through_store(InterruptedStore(torch.distributed.HashStore()), 1, 2, seconds=60)
 
 
 def test_importing_the_package_changes_nothing_in_pytorch():

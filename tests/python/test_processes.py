@@ -174,14 +174,10 @@ def test_the_example_learns(launcher):
 
 def test_torchruns_store_starts_a_job_of_several_agents_more_than_once():
     def ranks():
-        from ringfuse.torch import _rendezvous as rendezvous
-
         for _ in range(3):
             hvd.init()
             assert hvd.allgather_object(hvd.rank()) == [0, 1]
             hvd.shutdown()
-            # From now on the ranks seem to be on different hosts, and need rank 0's address.
-            rendezvous._host = lambda: os.environ["RANK"]
 
     agent = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--no-python"]
     for process in [start([*agent, "--node-rank", node, *program(ranks)]) for node in (0, 1)]:

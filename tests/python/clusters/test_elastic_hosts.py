@@ -9,10 +9,10 @@ from cluster import wait_until
 LOOP = """
 import os, socket, sys, time
 from ringfuse._errors import HorovodInternalError
-from ringfuse._native import Job
+from ringfuse._native import Job, Settings
 
 job = Job()
-comm = job.start({}, True)
+comm = job.start_elastic(Settings())
 while True:
     print(f"{comm.size} ranks on {len(set(comm.hosts))} hosts, with {socket.gethostname()}")
     try:

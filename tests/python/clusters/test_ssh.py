@@ -111,9 +111,9 @@ def test_ctrl_c_reaches_every_rank_once(ssh):
 
 FAIL_LAST = """
 import os, time
-from ringfuse._native import Job
+from ringfuse._native import Job, Settings
 job = Job()
-comm = job.start({}, False)
+comm = job.start(Settings())
 if comm.rank == 2:
     job.abort("has failed")
     time.sleep(0.2)

@@ -1,4 +1,4 @@
-"""mpirun and srun on two hosts with no settings. The package has no MPI, and uses their store."""
+"""Launchers on two hosts with no settings. The package has no MPI, and uses their store."""
 
 import sys
 
@@ -29,12 +29,12 @@ def test_a_job_needs_no_settings(cluster, launcher):
 # This uses the extension directly, because importing PyTorch would take most of the test's time.
 WITH_MPI = """
 import sys
-from ringfuse._native import Job
+from ringfuse._native import Job, Settings
 
 JOB = Job()
 
 def job():
-    comm = JOB.start({}, False)
+    comm = JOB.start(Settings())
     place = comm.rank, comm.size, len(set(comm.hosts))
     JOB.close()
     return place
@@ -52,6 +52,38 @@ def test_the_program_can_use_mpi_too(cluster, launcher, tmp_path, first):
     (tmp_path / "script.py").write_text(WITH_MPI)
     output = cluster.run(f"{launcher} {sys.executable} {tmp_path}/script.py {first}")
     assert output.count("MPI adds up to 3") == 3, output
+
+
+TWO_JOBS = """
+import sys
+import ringfuse.torch as hvd
+
+comm = None
+if sys.argv[1] == "mpi4py":
+    from mpi4py import MPI
+    comm = MPI.COMM_WORLD
+for _ in range(2):
+    hvd.init(comm)
+    assert hvd.allgather_object(hvd.cross_rank()) == [0, 1]
+    hvd.shutdown()
+"""
+
+
+def test_torchruns_store_passes_the_address_more_than_once(cluster, tmp_path):
+    (tmp_path / "script.py").write_text(TWO_JOBS)
+    torchrun = f"{sys.executable} -m torch.distributed.run --nnodes 2 --master-addr node-a"
+    agents = [
+        cluster.start(f"{torchrun} --node-rank {rank} {tmp_path}/script.py torchrun", host)
+        for rank, host in enumerate(["node-a", "node-b"])
+    ]
+    for agent in agents:
+        agent.finish()
+
+
+def test_an_mpi4py_communicator_passes_the_address_more_than_once(ssh, tmp_path):
+    (tmp_path / "script.py").write_text(TWO_JOBS)
+    mpirun = "MPI4PY_LIBMPI=libmpi.so.12 mpirun.mpich -hosts node-a,node-b -n 2"
+    ssh.run(f"{mpirun} {sys.executable} {tmp_path}/script.py mpi4py")
 
 
 def test_a_rank_that_never_starts_is_an_error_at_the_start_timeout(cluster, launcher):

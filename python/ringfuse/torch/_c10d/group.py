@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
@@ -11,7 +10,15 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from ..._errors import HorovodInternalError
-from ..._native import Communicator, Job, confirm, forget_unconfirmed, open_jobs
+from ..._native import (
+    Communicator,
+    Job,
+    PreparedJob,
+    Settings,
+    confirm,
+    forget_unconfirmed,
+    open_jobs,
+)
 from ..._startup import (
     GRACE_SECONDS,
     before_exit,
@@ -21,7 +28,7 @@ from ..._startup import (
     start_job,
 )
 from .._job.variables import is_set
-from .._rendezvous import through_store
+from .._rendezvous import TorchStore
 from .errors import Told, translated
 
 T = TypeVar("T")
@@ -38,13 +45,20 @@ def make_group(options: Any, default_group: Group | None) -> Group:
     # Old releases of PyTorch do not tell a group that it has been destroyed.
     while _groups and not members:
         _groups[-1].shutdown()
-    job, seconds = Job(), options.timeout.total_seconds()
-    # Each group has its own timeout, in place of the job's.
-    settings: dict[str, object] = {} if _has_stall_timeout() else {"stall_timeout": math.inf}
-    place = options.store, options.group_rank, options.group_size, not members, seconds
+    job = Job()
+    settings = Settings()
+    if not _has_stall_timeout():
+        # Each group has its own timeout, in place of the job's.
+        settings.stall_timeout = math.inf
     try:
-        with contextlib.contextmanager(through_store)(*place) as found:
-            comm = start_job(job, f"group-{options.group_id}", {**settings, **found}, False)
+        prepared = PreparedJob.through_store(
+            TorchStore(options.store),
+            options.group_rank,
+            options.group_size,
+            has_all_ranks=not members,
+            seconds=options.timeout.total_seconds(),
+        )
+        comm = start_job(job, f"group-{options.group_id}", settings, prepared)
         if len(open_jobs()) == 1:
             # What has failed on a GPU belongs to an earlier job.
             forget_unconfirmed()

@@ -16,7 +16,7 @@ from ..._startup import error_in_flight, leave_job, start_job
 from ..._stats import Stats
 from .._ops import operators
 from .._ops.handles import drop_all_handles
-from .._rendezvous import rendezvous
+from .._rendezvous import prepare_job
 from . import workers
 from .process_sets import ProcessSet, global_process_set, world
 from .set_changes import add_global_set, add_initial_set, add_sets_of_parent, remove_all_sets
@@ -60,8 +60,8 @@ def init(
     forward_warnings()
     operators.register()
     settings = read_settings()
-    with rendezvous(mpi_comm, is_elastic) as rendezvous_settings:
-        native = start_job(JOB, "hvd", {**settings, **rendezvous_settings}, is_elastic)
+    prepared = None if is_elastic else prepare_job(mpi_comm)
+    native = start_job(JOB, "hvd", settings, prepared, is_elastic)
     try:
         _initial_sets[:] = sets
         _open_sets(_restrict(native, ranks) if ranks else native)

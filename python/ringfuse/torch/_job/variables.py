@@ -10,10 +10,11 @@ import math
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from ..._log import logger, warn
-from ..._native import parse_size
+from ..._native import Settings, parse_size
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def is_set(variable: str) -> bool:
     return bool(os.environ.get(variable, "").strip())
 
 
-def read_settings() -> dict[str, object]:
+def read_settings() -> Settings:
     unread = {name for name in os.environ if name.startswith("HOROVOD_") and is_set(name)}
     unread = {name for name in unread if not _NOT_SETTINGS.fullmatch(name)}
 
@@ -56,15 +57,22 @@ def read_settings() -> dict[str, object]:
         logger.setLevel(level)
     seconds = "a number of seconds, or 0 for never"
     timeline = read("HOROVOD_TIMELINE", str, "a path")
-    settings: dict[str, object] = {
-        "fusion_threshold": read("HOROVOD_FUSION_THRESHOLD", parse_size, "a size in bytes"),
-        "timeline": timeline if timeline and timeline.upper() != "DYNAMIC" else None,
-        "stall_warning": read("HOROVOD_STALL_CHECK_TIME_SECONDS", _seconds, seconds),
-        "stall_timeout": read("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", _seconds, seconds),
-    }
+    fusion_threshold = read("HOROVOD_FUSION_THRESHOLD", parse_size, "a size in bytes")
+    stall_warning = read("HOROVOD_STALL_CHECK_TIME_SECONDS", _seconds, seconds)
+    stall_timeout = read("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", _seconds, seconds)
     if unread:
         warn(f"ringfuse has no use for {', '.join(sorted(unread))}")
-    return {key: value for key, value in settings.items() if not is_set(f"RINGFUSE_{key.upper()}")}
+
+    settings = Settings()
+    if timeline and timeline.upper() != "DYNAMIC" and not is_set("RINGFUSE_TIMELINE"):
+        settings.timeline = Path(timeline)
+    if not is_set("RINGFUSE_FUSION_THRESHOLD"):
+        settings.fusion_threshold = fusion_threshold
+    if not is_set("RINGFUSE_STALL_WARNING"):
+        settings.stall_warning = stall_warning
+    if not is_set("RINGFUSE_STALL_TIMEOUT"):
+        settings.stall_timeout = stall_timeout
+    return settings
 
 
 def _seconds(text: str) -> float:
