@@ -9,7 +9,7 @@ from cluster import wait_until
 LOOP = """
 import os, socket, sys, time
 from ringfuse._errors import HorovodInternalError
-from ringfuse._native import Job, Settings
+from ringfuse._native import CallOptions, Job, Settings
 
 job = Job()
 comm = job.start_elastic(Settings())
@@ -17,7 +17,7 @@ while True:
     print(f"{comm.size} ranks on {len(set(comm.hosts))} hosts, with {socket.gethostname()}")
     try:
         while not job.has_newcomers():
-            comm.barrier()
+            comm.barrier(CallOptions(will_wait=True)).wait()
             time.sleep(0.02)
     except HorovodInternalError:
         pass

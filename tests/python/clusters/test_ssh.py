@@ -111,14 +111,14 @@ def test_ctrl_c_reaches_every_rank_once(ssh):
 
 FAIL_LAST = """
 import os, time
-from ringfuse._native import Job, Settings
+from ringfuse._native import CallOptions, Job, Settings
 job = Job()
 comm = job.start(Settings())
 if comm.rank == 2:
     job.abort("has failed")
     time.sleep(0.2)
     os._exit(42)
-comm.barrier()
+comm.barrier(CallOptions(will_wait=True)).wait()
 """
 
 
