@@ -11,7 +11,6 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 from ._log import forward_warnings, logger
@@ -21,32 +20,23 @@ from ._native import (
     PreparedJob,
     Settings,
     close_at_exit,
+    close_left_jobs,
     describe_error,
+    end_python,
     exit_if_a_call_has_failed,
-    forget_calls,
+    forget_parent,
     offer_stacks,
     open_jobs,
-    stop_allocators,
-    stop_completer,
 )
 
-# How long a rank that has left after an error lets the others finish, if it cannot stay for good.
-GRACE_SECONDS = 2.0
-# The jobs that this rank has left after an error, and that are still open.
-_left_jobs: list[Job] = []
-# When Python exits, the first of these run before the background threads end, and the others after.
-before_exit: list[Callable[[], None]] = []
-exit_checks: list[Callable[[], None]] = []
-
-os.register_at_fork(after_in_child=forget_calls)
+os.register_at_fork(after_in_child=forget_parent)
 
 
 def start_job(
     job: Job, title: str, settings: Settings, prepared: PreparedJob | None, is_elastic: bool = False
 ) -> Communicator:
     """If the process already has a job, the name of the new job's timeline gets the title."""
-    while _left_jobs:
-        _left_jobs.pop().close(GRACE_SECONDS)
+    close_left_jobs()
     forward_warnings()
     _register_exit_handlers(os.getpid())
     offer_stacks(threading.get_ident(), _library_folders())
@@ -57,14 +47,6 @@ def start_job(
     comm = job.start_elastic(settings) if is_elastic else job.start(settings, prepared)
     close_at_exit()
     return comm
-
-
-def leave_job(job: Job, error: BaseException | None) -> None:
-    """After an error this waits for nobody, and the ranks that need this one are told the error."""
-    if error is None:
-        job.close()
-    else:
-        _left_jobs.append(job.leave(describe_error(error)))
 
 
 def error_in_flight() -> BaseException | None:
@@ -89,15 +71,9 @@ def _register_exit_handlers(pid: int) -> None:
             for job in open_jobs():
                 job.abort(describe_error(error))
 
-    def end_python(error: BaseException | None) -> None:
-        if os.getpid() == pid:
-            for prepare in before_exit:
-                prepare()
-            if not stop_completer():
-                logger.warning("Python is exiting while a future's callback is blocked")
-            stop_allocators()
-            for check in exit_checks if error is None else []:
-                check()
+    def end_threads(error: BaseException | None) -> None:
+        if os.getpid() == pid and not end_python(has_failed=error is not None):
+            logger.warning("Python is exiting while a future's callback is blocked")
 
     def end_child() -> None:
         error = error_in_flight()
@@ -105,17 +81,17 @@ def _register_exit_handlers(pid: int) -> None:
         if error is None:
             # The child would wait for its threads only after this, and they may need the job.
             threading._shutdown()  # type: ignore[attr-defined]
-        end_python(error)
+        end_threads(error)
         if error is None:
             for job in open_jobs():
-                job.close()
+                job.leave(None)
             exit_if_a_call_has_failed()
 
     class AfterExitHandlers:
         """Python frees the arguments of its exit handlers when it has run all of them."""
 
         def __del__(self) -> None:
-            end_python(_uncaught_error())
+            end_threads(_uncaught_error())
 
     atexit.register(lambda _: abort_after(_uncaught_error()), AfterExitHandlers())
     atexit.register(close_at_exit)

@@ -8,34 +8,32 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use pyo3::exceptions::{PyBaseException, PyValueError};
+use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySlice};
 use ringfuse::erased::{self, Kind};
 
 use crate::array::{Bytes, shared};
-use crate::call::{
-    ADVICE, Calls, Handle, Operands, Operation, Order, Request, Role, Round, Timeouts,
-    set_round_owed,
-};
-use crate::error::{ErrorKind, Failure, describe_error, exception};
+use crate::call::{Calls, Handle, Operands, Operation, Request, Role, Round, set_round_owed};
+use crate::error::exception;
 use crate::options::{CallOptions, Parts, ReduceOptions};
-use crate::waiting::{duration, wait};
+use crate::waiting::wait;
 
 type List<'a, 'py> = &'a Bound<'py, PyList>;
 type Started<'py> = PyResult<Bound<'py, Handle>>;
 
 #[pyclass(frozen, module = "ringfuse._native")]
-pub struct Communicator(Calls);
+pub struct Communicator {
+    pub calls: Calls,
+}
 
 impl Communicator {
     pub fn new(comm: Arc<ringfuse::Communicator>) -> Self {
-        Self(Calls { comm, timeouts: Mutex::default(), order: None })
+        Self { calls: Calls::new(comm, None) }
     }
 
     pub fn comm(&self) -> &Arc<ringfuse::Communicator> {
-        &self.0.comm
+        &self.calls.comm
     }
 
     fn start<'py>(
@@ -53,10 +51,10 @@ impl Communicator {
             if let Some(list) = list
                 && let Err(error) = request.operands.add(list, *role)
             {
-                return Err(self.0.refuse(py, request, error));
+                return Err(self.calls.refuse_request(py, request, error));
             }
         }
-        self.0.start(py, request)
+        self.calls.start(py, request)
     }
 
     /// For an operation whose result has the shape of its input, and replaces it unless there are outputs.
@@ -79,24 +77,21 @@ impl Communicator {
             None,
         )
     }
-
-    fn order(&self) -> PyResult<&Order> {
-        self.0
-            .order
-            .as_ref()
-            .ok_or_else(|| PyValueError::new_err("the communicator keeps no order"))
-    }
-
-    fn timeout_of_waits(&self) -> Duration {
-        self.0.timeouts.lock().of_waits.unwrap_or(Duration::MAX)
-    }
 }
 
 #[pymethods]
 impl Communicator {
     #[getter]
     fn rank(&self) -> usize {
-        self.comm().rank()
+        let rank = self.comm().rank();
+        self.shuffled_ranks().map_or(rank, |ranks| ranks[rank])
+    }
+
+    /// The ranks in the order in which their parts lie in an array, if that is not the rising one. A
+    /// handle's `source` is an index into this too.
+    #[getter]
+    fn shuffled_ranks(&self) -> Option<&[usize]> {
+        Some(&self.calls.order.as_ref()?.numbering.as_ref()?.ranks)
     }
 
     #[getter]
@@ -203,12 +198,10 @@ impl Communicator {
         root: usize,
         inputs: Option<List<'_, 'py>>,
     ) -> Started<'py> {
-        match inputs {
-            Some(inputs) => {
-                self.start_in_place(call, Kind::Scatter { root }, inputs, Some(outputs))
-            }
-            None => self.start_in_place(call, Kind::Scatter { root }, outputs, None),
-        }
+        // On a rank with no inputs, the engine takes the outputs as arrays in place.
+        let role = if inputs.is_some() { Role::Output } else { Role::InPlace };
+        let lists = [(inputs, Role::Input), (Some(outputs), role)];
+        self.start(call, Operation::of(Kind::Scatter { root }), &lists, None)
     }
 
     /// `splits` has the rows for each rank, unless they are even. The rest is as in `allgather`.
@@ -249,17 +242,15 @@ impl Communicator {
 
     /// In a communicator that keeps order, a barrier matches by its order as the other collectives do.
     fn barrier<'py>(&self, call: Bound<'py, CallOptions>) -> Started<'py> {
-        self.start(call, Operation::Barrier { is_unnamed: self.0.order.is_some() }, &[], None)
+        self.start(call, Operation::Barrier { is_unnamed: self.calls.order.is_some() }, &[], None)
     }
 
     /// Takes the round of a call that has raised `error` before it has reached its entry.
     fn refuse(&self, round: &Round, error: Bound<'_, PyBaseException>) -> PyResult<()> {
+        set_round_owed(false);
         let py = error.py();
-        let operation =
-            Operation::refusal(py, round.0.clone(), &PyErr::from_value(error.into_any()));
-        let call = Bound::new(py, CallOptions::new(None, false, None, None, None))?;
-        // A refusal ends in an error like any other call that has failed.
-        let _ = self.start(call, operation, &[], None);
+        let options = Py::new(py, CallOptions::default())?;
+        self.calls.refuse(py, round.0.clone(), options, &PyErr::from_value(error.into_any()));
         Ok(())
     }
 
@@ -267,71 +258,8 @@ impl Communicator {
         wait(py, self.comm().join_async()).map(|joined| joined.last_rank())
     }
 
-    /// If the other ranks do not make this call within `seconds`, this communicator fails.
-    #[pyo3(signature = (ranks, seconds = None))]
-    fn process_set(
-        &self,
-        py: Python<'_>,
-        ranks: Vec<usize>,
-        seconds: Option<f64>,
-    ) -> PyResult<Self> {
-        let pending = self.comm().process_set_async(ranks);
-        if let Some(seconds) = seconds {
-            erased::progress_to_end(&pending).set_timeout(duration(seconds));
-        }
-        wait(py, pending).map(|set| Self::new(set.into()))
-    }
-
-    /// Leaves without waiting. The operations that need this rank fail, with the `error` if there is one.
-    fn leave(&self, error: Option<Bound<'_, PyBaseException>>) {
-        erased::leave(self.comm(), error.as_ref().map(describe_error).as_deref());
-    }
-
-    // Keeping order. `call/order.rs` explains these.
-
-    /// The same communicator, but keeping order among the calls that are made through the result.
-    fn keeping_order(&self) -> Self {
-        Self(Calls { order: Some(Order::default()), ..Self::new(self.comm().clone()).0 })
-    }
-
-    /// Gives each later call so many seconds, after which the communicator fails. Unless that
-    /// `limits_collectives`, the job's stall timeout alone applies to a collective that the engine has.
-    fn set_timeout(&self, seconds: f64, limits_collectives: bool) {
-        let of_waits = Some(duration(seconds));
-        let of_collectives = of_waits.filter(|_| limits_collectives);
-        *self.0.timeouts.lock() = Timeouts { of_waits, of_collectives };
-    }
-
-    /// Comes before each collective, and waits for the callbacks that must make their calls first.
-    fn wait_for_turn(&self, py: Python<'_>, is_in_backward: bool) -> PyResult<()> {
-        if self.order()?.turns.wait(py, is_in_backward, self.timeout_of_waits())? {
-            return Ok(());
-        }
-        // This rank can no longer keep its place in the order, so it leaves.
-        let why = format!("a call has timed out behind a callback. {ADVICE}");
-        self.order()?.abort(py);
-        erased::leave(self.comm(), Some(&why));
-        Err(Failure::Library(ErrorKind::Stalled, why).exception(py))
-    }
-
-    fn latest_collective(&self, py: Python<'_>) -> PyResult<Option<Py<Handle>>> {
-        Ok(self.order()?.latest_collective(py))
-    }
-
-    fn finish_calls(&self, py: Python<'_>, knows_of_lost_ranks: bool) -> PyResult<()> {
-        self.order()?.finish(py, self.timeout_of_waits(), knows_of_lost_ranks)
-    }
-
-    fn abort_calls(&self, py: Python<'_>) -> PyResult<()> {
-        self.order().map(|order| order.abort(py))
-    }
-
-    fn limit_deferrals(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
-        self.order().map(|order| order.limit_deferrals(py, duration(seconds)))
-    }
-
-    fn check_at_exit(&self, py: Python<'_>, knows_of_lost_ranks: bool) -> PyResult<()> {
-        self.order()?.check_at_exit(py, knows_of_lost_ranks)
+    fn process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Self> {
+        new_process_set(py, self.comm(), ranks, None).map(Self::new)
     }
 
     // What involves no other rank.
@@ -366,4 +294,18 @@ impl Communicator {
     fn stop_timeline(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.comm().stop_timeline()).map_err(exception)
     }
+}
+
+/// If the other ranks do not make this call within the `timeout`, `parent` fails.
+pub fn new_process_set(
+    py: Python<'_>,
+    parent: &ringfuse::Communicator,
+    ranks: Vec<usize>,
+    timeout: Option<Duration>,
+) -> PyResult<Arc<ringfuse::Communicator>> {
+    let pending = parent.process_set_async(ranks);
+    if let Some(timeout) = timeout {
+        erased::progress_to_end(&pending).set_timeout(timeout);
+    }
+    wait(py, pending).map(Arc::new)
 }

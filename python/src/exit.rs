@@ -1,11 +1,29 @@
-//! What happens after Python has ended, when the exit status is known.
+//! What happens when the process forks, when Python ends, and after that, when the exit status is known.
 
 use std::ffi::{c_int, c_void};
 
 use pyo3::prelude::*;
 
-use crate::call::unawaited;
-use crate::job;
+use crate::call::{self, unawaited};
+use crate::{group, job};
+
+/// For a forked child, which has neither its parent's calls nor its threads.
+#[pyfunction]
+pub fn forget_parent() {
+    group::forget_groups();
+    call::forget_calls();
+}
+
+/// Comes after all of Python's exit handlers, and ends the threads that run Python code. Returns false if
+/// it has had to give up a callback that is blocked.
+#[pyfunction]
+pub fn end_python(py: Python<'_>, has_failed: bool) -> PyResult<bool> {
+    group::limit_deferrals(py);
+    let has_stopped = call::stop_completer(py);
+    let checked = if has_failed { Ok(()) } else { group::check_at_exit(py) };
+    call::stop_allocators(py);
+    checked.map(|()| has_stopped)
+}
 
 /// Registers an exit handler with glibc, because Python's exit handlers are not told the exit status.
 ///

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
 use ringfuse::{elastic, erased};
 
 use crate::communicator::Communicator;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, describe_error};
 use crate::rendezvous::PreparedJob;
 use crate::settings::Settings;
-use crate::waiting::{duration, interruptibly};
+use crate::waiting::interruptibly;
 
 /// The jobs that are open, in the order in which they were started. No Python object owns a job, because
 /// the interpreter would drop it at exit. Dropping a job waits for the other ranks, which is right only if this rank has succeeded.
@@ -23,6 +24,11 @@ use crate::waiting::{duration, interruptibly};
 /// The lock is taken only under the GIL, and by the exit handler.
 static OPEN: Mutex<BTreeMap<u64, OpenJob>> = Mutex::new(BTreeMap::new());
 static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
+/// The keys of the jobs that this rank has left after an error, and that are still open.
+static LEFT: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+
+/// How long a rank that has left after an error lets the others finish, if it cannot stay for good.
+pub const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 struct OpenJob {
@@ -55,6 +61,45 @@ impl Job {
         let before = OPEN.lock().insert(self.0.load(Relaxed), open_job);
         drop(before);
         comm
+    }
+
+    /// After an error this waits for nobody, and the ranks that need this one are told the error. The job
+    /// stays open, since they may still need this rank as their coordinator, and the exit status will tell
+    /// whether to wait for them.
+    pub fn leave_because(&self, py: Python<'_>, error: Option<&str>) -> PyResult<()> {
+        let Some(error) = error else { return self.close(py, None) };
+        let key = self.0.swap(0, Relaxed);
+        let left = OPEN.lock().get_mut(&key).map(|it| (it.elastic.take(), it.comm.clone()));
+        if let Some((elastic, comm)) = left {
+            LEFT.lock().push(key);
+            erased::leave(&comm, Some(error));
+            py.detach(|| drop(elastic));
+        }
+        Ok(())
+    }
+
+    /// If the other ranks still need this one after the `limit`, the job fails.
+    pub fn close(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<()> {
+        let Some(open_job) = OPEN.lock().remove(&self.0.load(Relaxed)) else { return Ok(()) };
+        let comm = open_job.comm.clone();
+        let close = move || {
+            let comm = open_job.comm.clone();
+            let (closing, closed) = channel::<()>();
+            std::thread::scope(|scope| {
+                if let Some(limit) = limit {
+                    scope.spawn(move || {
+                        if closed.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+                            comm.abort("it has left after an error");
+                        }
+                    });
+                }
+                open_job.close();
+                drop(closing);
+            });
+            Ok(())
+        };
+        interruptibly(py, close)
+            .inspect_err(|_| comm.abort("it was interrupted while it shut down"))
     }
 
     fn elastic(&self) -> Option<Arc<elastic::Job>> {
@@ -98,44 +143,12 @@ impl Job {
         Ok(self.open_as_new(open_job))
     }
 
-    /// If the other ranks still need this one after `seconds`, the job fails.
-    #[pyo3(signature = (seconds = None))]
-    fn close(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
-        let Some(open_job) = OPEN.lock().remove(&self.0.load(Relaxed)) else { return Ok(()) };
-        let comm = open_job.comm.clone();
-        let close = move || {
-            let (comm, (closing, closed)) = (open_job.comm.clone(), channel::<()>());
-            std::thread::scope(|scope| {
-                if let Some(limit) = seconds.map(duration) {
-                    scope.spawn(move || {
-                        if closed.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
-                            comm.abort("it has left after an error");
-                        }
-                    });
-                }
-                open_job.close();
-                drop(closing);
-            });
-            Ok(())
-        };
-        interruptibly(py, close)
-            .inspect_err(|_| comm.abort("it was interrupted while it shut down"))
+    /// Leaves the job. On rank 0, which coordinates, it waits for all to leave, unless there is an `error`.
+    fn leave(&self, py: Python<'_>, error: Option<Bound<'_, PyBaseException>>) -> PyResult<()> {
+        self.leave_because(py, error.as_ref().map(describe_error).as_deref())
     }
 
-    /// Leaves because of an error, and waits for nobody. The job stays open, since others may still need
-    /// this rank as their coordinator, and the exit status will tell whether to wait for them. The
-    /// result stands for the job from now on.
-    fn leave(&self, py: Python<'_>, error: &str) -> Self {
-        let key = self.0.swap(0, Relaxed);
-        let left = OPEN.lock().get_mut(&key).map(|it| (it.elastic.take(), it.comm.clone()));
-        if let Some((elastic, comm)) = left {
-            erased::leave(&comm, Some(error));
-            py.detach(|| drop(elastic));
-        }
-        Self(key.into())
-    }
-
-    fn abort(&self, reason: &str) {
+    pub fn abort(&self, reason: &str) {
         if let Some(open_job) = OPEN.lock().get_mut(&self.0.load(Relaxed)) {
             open_job.elastic = None;
             open_job.comm.abort(reason);
@@ -190,6 +203,13 @@ impl RetryPolicy {
         let kind = kind.map(ringfuse::ErrorKind::from);
         job.elastic().is_some_and(|job| self.0.should_retry(&job, kind, message, has_committed))
     }
+}
+
+/// Comes before a new job starts.
+#[pyfunction]
+pub fn close_left_jobs(py: Python<'_>) -> PyResult<()> {
+    let keys = std::mem::take(&mut *LEFT.lock());
+    keys.into_iter().try_for_each(|key| Job(key.into()).close(py, Some(GRACE)))
 }
 
 /// The jobs that are open, oldest first.

@@ -8,6 +8,7 @@ mod call;
 mod communicator;
 mod error;
 mod exit;
+mod group;
 mod job;
 mod options;
 mod rendezvous;
@@ -27,13 +28,14 @@ mod _native {
     use crate::{
         array::Array,
         call::{
-            Gathered, Handle, Round, Staged, confirm, forget_calls, forget_unconfirmed,
-            overlapping, set_round_owed, stop_allocators, stop_completer, wait_until_written,
+            Gathered, Handle, Round, Staged, confirm, forget_unconfirmed, overlapping,
+            set_round_owed, wait_until_written,
         },
         communicator::Communicator,
         error::{ErrorKind, describe_error},
-        exit::{close_at_exit, exit_if_a_call_has_failed},
-        job::{Job, RetryPolicy, open_jobs},
+        exit::{close_at_exit, end_python, exit_if_a_call_has_failed, forget_parent},
+        group::{Group, open_groups},
+        job::{Job, RetryPolicy, close_left_jobs, open_jobs},
         options::{CallOptions, Parts, ReduceOp, ReduceOptions, WireType},
         rendezvous::{PreparedJob, launcher_size},
         settings::Settings,

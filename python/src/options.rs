@@ -76,6 +76,7 @@ impl Parts {
 
 /// What every operation takes.
 #[pyclass(frozen, module = "ringfuse._native")]
+#[derive(Default)]
 pub struct CallOptions {
     /// Calls match by name, or by their order if they have none.
     name: Option<PyBackedStr>,
@@ -87,7 +88,7 @@ pub struct CallOptions {
     pub stream: Option<Py<PyAny>>,
     /// What the handle's `wait` returns, unless the call makes a result of its own.
     pub result: Option<Py<PyAny>>,
-    /// How the errors of a communicator that keeps order refer to the call.
+    /// How the errors of a communicator that keeps order refer to a collective.
     title: Option<PyBackedStr>,
 }
 
@@ -95,7 +96,7 @@ pub struct CallOptions {
 impl CallOptions {
     #[new]
     #[pyo3(signature = (name = None, will_wait = false, stream = None, result = None, title = None))]
-    pub fn new(
+    fn new(
         name: Option<PyBackedStr>,
         will_wait: bool,
         stream: Option<Py<PyAny>>,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use ringfuse::Pending;
+use ringfuse::{Pending, erased};
 
 use crate::error::exception;
 
@@ -67,14 +67,10 @@ pub fn wait_until(
 }
 
 /// Waits for an operation that has no `Handle`. If a signal's handler raises, the operation goes on.
-pub fn wait<T: Send, B: Send>(py: Python<'_>, mut pending: Pending<T, B>) -> PyResult<T> {
-    loop {
-        match py.detach(|| pending.wait_timeout(SIGNAL_INTERVAL)) {
-            Ok(result) => return result.map_err(exception),
-            Err(still_pending) => pending = still_pending,
-        }
-        py.check_signals()?;
-    }
+pub fn wait<T, B: Send + 'static>(py: Python<'_>, pending: Pending<T, B>) -> PyResult<T> {
+    let progress = erased::progress_to_end(&pending);
+    wait_until(py, Deadline::NEVER, || progress.is_done(), |time| progress.wait(time))?;
+    pending.wait().map_err(exception)
 }
 
 /// Runs a call that has no timeout on a thread of its own. If a signal's handler raises, this returns

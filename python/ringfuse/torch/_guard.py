@@ -13,7 +13,6 @@ Nothing here imports `torch._dynamo`, which takes seconds and changes PyTorch.
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -85,18 +84,22 @@ def outside_graphs(function: Function) -> Function:
     return cast(Function, uncompiled)
 
 
+def scoped_name(scope: str, name: str | None) -> str | None:
+    """The name for the engine. As in Horovod, two kinds of collective may use one name at once."""
+    return None if name is None else f"{scope}.{name}"
+
+
 def guard(
     function: Function,
-    refuse: Callable[[dict[str, Any], BaseException], None],
+    refuse: Callable[[BaseException, tuple[Any, ...], dict[str, Any]], None],
     profile: Callable[[Callable[[], Any]], Any],
     is_operator: bool = False,
 ) -> Function:
     """Guards a function that submits one call, and keeps it `outside_graphs`.
 
-    `refuse` gets the arguments by name, and the error. While the profiler is on, `profile` makes
+    `refuse` gets the error and the arguments. While the profiler is on, `profile` makes
     the call. Dynamo may compile a function that `is_operator`, which only calls one when traced.
     """
-    parameters = list(inspect.signature(function).parameters)
 
     # A second wrapper would add a tenth to the time of a small call.
     @_never_compile
@@ -116,7 +119,7 @@ def guard(
         except BaseException as error:
             owes = set_round_owed(False)
             if owes:
-                refuse({**dict(zip(parameters, arguments)), **keywords}, error)
+                refuse(error, arguments, keywords)
             # If a round fails on all ranks, none of them goes on to the round of an outer call.
             if owes or isinstance(error, HorovodInternalError) or hasattr(error, "_is_refused"):
                 outer_owes = False

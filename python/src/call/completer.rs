@@ -157,7 +157,6 @@ impl Completer {
 /// Lets the running callbacks return, and ends the threads. Returns false if a callback is blocked.
 ///
 /// Python kills a thread that runs on after the exit handlers. Within native code, that is a crash.
-#[pyfunction]
 pub fn stop_completer(py: Python<'_>) -> bool {
     let Some(completer) = CURRENT.lock().clone() else { return true };
     let has_stopped = py.detach(|| completer.stop());

@@ -5,8 +5,8 @@
 //! it. The call is *settled* once it has ended well, or once the program has been told of its error. Until
 //! then it keeps its claims on memory, and its place in its communicator's order.
 //!
-//! No Python code runs while a lock is held here, not even a destructor. So a signal's handler may use
-//! any call.
+//! No Python code runs while a lock is held here, not even a destructor. So a signal's handler may make
+//! calls, and wait for any but the one whose finishing it has interrupted.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
-use ringfuse::erased::{self, Progress};
+use ringfuse::erased::{self, Kind, Progress};
 use smallvec::SmallVec;
 
 use super::claims::{Claims, Key};
@@ -62,8 +62,12 @@ pub struct Handle {
     pub(super) comm: Arc<ringfuse::Communicator>,
     pub(super) options: Py<CallOptions>,
     pub(super) place: Option<Place>,
+    /// `None` for a collective.
+    pub(super) transfer: Option<Kind>,
     /// Whether the caller waits at once, and will not wait again after an interrupt.
     pub(super) is_blocking: bool,
+    /// For a group's barrier, the earlier collectives on GPUs. A wait for it is a wait for their end too.
+    pub(super) calls_on_gpus: Option<Vec<Py<Self>>>,
     state: Mutex<State>,
     stage_changed: Condvar,
     /// How many threads are waiting in the engine, and will finish the call.
@@ -100,6 +104,7 @@ impl Handle {
     pub(super) fn new(
         comm: Arc<ringfuse::Communicator>,
         options: Py<CallOptions>,
+        transfer: Option<Kind>,
         place: Option<Place>,
         is_blocking: bool,
         timeout_once_awaited: Option<Duration>,
@@ -118,7 +123,17 @@ impl Handle {
         };
         let state = Mutex::new(state);
         let waiters = AtomicUsize::new(0);
-        Self { comm, options, place, is_blocking, state, stage_changed: Condvar::new(), waiters }
+        Self {
+            comm,
+            options,
+            transfer,
+            place,
+            is_blocking,
+            calls_on_gpus: None,
+            state,
+            stage_changed: Condvar::new(),
+            waiters,
+        }
     }
 
     /// The calls that write what a new call would use, or that read what it would write.
@@ -135,6 +150,7 @@ impl Handle {
 
     /// Makes later calls on this memory go after this one. It must itself go after its `conflicts`.
     pub(super) fn claim(this: &Bound<'_, Self>, deferred: Option<&Operands>) {
+        // This comes first, so that these calls are dropped after the locks.
         let mut superseded = Vec::new();
         let state = &mut *this.get().state.lock();
         let operands = match (&state.stage, deferred) {
@@ -158,11 +174,10 @@ impl Handle {
             erased::progress_to_end(&submitted.pending).set_timeout(timeout);
         }
         state.stage = Stage::Running(request, submitted);
-        let urgency = std::mem::replace(&mut state.urgency, Urgency::Never);
         let tasks = std::mem::take(&mut state.after_submission);
         drop(state);
         this.get().stage_changed.notify_all();
-        Self::finish_in_background(this, urgency);
+        Self::ask_engine_to_notify(this);
         run_in_background(this.py(), tasks);
     }
 
@@ -278,7 +293,8 @@ impl Handle {
         if is_ready.is_err() && self.is_blocking {
             // The traceback keeps the handle alive, which must not keep the name in use.
             let interrupted = Stage::Ended(Err(interruption("the wait for this call").into()));
-            let _running = std::mem::replace(&mut self.state.lock().stage, interrupted);
+            let running = std::mem::replace(&mut self.state.lock().stage, interrupted);
+            drop(running);
         }
         is_ready
     }
@@ -337,8 +353,16 @@ impl Handle {
             return;
         }
         state.urgency = urgency;
+        drop(state);
+        Self::ask_engine_to_notify(this);
+    }
+
+    fn ask_engine_to_notify(this: &Bound<'_, Self>) {
+        let state = this.get().state.lock();
         let Stage::Running(_, submitted) = &state.stage else { return };
+        let urgency = state.urgency;
         let progress = match urgency {
+            Urgency::Never => return,
             Urgency::WhenReady => submitted.progress_to_ready(),
             _ => erased::progress_to_end(&submitted.pending),
         };
@@ -381,7 +405,7 @@ impl Handle {
         }
     }
 
-    pub(super) fn failure(&self) -> Option<Arc<Failure>> {
+    pub fn failure(&self) -> Option<Arc<Failure>> {
         match &self.state.lock().stage {
             Stage::Ended(Err(failure)) => Some(failure.clone()),
             _ => None,
@@ -418,13 +442,27 @@ impl Handle {
     pub(super) fn release(&self) {
         let mut state = self.state.lock();
         let keys = std::mem::take(&mut state.claims);
-        let _memory = state.memory.take();
+        let memory = state.memory.take();
         drop(state);
+        drop(memory);
+        self.drop_traceback();
         for key in keys {
             CLAIMS.lock().remove(key);
         }
         if let Some(place) = &self.place {
             place.calls.lock().remove(&place.number);
+        }
+    }
+
+    /// A traceback keeps frames that refer to the handle, and Python cannot collect a cycle through it. So
+    /// a call that is settled keeps only the text of an exception.
+    fn drop_traceback(&self) {
+        if let Some(failure) = self.failure()
+            && matches!(*failure, Failure::Python(_))
+        {
+            let message = Python::attach(|py| failure.message(py));
+            let text = Failure::Library(ErrorKind::Mismatch, message);
+            self.state.lock().stage = Stage::Ended(Err(text.into()));
         }
     }
 }

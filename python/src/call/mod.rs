@@ -7,6 +7,7 @@
 mod claims;
 mod completer;
 mod handle;
+mod numbering;
 mod operands;
 mod order;
 mod request;
@@ -14,6 +15,7 @@ mod round;
 mod start;
 mod stream;
 mod thread_clock;
+mod told;
 mod turns;
 pub mod unawaited;
 mod unconfirmed;
@@ -30,6 +32,7 @@ pub use self::request::{Gathered, Operation, Request};
 pub use self::round::{Round, set_round_owed};
 pub use self::start::{Calls, Timeouts};
 pub use self::stream::stop_allocators;
+pub use self::told::Told;
 pub use self::turns::ADVICE;
 pub use self::unconfirmed::{confirm, forget_unconfirmed};
 
@@ -42,7 +45,6 @@ pub fn wait_until_written(arrays: &Bound<'_, PyList>) -> PyResult<()> {
 }
 
 /// For a forked child, which has neither its parent's calls nor its threads.
-#[pyfunction]
 pub fn forget_calls() {
     handle::forget_claims();
     completer::forget();

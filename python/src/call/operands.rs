@@ -110,6 +110,7 @@ impl Operands {
 
     /// Copies the results from the staged arrays to the caller's own.
     pub fn store(&self, py: Python<'_>, loaded: &Loaded) -> PyResult<()> {
+        // The operands that are not loaded come last, so the others line up with their arrays.
         for (operand, array) in self.iter().zip(loaded) {
             if let Memory::Staged(staged) = &operand.memory
                 && let Some(store) = &staged.get().store

@@ -14,16 +14,22 @@ use pyo3::prelude::*;
 use ringfuse::erased::Kind;
 
 use super::handle::{Handle, Place, Unsettled};
+use super::numbering::Numbering;
 use super::request::Operation;
+use super::told::Told;
 use super::turns::Turns;
 use super::unawaited;
 use crate::waiting::Deadline;
 
-#[derive(Default)]
 pub struct Order {
+    pub told: Arc<Told>,
+    /// Without this, the ranks have the numbers that they have in the process set.
+    pub numbering: Option<Numbering>,
     pub turns: Arc<Turns>,
     collectives: Arc<Unsettled>,
     transfers: Arc<Unsettled>,
+    /// For a group's order on the host, the collectives of its order on GPUs.
+    on_gpus: Option<Arc<Unsettled>>,
     count: AtomicU64,
     /// For each queue that has had a deferred call, the number of the latest.
     deferred: Mutex<HashMap<QueueKey, u64>>,
@@ -73,10 +79,10 @@ impl Queue<'_> {
         Place { calls: self.calls().clone(), number: self.order.count.fetch_add(1, Relaxed), turns }
     }
 
-    pub fn add(&self, call: &Bound<'_, Handle>, is_submitted_at_once: bool) {
+    pub fn add(&self, call: &Bound<'_, Handle>) {
         let Some(Place { calls, number, .. }) = &call.get().place else { return };
         calls.lock().insert(*number, call.clone().unbind());
-        if !is_submitted_at_once {
+        if call.get().deferral().is_some() {
             let mut deferred = self.order.deferred.lock();
             let transfers = self.order.transfers.lock();
             deferred.retain(|key, it| *key == QueueKey::Collectives || transfers.contains_key(it));
@@ -86,6 +92,20 @@ impl Queue<'_> {
 }
 
 impl Order {
+    /// `members` has the job's number of each rank.
+    pub fn new(members: &[usize], told: Arc<Told>, on_gpus: Option<&Self>) -> Self {
+        Self {
+            told,
+            numbering: Numbering::of(members),
+            turns: Arc::default(),
+            collectives: Arc::default(),
+            transfers: Arc::default(),
+            on_gpus: on_gpus.map(|order| order.collectives.clone()),
+            count: AtomicU64::new(0),
+            deferred: Mutex::default(),
+        }
+    }
+
     pub(super) fn queue_of(&self, operation: &Operation) -> Queue<'_> {
         let key = match operation.transfer() {
             Some(Kind::Send { to, tag }) => QueueKey::Sends { to, tag },
@@ -95,18 +115,13 @@ impl Order {
         Queue { order: self, key }
     }
 
-    pub fn latest_collective(&self, py: Python<'_>) -> Option<Py<Handle>> {
-        self.collectives.lock().last_key_value().map(|(_, call)| call.clone_ref(py))
+    pub(super) fn calls_on_gpus(&self, py: Python<'_>) -> Option<Vec<Py<Handle>>> {
+        self.on_gpus.as_ref().map(|calls| list(py, calls))
     }
 
     /// Waits for the collectives' end and for the transfers' submission, and raises an error of which the
     /// program knows nothing.
-    pub fn finish(
-        &self,
-        py: Python<'_>,
-        timeout: Duration,
-        knows_of_lost_ranks: bool,
-    ) -> PyResult<()> {
+    pub fn finish(&self, py: Python<'_>, timeout: Duration) -> PyResult<()> {
         for call in list(py, &self.collectives) {
             call.get().ends_by(py, Deadline::NEVER)?;
         }
@@ -114,7 +129,7 @@ impl Order {
             call.get().limit_deferral(timeout);
             call.get().wait_for_submission(py)?;
         }
-        let failed = self.failed_unnoticed(py, knows_of_lost_ranks)?;
+        let failed = self.failed_unnoticed(py)?;
         failed.iter().try_for_each(|call| call.get().raise_unreported_error(py))
     }
 
@@ -134,15 +149,15 @@ impl Order {
 
     /// Makes the process's exit fail if a call has failed unnoticed, or does so before then. The exit
     /// status is not known yet, so this must not wait for other ranks.
-    pub fn check_at_exit(&self, py: Python<'_>, knows_of_lost_ranks: bool) -> PyResult<()> {
-        for call in self.failed_unnoticed(py, knows_of_lost_ranks)? {
+    pub fn check_at_exit(&self, py: Python<'_>) -> PyResult<()> {
+        for call in self.failed_unnoticed(py)? {
             if let Some(failure) = call.get().failure() {
                 unawaited::add_error(failure.message(py));
             }
         }
         for call in list(py, &self.collectives).iter().map(Py::get) {
             if let Some(progress) = call.progress_to_end()
-                && !(knows_of_lost_ranks || call.is_reported())
+                && !(self.told.knows_of_lost_ranks() || call.is_reported())
             {
                 unawaited::add_running(progress);
             }
@@ -152,14 +167,10 @@ impl Order {
 
     /// A program that knows of one call's failure for a lost rank expects that of its other calls. And a
     /// receive that is still open when its peer leaves has done no harm.
-    fn failed_unnoticed(
-        &self,
-        py: Python<'_>,
-        knows_of_lost_ranks: bool,
-    ) -> PyResult<Vec<Py<Handle>>> {
+    fn failed_unnoticed(&self, py: Python<'_>) -> PyResult<Vec<Py<Handle>>> {
         let mut failed = Vec::new();
         for (calls, is_expected) in
-            [(&self.collectives, knows_of_lost_ranks), (&self.transfers, true)]
+            [(&self.collectives, self.told.knows_of_lost_ranks()), (&self.transfers, true)]
         {
             for call in list(py, calls) {
                 call.get().is_over(py)?;

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use ringfuse::erased::{self, Call, Kind, Location, Output, Progress, RawTensors, Storage};
+use ringfuse::erased::{self, Call, Kind, Output, Progress, RawTensors, Storage};
 use ringfuse::{Communicator, Pending, UNNAMED};
 
 use super::operands::{Loaded, Operands, Role};
@@ -127,53 +127,41 @@ impl Request {
         failure
     }
 
-    /// The call has taken its round when this returns, whether or not it has failed.
+    /// The call has taken its round when this returns, whether or not it has failed. One that
+    /// `is_blocking` is waited for at once, and on a GPU until its end.
     pub fn submit(
         &self,
         py: Python<'_>,
         comm: &Communicator,
-        will_wait: bool,
+        is_blocking: bool,
     ) -> Result<Submitted, Failure> {
-        let mut loaded = Loaded::new();
-        let mut pending = None;
-        match &self.operation {
+        let refuse = |failure| self.refuse(py, comm, failure);
+        let stream = Stream::of(py, self.options.get());
+        let loaded = self.operands.load(py).map_err(|error| refuse(error.into()))?;
+        let _device = stream.keep_device().map_err(|error| refuse(error.into()))?;
+        let owner = loaded.iter().map(|array| array.clone_ref(py)).collect();
+        // Once the engine has the call, it takes the round itself, even if it refuses the call.
+        let pending = match &self.operation {
             Operation::OnArrays { kind, splits, parts } => {
+                let tensors = self.raw_tensors(*kind, &loaded, stream).map_err(refuse)?;
                 let name = self.options.get().name();
                 let parts = parts.as_ref().map(|parts| &parts.get().0);
                 let call = Call { name, kind: *kind, splits: splits.as_deref(), parts };
-                let stream = Stream::of(py, self.options.get());
-                let mut submit = || -> Result<(), Failure> {
-                    loaded = self.operands.load(py)?;
-                    stream.keeping_device(|| {
-                        let tensors = self.raw_tensors(*kind, &loaded, stream.location()?)?;
-                        let owner = loaded.iter().map(|array| array.clone_ref(py)).collect();
-                        pending = Some(erased::submit(comm, call, tensors, owner, will_wait));
-                        Ok(())
-                    })?
-                };
-                // Once the engine has the call, it takes the round itself.
-                match submit() {
-                    Err(failure) if pending.is_none() => return Err(self.refuse(py, comm, failure)),
-                    outcome => outcome?,
-                }
+                erased::submit(comm, call, tensors, owner, is_blocking)
             }
             Operation::Barrier { is_unnamed } => {
-                pending = Some(erased::barrier(comm, *is_unnamed, Loaded::new(), will_wait));
+                erased::barrier(comm, *is_unnamed, owner, is_blocking)
             }
             Operation::Refusal { reason, .. } => {
-                return Err(self.refuse(py, comm, Failure::Refused(reason.clone())));
+                return Err(refuse(Failure::Refused(reason.clone())));
             }
-        }
-        match pending.expect("every other way has returned") {
-            Ok(pending) => {
-                let ends_at_launch = !will_wait && self.options.get().stream.is_some();
-                Ok(Submitted { pending, loaded, ends_at_launch })
-            }
-            Err(why) if why.kind() == ringfuse::ErrorKind::InvalidArgument => {
-                Err(Failure::Refused(why.to_string()))
-            }
-            Err(why) => Err(why.into()),
-        }
+        };
+        let pending = pending.map_err(|why| match why.kind() {
+            ringfuse::ErrorKind::InvalidArgument => Failure::Refused(why.to_string()),
+            _ => why.into(),
+        })?;
+        let ends_at_launch = !is_blocking && self.options.get().stream.is_some();
+        Ok(Submitted { pending, loaded, ends_at_launch })
     }
 
     /// Pairs each input with its output, if it has one.
@@ -181,8 +169,9 @@ impl Request {
         &self,
         kind: Kind,
         loaded: &[Py<Array>],
-        gpu: Option<(usize, Location)>,
+        stream: Stream<'_, '_>,
     ) -> Result<RawTensors<'static>, Failure> {
+        let gpu = stream.location()?;
         let refused = |why: &str| Failure::Refused(format!("{kind}: {why}"));
         let raw = |array: &Py<Array>, is_written| {
             let element = &array.get().layout.element;
@@ -218,13 +207,16 @@ impl Request {
     pub fn finish(&self, py: Python<'_>, submitted: Submitted) -> Result<Finished, Failure> {
         let Submitted { pending, loaded, ends_at_launch } = submitted;
         let stream = Stream::of(py, self.options.get());
-        let outputs = stream.keeping_device(|| {
-            if !ends_at_launch {
-                return pending.wait();
-            }
+        let device = stream.keep_device()?;
+        let outputs = if ends_at_launch {
             let end = erased::progress_to_end(&pending);
-            py.detach(|| erased::wait_on_stream(pending)).inspect(|_| unconfirmed::add(end))
-        })??;
+            let outputs = py.detach(|| erased::wait_on_stream(pending))?;
+            unconfirmed::add(end);
+            outputs
+        } else {
+            pending.wait()?
+        };
+        drop(device);
         let source = outputs.first().and_then(|output| output.source);
         let mut gathered = Vec::new();
         for Output { storage, counts, .. } in outputs {

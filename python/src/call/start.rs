@@ -12,9 +12,11 @@ use pyo3::prelude::*;
 use super::completer::{Completer, Task};
 use super::handle::Handle;
 use super::operands::Operands;
-use super::order::Order;
+use super::order::{Order, Queue};
 use super::request::{Operation, Request};
+use super::round::Match;
 use crate::error::{ErrorKind, Failure};
+use crate::options::CallOptions;
 use crate::waiting::Deadline;
 
 /// How often a deferred call looks whether its deadline has changed.
@@ -36,26 +38,43 @@ pub struct Calls {
 }
 
 impl Calls {
+    pub fn new(comm: Arc<ringfuse::Communicator>, order: Option<Order>) -> Self {
+        Self { comm, timeouts: Mutex::default(), order }
+    }
+
     /// The call takes its round even if this fails.
-    pub fn start<'py>(&self, py: Python<'py>, request: Request) -> PyResult<Bound<'py, Handle>> {
+    pub fn start<'py>(
+        &self,
+        py: Python<'py>,
+        mut request: Request,
+    ) -> PyResult<Bound<'py, Handle>> {
+        let transfer = request.operation.transfer();
+        if let Some(numbering) = self.order.as_ref().and_then(|order| order.numbering.as_ref()) {
+            numbering.renumber(&mut request.operation);
+        }
         let conflicts = Handle::conflicts(py, &request.operands);
         let queue = self.order.as_ref().map(|order| order.queue_of(&request.operation));
         let behind = queue.as_ref().and_then(|queue| queue.latest_deferred(py));
-        let deadline = if queue.is_some() { Deadline::now } else { || Deadline::NEVER };
-        let is_free = match have_ended(py, &conflicts, deadline) {
+        let may_block = queue.is_none();
+        let is_free = match have_ended(py, &conflicts, may_block) {
             Ok(have_ended) => have_ended && behind.is_none(),
-            Err(interrupt) => return Err(self.refuse(py, request, interrupt)),
+            Err(interrupt) => return Err(self.refuse_request(py, request, interrupt)),
         };
         let options = request.options.clone_ref(py);
-        let is_blocking =
-            options.get().will_wait && is_free && queue.as_ref().is_none_or(|it| it.is_settled());
-        let queue = queue.filter(|_| !is_blocking);
+        // A caller that waits at once, with nothing before it, needs neither a place nor claims.
+        let is_first = is_free && queue.as_ref().is_none_or(Queue::is_settled);
+        let is_blocking = options.get().will_wait && is_first;
+        let queue = if is_blocking { None } else { queue };
         let timeouts = *self.timeouts.lock();
-        let is_transfer = request.operation.transfer().is_some();
+        let is_transfer = transfer.is_some();
 
         let place = queue.as_ref().map(|queue| queue.next_place());
         let once_awaited = timeouts.of_waits.filter(|_| is_transfer);
-        let handle = Handle::new(self.comm.clone(), options, place, is_blocking, once_awaited);
+        let mut handle =
+            Handle::new(self.comm.clone(), options, transfer, place, is_blocking, once_awaited);
+        if let (Operation::Barrier { .. }, Some(order)) = (&request.operation, &self.order) {
+            handle.calls_on_gpus = order.calls_on_gpus(py);
+        }
         if let Some(timeout) = timeouts.of_collectives.filter(|_| !is_transfer) {
             handle.limit_time(timeout);
         }
@@ -63,30 +82,42 @@ impl Calls {
         if matches!(request.operation, Operation::Refusal { .. }) {
             handle.get().mark_reported();
         }
-        if let Some(queue) = &queue {
-            queue.add(&handle, is_free);
-            Handle::claim(&handle, Some(&request.operands));
-        }
         if !is_free {
+            let queue = queue.expect("only a call that keeps order is deferred");
+            queue.add(&handle);
+            Handle::claim(&handle, Some(&request.operands));
             if let Some(timeout) = timeouts.of_waits.filter(|_| !is_transfer) {
                 handle.get().limit_deferral(timeout);
             }
             defer(&handle, request, conflicts, behind);
-        } else if let Err((request, failure)) = submit(&handle, request, &conflicts) {
-            let error = failure.exception(py);
-            handle.get().mark_reported();
-            handle.get().end(py, request, Err(failure))?;
-            return Err(error);
+            return Ok(handle);
+        }
+        if let Err((_, failure)) = submit(&handle, request, &conflicts) {
+            if let Some(order) = self.order.as_ref().filter(|_| failure.is_about_ranks()) {
+                order.told.note(Some(&failure));
+            }
+            return Err(failure.exception(py));
+        }
+        // The submission may run Python code, and so a signal's handler. That must not find the call yet,
+        // since it would wait for its own thread.
+        if let Some(queue) = queue {
+            queue.add(&handle);
+            Handle::claim(&handle, None);
         }
         Ok(handle)
     }
 
-    /// Refuses the call's round, in its place in the order. Returns the error.
-    pub fn refuse(&self, py: Python<'_>, request: Request, error: PyErr) -> PyErr {
-        let operation = Operation::refusal(py, request.round(), &error);
-        let refusal = Request { operation, operands: Operands::default(), ..request };
+    /// Takes the round of a call that has raised `error`, in its place in the order.
+    pub fn refuse(&self, py: Python<'_>, round: Match, options: Py<CallOptions>, error: &PyErr) {
+        let operation = Operation::refusal(py, round, error);
+        let refusal = Request { operation, operands: Operands::default(), options, finish: None };
         // A refusal ends in an error like any other call that has failed.
         let _ = self.start(py, refusal);
+    }
+
+    /// Returns the error.
+    pub fn refuse_request(&self, py: Python<'_>, request: Request, error: PyErr) -> PyErr {
+        self.refuse(py, request.round(), request.options, &error);
         error
     }
 }
@@ -94,13 +125,14 @@ impl Calls {
 /// Waits for the calls that a new call on these operands would conflict with.
 pub fn wait_until_free(py: Python<'_>, operands: &Operands) -> PyResult<()> {
     let conflicts = Handle::conflicts(py, operands);
-    have_ended(py, &conflicts, || Deadline::NEVER)?;
+    have_ended(py, &conflicts, true)?;
     go_after(py, &conflicts).map_err(|failure| failure.exception(py))
 }
 
-fn have_ended(py: Python<'_>, calls: &[Py<Handle>], deadline: fn() -> Deadline) -> PyResult<bool> {
+fn have_ended(py: Python<'_>, calls: &[Py<Handle>], may_block: bool) -> PyResult<bool> {
     for call in calls {
-        if !call.get().ends_by(py, deadline())? {
+        let deadline = if may_block { Deadline::NEVER } else { Deadline::now() };
+        if !call.get().ends_by(py, deadline)? {
             return Ok(false);
         }
     }
@@ -122,7 +154,7 @@ fn go_after(py: Python<'_>, ended: &[Py<Handle>]) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The `conflicts` must have ended. After a failure, the caller must end the call.
+/// The `conflicts` must have ended. A failure gives the request back.
 #[allow(clippy::result_large_err)]
 fn submit(
     handle: &Bound<'_, Handle>,

@@ -7,6 +7,7 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
 use pyo3::prelude::*;
 use ringfuse::cuda::cudarc::driver::CudaContext;
@@ -39,15 +40,12 @@ impl<'a, 'py> Stream<'a, 'py> {
         Ok(Some((device, Location::Device(Arc::new(AllocatorStream { stream, allocator })))))
     }
 
-    /// Runs code that makes the call's GPU the thread's current device, and then changes that back.
-    pub fn keeping_device<T>(self, run: impl FnOnce() -> T) -> PyResult<T> {
-        let Some(stream) = self.0 else { return Ok(run()) };
-        let py = stream.py();
-        let guard = stream.call_method0(intern!(py, "keep_device"))?;
-        guard.call_method0(intern!(py, "__enter__"))?;
-        let result = run();
-        guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-        Ok(result)
+    /// The library makes the call's GPU the thread's current device. The guard changes that back.
+    pub fn keep_device(self) -> PyResult<Option<DeviceGuard<'py>>> {
+        let Some(stream) = self.0 else { return Ok(None) };
+        let context = stream.call_method0(intern!(stream.py(), "keep_device"))?;
+        context.call_method0(intern!(stream.py(), "__enter__"))?;
+        Ok(Some(DeviceGuard(context)))
     }
 
     /// For a background thread, before it works on the call's arrays.
@@ -64,6 +62,25 @@ impl<'a, 'py> Stream<'a, 'py> {
     pub fn hand_over<'b>(self, owners: impl Iterator<Item = &'b Py<PyAny>>) -> PyResult<()> {
         let Some(stream) = self.0 else { return Ok(()) };
         stream.call_method1(intern!(stream.py(), "hand_over"), (Vec::from_iter(owners),)).map(drop)
+    }
+}
+
+/// A context manager that has been entered.
+pub struct DeviceGuard<'py>(Bound<'py, PyAny>);
+
+impl Drop for DeviceGuard<'_> {
+    fn drop(&mut self) {
+        let py = self.0.py();
+        let no_exception = (py.None(), py.None(), py.None());
+        if let Err(error) = self.0.call_method1(intern!(py, "__exit__"), no_exception) {
+            // The call has gone on, so it cannot fail any more. But Ctrl-C must not be lost.
+            if error.is_instance_of::<PyKeyboardInterrupt>(py) {
+                // SAFETY: this may be called at any time.
+                unsafe { pyo3::ffi::PyErr_SetInterrupt() };
+            } else {
+                error.write_unraisable(py, Some(&self.0));
+            }
+        }
     }
 }
 
@@ -100,7 +117,6 @@ unsafe impl Allocator for PythonAllocator {
 
 /// Waits for the allocators that are running, and lets no more start. Python must call this before it
 /// finalises, because it then kills any thread that runs Python code, which would crash the process.
-#[pyfunction]
 pub fn stop_allocators(py: Python<'_>) {
     py.detach(|| *HAS_STOPPED.write() = true);
 }

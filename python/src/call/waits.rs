@@ -8,7 +8,10 @@ use std::time::Duration;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 
+use ringfuse::erased::Kind;
+
 use super::handle::{Handle, Place, Urgency};
+use super::unconfirmed::confirm;
 use crate::error::{ErrorKind, Failure};
 use crate::waiting::{Deadline, duration};
 
@@ -16,38 +19,19 @@ use crate::waiting::{Deadline, duration};
 impl Handle {
     /// Returns the call's result. On a GPU it blocks only until the launch, and makes the current stream
     /// wait, unless the call was started with `will_wait`.
-    fn wait(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        self.ends_within(py, None)?;
-        match self.outcome(py).expect("the wait had no deadline") {
-            Ok(finished) => self.raise_earlier_error(py).map(|()| finished.result),
-            Err(failure) => {
-                self.mark_reported();
-                Err(failure.exception(py))
-            }
+    pub fn wait(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+        self.ends_with_earlier_by(py, Deadline::NEVER)?;
+        let finished = self.outcome(py).expect("the wait had no deadline").map_err(|failure| {
+            self.mark_reported();
+            failure.exception(py)
+        })?;
+        for call in self.earlier(py) {
+            call.get().raise_unreported_error(py)?;
         }
-    }
-
-    /// Waits as a later call of the same order would: it raises only an error that nobody knows of.
-    fn settle(&self, py: Python<'_>) -> PyResult<()> {
-        self.ends_within(py, None)?;
-        self.raise_earlier_error(py)?;
-        self.raise_unreported_error(py)
-    }
-
-    /// Waits for at most `seconds`, unless that is `None`. After true, `wait` returns at once.
-    fn ends_within(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
-        let deadline = seconds.map_or(Deadline::NEVER, |it| Deadline::after(duration(it)));
-        // On a GPU, nothing else would limit the time from the launch to the end.
-        if seconds.is_none() || self.options.get().stream.is_some() {
-            self.begin_timeout(py);
+        if self.calls_on_gpus.is_some() {
+            confirm(py)?;
         }
-        for call in self.earlier(py).iter().map(Py::get).chain([self]) {
-            if !call.ends_by(py, deadline)? {
-                return Ok(false);
-            }
-            call.order_current_stream(py)?;
-        }
-        Ok(true)
+        Ok(finished.result)
     }
 
     /// Whether the call has ended, on a GPU too. Its name is then free, and an error is kept for `wait`.
@@ -122,18 +106,51 @@ impl Handle {
     fn source(&self, py: Python<'_>) -> Option<usize> {
         self.outcome(py)?.ok()?.source
     }
-
-    #[getter]
-    pub(super) fn title(&self) -> &str {
-        self.options.get().title()
-    }
 }
 
 impl Handle {
-    /// The collectives before this one that are not settled, with the oldest first.
+    pub fn title(&self) -> String {
+        match self.transfer {
+            Some(Kind::Send { to, tag }) => {
+                format!("send to rank {to} of the group with tag {tag}")
+            }
+            Some(Kind::Receive { from: Some(from), tag }) => {
+                format!("receive from rank {from} of the group with tag {tag}")
+            }
+            Some(Kind::Receive { from: None, tag }) => {
+                format!("receive from any rank with tag {tag}")
+            }
+            _ => self.options.get().title().into(),
+        }
+    }
+
+    /// After true, `wait` has no call left to wait for.
+    pub fn ends_with_earlier_by(&self, py: Python<'_>, deadline: Deadline) -> PyResult<bool> {
+        // On a GPU, nothing else would limit the time from the launch to the end.
+        if deadline == Deadline::NEVER || self.options.get().stream.is_some() {
+            self.begin_timeout(py);
+        }
+        for call in self.earlier(py).iter().map(Py::get).chain([self]) {
+            if !call.ends_by(py, deadline)? {
+                return Ok(false);
+            }
+            call.order_current_stream(py)?;
+        }
+        Ok(true)
+    }
+
+    pub fn is_collective(&self) -> bool {
+        self.transfer.is_none()
+    }
+
+    /// The collectives before this one that were not settled, with the oldest first.
     pub(super) fn earlier(&self, py: Python<'_>) -> Vec<Py<Self>> {
-        let Some(Place { calls, number, turns: Some(_) }) = &self.place else { return Vec::new() };
-        calls.lock().range(..number).map(|(_, call)| call.clone_ref(py)).collect()
+        let mut earlier = Vec::new();
+        if let Some(Place { calls, number, turns: Some(_) }) = &self.place {
+            earlier.extend(calls.lock().range(..number).map(|(_, call)| call.clone_ref(py)));
+        }
+        earlier.extend(self.calls_on_gpus.iter().flatten().map(|call| call.clone_ref(py)));
+        earlier
     }
 
     pub(super) fn begin_timeout(&self, py: Python<'_>) {
@@ -157,10 +174,6 @@ impl Handle {
             return Ok(());
         }
         self.stream(py).order_current()
-    }
-
-    fn raise_earlier_error(&self, py: Python<'_>) -> PyResult<()> {
-        self.earlier(py).iter().try_for_each(|call| call.get().raise_unreported_error(py))
     }
 
     pub(super) fn raise_unreported_error(&self, py: Python<'_>) -> PyResult<()> {

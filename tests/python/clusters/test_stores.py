@@ -36,7 +36,7 @@ JOB = Job()
 def job():
     comm = JOB.start(Settings())
     place = comm.rank, comm.size, len(set(comm.hosts))
-    JOB.close()
+    JOB.leave(None)
     return place
 
 places = [job(), job()] if sys.argv[1] == "ringfuse" else []

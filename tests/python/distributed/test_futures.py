@@ -1,6 +1,7 @@
 """Waits, futures and their callbacks."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -182,3 +183,31 @@ def test_the_future_of_a_calls_result_needs_no_wait(rank):
     good.block_current_stream()
     with pytest.raises(dist.DistBackendError, match=r"f32\[1\]"):
         bad.wait()
+
+
+class Hooked(torch.Tensor):
+    """Runs `hook` when a call copies it, which is where a signal's handler may run too."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.copy_:
+            cls.hook()
+        return super().__torch_function__(function, types, arguments, keywords or {})
+
+
+def test_a_signals_handler_may_wait_for_a_collective_while_another_is_being_submitted(size):
+    Hooked.hook, tensor = dist.barrier, torch.ones(2, 2).t().as_subclass(Hooked)
+    dist.all_reduce(tensor, async_op=True).wait()
+    assert tensor.unique().item() == size
+
+
+def test_an_exception_in_the_copying_of_a_result_keeps_no_frame_alive():
+    def call():
+        local = torch.ones(1)
+        with pytest.raises(RuntimeError, match="single memory location"):
+            dist.all_reduce(torch.ones(1).expand(4))
+        return weakref.ref(local)
+
+    local = call()
+    gc.collect()
+    assert local() is None

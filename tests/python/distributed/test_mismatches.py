@@ -53,3 +53,13 @@ def test_the_error_of_a_call_that_nobody_waits_for_is_raised_once_by_a_later_one
     with pytest.raises(dist.DistBackendError, match=r"earlier all_reduce has failed.*f32\[1\]"):
         later()
     later()
+
+
+def test_a_list_with_something_else_than_a_tensor_fails_on_all_ranks(rank, size):
+    outputs = [torch.zeros(1) for _ in range(size)]
+    if rank == 0:
+        outputs[-1] = None
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    with pytest.raises(AttributeError if rank == 0 else dist.DistBackendError, match="NoneType"):
+        backend.allgather([outputs], [torch.ones(1)]).wait()
+    dist.barrier()

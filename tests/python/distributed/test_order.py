@@ -139,7 +139,7 @@ def test_conflicts_are_found_exactly():
 
 def test_the_calls_on_gpus_have_an_order_of_their_own(rank, size, group_of):
     """No PyTorch without a GPU has CUDA tensors, so host tensors go into that order by hand."""
-    on_gpus, results = group_of(dist.group.WORLD).gpus.comm, []
+    on_gpus, results = group_of(dist.group.WORLD).communicator(is_on_gpu=True), []
     calls = [
         lambda it: dist.all_reduce(it, async_op=True),
         lambda it: on_gpus.allreduce(CallOptions(), [it], ReduceOptions(ReduceOp.Sum)),

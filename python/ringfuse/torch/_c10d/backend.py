@@ -11,7 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .group import Group, make_group
+from ..._errors import HorovodInternalError
+from ..._native import Group
+from .errors import translated
+from .group import make_group
 from .methods import Methods
 
 
@@ -34,7 +37,7 @@ class Backend(Methods, dist.BackendBase):
     supports_splitting = True
 
     def __init__(self, group: Group, timeout: timedelta) -> None:
-        dist.BackendBase.__init__(self, group.rank, group.size)
+        dist.BackendBase.__init__(self, group.host.rank, group.host.size)
         self._group, self._options = group, self.Options("ringfuse", timeout=timeout)
 
     @property
@@ -43,13 +46,17 @@ class Backend(Methods, dist.BackendBase):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._options._timeout = timeout
-        self._group.set_timeout(timeout)
+        super().set_timeout(timeout)
 
     def split(self, store: Any, ranks: list[int], options: Any) -> Backend | None:
         """All ranks of the group call this, also those that are in no part."""
-        if self._group.rank not in ranks:
+        if self._group.host.rank not in ranks:
             return None
-        return Backend(self._group.subgroup(ranks, options._timeout), options._timeout)
+        try:
+            group = self._group.subgroup(ranks, options._timeout.total_seconds())
+        except HorovodInternalError as error:
+            raise translated(error) from None
+        return Backend(group, options._timeout)
 
     def perform_nocolor_split(self, device: object) -> None:
         """With a `device_id`, `new_group` calls this on the ranks that are not in the new group."""

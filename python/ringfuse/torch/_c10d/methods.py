@@ -14,20 +14,32 @@ import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..._errors import HorovodInternalError
-from ..._native import CallOptions, Handle, Parts, ReduceOp, ReduceOptions, Round, set_round_owed
+from ..._native import (
+    CallOptions,
+    Communicator,
+    Group,
+    Handle,
+    Parts,
+    ReduceOp,
+    ReduceOptions,
+    Round,
+    set_round_owed,
+)
+from ..._startup import error_in_flight
 from .._guard import guard, is_tracing, outside_graphs
 from .._sparse import start_sparse_allreduce
-from .._tensors import Operand, Shape, Tensors, lend, lend_group, stage, stream_for
-from .errors import ArgumentError
-from .group import Group, Order
-from .work import BarrierWork, TransferWork, Work
+from .._tensors import Operand, Shape, Stream, Tensors, lend, lend_group, stage, stream_for
+from .errors import ArgumentError, translated
+from .work import Work
+
+T = TypeVar("T")
 
 _HAS_DISPATCHER = hasattr(dist, "BackendBase")
 _NO_TIME = timedelta()
@@ -47,141 +59,146 @@ _PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)
 _BOOL_OPS = {ReduceOp.Sum: ReduceOp.Max, ReduceOp.Product: ReduceOp.Min}
 
 
-def _allreduce(order: Order, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
+def _allreduce(comm: Communicator, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
     tensor = _only(tensors)
     op, factor = _reduction([tensor], opts)
     if tensor.is_sparse and factor is None:
-        return start_sparse_allreduce(order.comm, call, tensor, op, in_place=True)
-    return order.comm.allreduce(call, [_term(tensor, call, factor)], ReduceOptions(op))
+        return start_sparse_allreduce(comm, call, tensor, op, in_place=True)
+    return comm.allreduce(call, [_term(tensor, call, factor)], ReduceOptions(op))
 
 
-def _allreduce_group(order: Order, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
+def _allreduce_group(
+    comm: Communicator, call: CallOptions, tensors: Any, opts: Any = None
+) -> Handle:
     op, factor = _reduction(tensors, opts)
-    terms = lend_group(tensors, call.stream)
-    if factor is not None:
+    if factor is None:
+        terms = lend_group(tensors, call.stream)
+    else:
         terms = [_term(tensor, call, factor) for tensor in tensors]
-    return order.comm.allreduce(call, terms, ReduceOptions(op))
+    return comm.allreduce(call, terms, ReduceOptions(op))
 
 
 def _reduce(
-    order: Order, call: CallOptions, tensors: Any, opts: Any = None, op: Any = None
+    comm: Communicator, call: CallOptions, tensors: Any, opts: Any = None, op: Any = None
 ) -> Handle:
     tensor = _only(tensors)
     op, factor = _reduction([tensor], op if isinstance(opts, int) else opts)
-    root = order.position(_root(opts))
-    return order.comm.reduce(call, [_term(tensor, call, factor)], ReduceOptions(op), root)
+    return comm.reduce(call, [_term(tensor, call, factor)], ReduceOptions(op), _root(opts))
 
 
 def _reduce_scatter(
-    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+    comm: Communicator, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
 ) -> Handle:
     output, parts, stream = _only(outputs), _flatten(inputs), call.stream
-    _check_list("input", parts, order, output)
+    _check_list("input", parts, comm, output)
     op, factor = _reduction(parts, opts)
     if len({part.shape for part in parts}) == 1:
-        whole = stage(order.in_set_order(parts), stream, (order.size, *output.shape), factor=factor)
-        return order.comm.reducescatter(call, [whole], ReduceOptions(op), [lend(output, stream)])
+        whole = stage(_in_set_order(comm, parts), stream, (comm.size, *output.shape), factor=factor)
+        return comm.reducescatter(call, [whole], ReduceOptions(op), [lend(output, stream)])
     # The engine's shares are even. So uneven ones are reduced in full, and each rank keeps its own.
     terms = [
-        stage(
-            [part], stream, part.shape, factor=factor, into=[output] if rank == order.rank else []
-        )
+        stage([part], stream, part.shape, factor=factor, into=[output] if rank == comm.rank else [])
         for rank, part in enumerate(parts)
     ]
-    return order.comm.allreduce(call, terms, ReduceOptions(op))
+    return comm.allreduce(call, terms, ReduceOptions(op))
 
 
 def _reduce_scatter_single(
-    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+    comm: Communicator, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
 ) -> Handle:
     outputs, inputs = _flatten(outputs), _flatten(inputs)
-    _check_wholes("input", inputs, "output", outputs, order.size)
+    _check_wholes("input", inputs, "output", outputs, comm.size)
     op, factor = _reduction(inputs, opts)
-    wholes, parts = _lend_wholes(order, call, inputs, outputs, factor)
-    return order.comm.reducescatter(call, wholes, ReduceOptions(op), parts)
+    wholes, parts = _lend_wholes(comm, call, inputs, outputs, factor)
+    return comm.reducescatter(call, wholes, ReduceOptions(op), parts)
 
 
-def _broadcast(order: Order, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
-    root = order.position(_root(opts))
-    return order.comm.broadcast(call, [lend(_only(tensors), call.stream)], root)
+def _broadcast(comm: Communicator, call: CallOptions, tensors: Any, opts: Any = None) -> Handle:
+    return comm.broadcast(call, [lend(_only(tensors), call.stream)], _root(opts))
 
 
 def _all_gather(
-    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+    comm: Communicator, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
 ) -> Handle:
     inputs, lists, stream = _flatten(inputs), _lists(outputs), call.stream
-    wholes, parts = _stage_lists(order, call, lists, inputs)
+    wholes, parts = _stage_lists(comm, call, lists, inputs)
     is_even = all(len({output.shape for output in each}) == 1 for each in lists)
     rows = [lend(it, stream, (1, *it.shape) if is_even else (it.numel(),)) for it in inputs]
     # With even shapes the engine compares the inputs, which costs less than comparing what every
     # rank expects of every other.
     is_like_input = is_even and all(each[0].shape == it.shape for each, it in zip(lists, inputs))
-    return order.comm.allgather(call, rows, wholes, None if is_like_input else parts)
+    return comm.allgather(call, rows, wholes, None if is_like_input else parts)
 
 
 def _all_gather_coalesced(
-    order: Order, call: CallOptions, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    comm: Communicator,
+    call: CallOptions,
+    outputs: Sequence[Tensors],
+    inputs: Tensors,
+    opts: Any = None,
 ) -> Handle:
     """Here `outputs` has a list for each rank, and not a list for each input."""
-    return _all_gather(order, call, list(zip(*outputs)), inputs)
+    return _all_gather(comm, call, list(zip(*outputs)), inputs)
 
 
-def _gather(order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None) -> Handle:
+def _gather(
+    comm: Communicator, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+) -> Handle:
     own, root = _only(inputs), _root(opts)
     wholes, parts = None, Parts([own.shape], [])
-    if root == order.rank:
-        wholes, parts = _stage_lists(order, call, _lists(outputs), [own])
+    if root == comm.rank:
+        wholes, parts = _stage_lists(comm, call, _lists(outputs), [own])
     rows = [lend(own, call.stream, (own.numel(),))]
-    return order.comm.gather(call, rows, order.position(root), wholes, parts)
+    return comm.gather(call, rows, root, wholes, parts)
 
 
 def _all_gather_single(
-    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+    comm: Communicator, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
 ) -> Handle:
     outputs, inputs = _flatten(outputs), _flatten(inputs)
-    _check_wholes("output", outputs, "input", inputs, order.size)
-    wholes, parts = _lend_wholes(order, call, outputs, inputs)
-    return order.comm.allgather(call, parts, wholes)
+    _check_wholes("output", outputs, "input", inputs, comm.size)
+    wholes, parts = _lend_wholes(comm, call, outputs, inputs)
+    return comm.allgather(call, parts, wholes)
 
 
 def _gather_single(
-    order: Order, call: CallOptions, output: Tensor, input: Tensor, opts: Any = None
+    comm: Communicator, call: CallOptions, output: Tensor, input: Tensor, opts: Any = None
 ) -> Handle:
     root = _root(opts)
-    if root != order.rank:
+    if root != comm.rank:
         part = lend(input, call.stream, (1, *input.shape))
-        return order.comm.gather(call, [part], order.position(root))
-    _check_wholes("output", [output], "input", [input], order.size)
-    wholes, parts = _lend_wholes(order, call, [output], [input])
-    return order.comm.gather(call, parts, order.position(root), wholes)
+        return comm.gather(call, [part], root)
+    _check_wholes("output", [output], "input", [input], comm.size)
+    wholes, parts = _lend_wholes(comm, call, [output], [input])
+    return comm.gather(call, parts, root, wholes)
 
 
 def _scatter(
-    order: Order, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
+    comm: Communicator, call: CallOptions, outputs: Any, inputs: Any, opts: Any = None
 ) -> Handle:
     output, parts, root, wholes = _only(outputs), _flatten(inputs), _root(opts), None
-    if root == order.rank:
-        _check_list("input", parts, order, output)
+    if root == comm.rank:
+        _check_list("input", parts, comm, output)
         if any(part.shape != parts[0].shape for part in parts):
             shapes = [list(part.shape) for part in parts]
             raise ValueError(f"the shapes of the input list differ: {shapes}")
-        wholes = [_stage_list(order, call, parts)]
-    return order.comm.scatter(call, [lend(output, call.stream)], order.position(root), wholes)
+        wholes = [_stage_list(comm, call, parts)]
+    return comm.scatter(call, [lend(output, call.stream)], root, wholes)
 
 
 def _all_to_all(
-    order: Order, call: CallOptions, outputs: Tensors, inputs: Tensors, opts: Any = None
+    comm: Communicator, call: CallOptions, outputs: Tensors, inputs: Tensors, opts: Any = None
 ) -> Handle:
-    _check_list("input", inputs, order, None)
-    _check_list("output", outputs, order, inputs[order.rank])
-    sent, expected = (order.in_set_order([it.shape for it in each]) for each in (inputs, outputs))
-    whole, result = _stage_list(order, call, inputs), _stage_list(order, call, outputs, False)
+    _check_list("input", inputs, comm, None)
+    _check_list("output", outputs, comm, inputs[comm.rank])
+    sent, expected = (_in_set_order(comm, [it.shape for it in each]) for each in (inputs, outputs))
+    whole, result = _stage_list(comm, call, inputs), _stage_list(comm, call, outputs, False)
     splits = [shape.numel() for shape in sent]
-    return order.comm.alltoall(call, [whole], splits, [result], Parts(sent, expected))
+    return comm.alltoall(call, [whole], splits, [result], Parts(sent, expected))
 
 
 def _all_to_all_single(
-    order: Order,
+    comm: Communicator,
     call: CallOptions,
     output: Tensor,
     input: Tensor,
@@ -189,25 +206,26 @@ def _all_to_all_single(
     input_splits: Sequence[int],
     opts: Any = None,
 ) -> Handle:
-    sent, expected = _splits(input, input_splits, order), _splits(output, output_splits, order)
-    if order.is_shuffled:
-        return _all_to_all(order, call, output.detach().split(expected), input.detach().split(sent))
+    sent, expected = _splits(input, input_splits, comm), _splits(output, output_splits, comm)
+    if comm.shuffled_ranks:
+        return _all_to_all(comm, call, output.detach().split(expected), input.detach().split(sent))
     whole, result = lend_group([input, output], call.stream)
     parts = Parts(_flat_shapes(input, sent), _flat_shapes(output, expected))
-    return order.comm.alltoall(call, [whole], sent, [result], parts)
+    return comm.alltoall(call, [whole], sent, [result], parts)
 
 
-def _barrier(order: Order, call: CallOptions, opts: Any = None) -> Handle:
-    return order.comm.barrier(call)
+def _barrier(comm: Communicator, call: CallOptions, opts: Any = None) -> Handle:
+    return comm.barrier(call)
 
 
 def _flatten(tensors: Any) -> list[Tensor]:
     """The tensors of an argument, which may be one, a list, a list of lists, or something else."""
-    if not isinstance(tensors, (list, tuple)):
-        return [tensors] if isinstance(tensors, Tensor) else []
-    if tensors and not isinstance(tensors[0], Tensor):
-        return [tensor for each in tensors for tensor in _flatten(each)]
-    return list(tensors)
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    found = []
+    for each in tensors if isinstance(tensors, (list, tuple)) else ():
+        found += [each] if isinstance(each, Tensor) else _flatten(each)
+    return found
 
 
 def _lists(tensors: Any) -> list[Tensors]:
@@ -249,16 +267,22 @@ def _term(tensor: Tensor, call: CallOptions, factor: Any) -> Operand:
 
 
 def _lend_wholes(
-    order: Order, call: CallOptions, wholes: Tensors, parts: Tensors, factor: Any = None
+    comm: Communicator, call: CallOptions, wholes: Tensors, parts: Tensors, factor: Any = None
 ) -> tuple[list[Operand], list[Operand]]:
     """Each whole has a row like its part for each rank. A part may lie within it, as FSDP's do."""
-    shapes = [(rows, *part.shape) for rows in (order.size, 1) for part in parts]
-    operands = lend_group([*wholes, *parts], call.stream, shapes)
-    if order.is_shuffled or factor is not None:
+    whole_shapes = [(comm.size, *part.shape) for part in parts]
+    part_shapes = [(1, *part.shape) for part in parts]
+    operands = lend_group([*wholes, *parts], call.stream, whole_shapes + part_shapes)
+    if comm.shuffled_ranks or factor is not None:
         for index, whole in enumerate(wholes):
-            rows = order.in_set_order(_rows(whole, order.size)) if order.is_shuffled else [whole]
-            operands[index] = stage(rows, call.stream, shapes[index], factor=factor)
+            rows = _in_set_order(comm, _rows(whole, comm.size)) if comm.shuffled_ranks else [whole]
+            operands[index] = stage(rows, call.stream, whole_shapes[index], factor=factor)
     return operands[: len(wholes)], operands[len(wholes) :]
+
+
+def _in_set_order(comm: Communicator, for_each_rank: Sequence[T]) -> Sequence[T]:
+    ranks = comm.shuffled_ranks
+    return for_each_rank if ranks is None else [for_each_rank[rank] for rank in ranks]
 
 
 def _rows(whole: Tensor, count: int) -> Tensors:
@@ -266,27 +290,29 @@ def _rows(whole: Tensor, count: int) -> Tensors:
     return whole.unflatten(0, (count, -1)).unbind()
 
 
-def _stage_list(order: Order, call: CallOptions, tensors: Tensors, is_read: bool = True) -> Operand:
+def _stage_list(
+    comm: Communicator, call: CallOptions, tensors: Tensors, is_read: bool = True
+) -> Operand:
     length = sum(tensor.numel() for tensor in tensors)
-    return stage(order.in_set_order(tensors), call.stream, (length,), is_read)
+    return stage(_in_set_order(comm, tensors), call.stream, (length,), is_read)
 
 
 def _stage_lists(
-    order: Order, call: CallOptions, lists: Sequence[Tensors], inputs: Tensors
+    comm: Communicator, call: CallOptions, lists: Sequence[Tensors], inputs: Tensors
 ) -> tuple[list[Operand], Parts]:
     """The outputs of a gather, which has one list for each input."""
     if len(lists) != len(inputs):
         raise ValueError(f"there are {len(inputs)} inputs but {len(lists)} lists of outputs")
     for outputs, own in zip(lists, inputs):
-        _check_list("output", outputs, order, own)
-    expected = [output.shape for outputs in lists for output in order.in_set_order(outputs)]
-    wholes = [_stage_list(order, call, outputs, is_read=False) for outputs in lists]
+        _check_list("output", outputs, comm, own)
+    expected = [output.shape for outputs in lists for output in _in_set_order(comm, outputs)]
+    wholes = [_stage_list(comm, call, outputs, is_read=False) for outputs in lists]
     return wholes, Parts([own.shape for own in inputs], expected)
 
 
-def _splits(tensor: Tensor, given: Sequence[int], order: Order) -> list[int]:
+def _splits(tensor: Tensor, given: Sequence[int], comm: Communicator) -> list[int]:
     """The tensor's rows for each rank."""
-    rows, size = len(tensor), order.size
+    rows, size = len(tensor), comm.size
     splits = list(given) or [rows // size] * size
     if len(splits) != size or sum(splits) != rows or min(splits) < 0:
         raise ArgumentError(f"the splits {splits} do not divide {rows} rows among {size} ranks")
@@ -309,11 +335,11 @@ def _check_wholes(whole: str, wholes: Tensors, part: str, parts: Tensors, size: 
             )
 
 
-def _check_list(role: str, tensors: Tensors, order: Order, own: Tensor | None) -> None:
+def _check_list(role: str, tensors: Tensors, comm: Communicator, own: Tensor | None) -> None:
     """Checks a list with one tensor for each rank. This rank's must have the elements of `own`."""
-    if len(tensors) != order.size:
-        raise RuntimeError(f"the {role} list has {len(tensors)} tensors for {order.size} ranks")
-    listed = tensors[order.rank]
+    if len(tensors) != comm.size:
+        raise RuntimeError(f"the {role} list has {len(tensors)} tensors for {comm.size} ranks")
+    listed = tensors[comm.rank]
     own = listed if own is None else own
     if any(each.dtype != own.dtype for each in tensors) or listed.numel() != own.numel():
         raise RuntimeError(
@@ -322,17 +348,78 @@ def _check_list(role: str, tensors: Tensors, order: Order, own: Tensor | None) -
         )
 
 
-def _method(
-    title: str, operator: str, start: Callable[..., Work], round_of: Callable[..., Round]
-) -> Callable[..., Work]:
-    """Guards a method. `operator` is the name that PyTorch's dispatcher has for it."""
+def _send(
+    comm: Communicator, call: CallOptions, tensors: Tensors, dstRank: int, tag: int
+) -> Handle:
+    return comm.send(call, [lend(_only(tensors), call.stream)], dstRank, _checked_tag(tag))
 
-    def refuse(given: dict[str, Any], error: BaseException) -> None:
-        group, tensors = given["self"]._group, _flatten(list(given.values()))
-        order = group.gpus if any(tensor.is_cuda for tensor in tensors) else group.host
-        # A transfer whose peer or tag is itself the fault has no round.
-        with contextlib.suppress(KeyError, OverflowError, TypeError):
-            order.comm.refuse(round_of(order, given), error)
+
+def _recv(
+    comm: Communicator, call: CallOptions, tensors: Tensors, srcRank: int | None, tag: int
+) -> Handle:
+    return comm.receive(call, [lend(_only(tensors), call.stream)], srcRank, _checked_tag(tag))
+
+
+def _recv_anysource(comm: Communicator, call: CallOptions, tensors: Tensors, tag: int) -> Handle:
+    return _recv(comm, call, tensors, None, tag)
+
+
+def _checked_tag(tag: int) -> int:
+    if tag < 0:
+        raise ValueError(f"a tag cannot be negative, as {tag} is")
+    return tag
+
+
+def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Callable[..., Work]:
+    """Makes the guarded method for an operation, whose first parameter has the call's result.
+
+    `operator` is the name that PyTorch's dispatcher has for the method.
+    """
+    parameters = list(inspect.signature(operation).parameters)[2:]
+    is_transfer = "tag" in parameters
+    index_of_opts = len(parameters) if is_transfer else parameters.index("opts")
+
+    def locate(arguments: Sequence[Any], keywords: Any) -> tuple[list[Tensor], Stream | None]:
+        results = _flatten(arguments[0] if arguments else keywords.get(parameters[0]))
+        return results, stream_for(results or _flatten([*arguments, *keywords.values()]))
+
+    def start(self: Methods, *arguments: Any, **keywords: Any) -> Work:
+        results, stream = locate(arguments, keywords)
+        if not _HAS_DISPATCHER and _is_on_meta_device(results):
+            return Work([], results, self._group)
+        opts = arguments[index_of_opts] if index_of_opts < len(arguments) else keywords.get("opts")
+        is_blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
+        call = CallOptions(None, is_blocking and stream is None, stream, None, title)
+        try:
+            if is_transfer:
+                comm = self._group.communicator(stream is not None)
+            else:
+                is_in_backward = torch._C._current_graph_task_id() != -1
+                comm = self._group.begin_collective(stream is not None, is_in_backward)
+            handle = operation(comm, call, *arguments, **keywords)
+        except HorovodInternalError as error:
+            raise translated(error) from None
+        if (timeout := getattr(opts, "timeout", _NO_TIME)) > _NO_TIME:
+            handle.set_timeout(timeout.total_seconds())
+        work = Work([handle], results, self._group)
+        if is_blocking:
+            work.finish()
+        elif self._coalesced is not None:
+            self._coalesced.append(handle)
+        return work
+
+    def refuse(error: BaseException, all_arguments: Sequence[Any], keywords: Any) -> None:
+        self, *arguments = all_arguments
+        given = {**dict(zip(parameters, arguments)), **keywords}
+        # A group that is closed has no rounds, nor has a transfer whose peer or tag is the fault.
+        with contextlib.suppress(HorovodInternalError, KeyError, OverflowError, TypeError):
+            owed = Round.named(None)
+            if operation is _send:
+                owed = Round.send(given["dstRank"], given["tag"])
+            elif is_transfer:
+                owed = Round.receive(given.get("srcRank"), given["tag"])
+            _, stream = locate(arguments, keywords)
+            self._group.communicator(stream is not None).refuse(owed, error)
 
     def profile(call: Callable[[], Work]) -> Work:
         span_of = torch.profiler.record_function
@@ -345,89 +432,12 @@ def _method(
     return guard(start, refuse, profile)
 
 
-def _collective(
-    title: str, operator: str, operation: Callable[..., Handle], work_class: type[Work] = Work
-) -> Callable[..., Work]:
-    """The tensors of a collective's first parameter are its result."""
-    parameters = list(inspect.signature(operation).parameters)[2:]
-    index_of_opts = parameters.index("opts")
+def _is_on_meta_device(tensors: Tensors) -> bool:
+    """Before 2.16 a call does not pass PyTorch's dispatcher, so this does what that would.
 
-    def start(self: Methods, *arguments: Any, **keywords: Any) -> Work:
-        group = self._group
-        results = _flatten(arguments[0] if arguments else keywords.get(parameters[0]))
-        opts = arguments[index_of_opts] if index_of_opts < len(arguments) else keywords.get("opts")
-        if _needs_no_call(group, results):
-            return Work([], results, group)
-        stream = stream_for(results or _flatten(arguments))
-        order = group.host if stream is None else group.gpus
-        is_blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
-        call = CallOptions(None, is_blocking and stream is None, stream, None, title)
-        try:
-            order.comm.wait_for_turn(torch._C._current_graph_task_id() != -1)
-            group.sequence_number += 1
-            handle = operation(order, call, *arguments, **keywords)
-        except HorovodInternalError as error:
-            raise group.told.translate(error) from None
-        if (timeout := getattr(opts, "timeout", _NO_TIME)) > _NO_TIME:
-            handle.set_timeout(timeout.total_seconds())
-        work = work_class([handle], results, group)
-        if is_blocking:
-            work.finish()
-        elif self._coalesced is not None:
-            self._coalesced.append(handle)
-        return work
-
-    return _method(title, operator, start, lambda *_: Round.named(None))
-
-
-def _transfer(self: Methods, tensors: Tensors, is_send: bool, peer: int | None, tag: int) -> Work:
-    group, tensor = self._group, _only(tensors)
-    if _needs_no_call(group, [tensor]):
-        return Work([], [tensor], group)
-    if tag < 0:
-        raise ValueError(f"a tag cannot be negative, as {tag} is")
-    other = "any rank" if peer is None else f"rank {peer} of the group"
-    title = f"{'send to' if is_send else 'receive from'} {other} with tag {tag}"
-    stream = stream_for([tensor])
-    order = group.host if stream is None else group.gpus
-    entry: Any = order.comm.send if is_send else order.comm.receive
-    position = None if peer is None else order.position(peer)
-    try:
-        handle = entry(
-            CallOptions(stream=stream, title=title), [lend(tensor, stream)], position, tag
-        )
-    except HorovodInternalError as error:
-        raise group.told.translate(error) from None
-    if self._coalesced is not None:
-        self._coalesced.append(handle)
-    return TransferWork([handle], [tensor], group)
-
-
-def _send(self: Methods, tensors: Tensors, dstRank: int, tag: int) -> Work:
-    return _transfer(self, tensors, True, dstRank, tag)
-
-
-def _recv(self: Methods, tensors: Tensors, srcRank: int, tag: int) -> Work:
-    return _transfer(self, tensors, False, srcRank, tag)
-
-
-def _recv_anysource(self: Methods, tensors: Tensors, tag: int) -> Work:
-    return _transfer(self, tensors, False, None, tag)
-
-
-def _round_of_transfer(order: Order, given: dict[str, Any]) -> Round:
-    if "dstRank" in given:
-        return Round.send(order.position(given["dstRank"]), given["tag"])
-    source = order.position(given["srcRank"]) if "srcRank" in given else None
-    return Round.receive(source, given["tag"])
-
-
-def _needs_no_call(group: Group, tensors: Tensors) -> bool:
-    """Before 2.16 a call does not pass PyTorch's dispatcher, so this does what that would."""
-    if not group.is_open:
-        message = "the process group has been destroyed, or this process is a forked child"
-        raise dist.DistBackendError(message)
-    if _HAS_DISPATCHER or not (is_tracing() or (tensors and tensors[0].is_meta)):
+    A call that is traced, or has no memory, is this rank's own affair and owes no round.
+    """
+    if not (is_tracing() or (tensors and tensors[0].is_meta)):
         return False
     set_round_owed(False)
     if is_tracing():
@@ -443,32 +453,32 @@ class Methods:
     # While PyTorch coalesces calls, their handles. The engine fuses calls by itself.
     _coalesced: list[Handle] | None = None
 
-    allreduce = allreduce_sparse = _collective("all_reduce", "allreduce_", _allreduce)
-    allreduce_coalesced = _collective("all_reduce", "allreduce_coalesced_", _allreduce_group)
-    reduce = _collective("reduce", "reduce_", _reduce)
-    reduce_scatter = _collective("reduce_scatter", "reduce_scatter_", _reduce_scatter)
-    reduce_scatter_single = reduce_scatter_single_coalesced = _collective(
+    allreduce = allreduce_sparse = _method("all_reduce", "allreduce_", _allreduce)
+    allreduce_coalesced = _method("all_reduce", "allreduce_coalesced_", _allreduce_group)
+    reduce = _method("reduce", "reduce_", _reduce)
+    reduce_scatter = _method("reduce_scatter", "reduce_scatter_", _reduce_scatter)
+    reduce_scatter_single = reduce_scatter_single_coalesced = _method(
         "reduce_scatter", "_reduce_scatter_base_", _reduce_scatter_single
     )
-    broadcast = _collective("broadcast", "broadcast_", _broadcast)
-    allgather = _collective("all_gather", "allgather_", _all_gather)
-    allgather_coalesced = _collective("all_gather", "allgather_coalesced_", _all_gather_coalesced)
-    all_gather_single = all_gather_single_coalesced = _collective(
+    broadcast = _method("broadcast", "broadcast_", _broadcast)
+    allgather = _method("all_gather", "allgather_", _all_gather)
+    allgather_coalesced = _method("all_gather", "allgather_coalesced_", _all_gather_coalesced)
+    all_gather_single = all_gather_single_coalesced = _method(
         "all_gather", "_allgather_base_", _all_gather_single
     )
-    gather = _collective("gather", "gather_", _gather)
-    gather_single = _collective("gather", "gather_into_tensor_", _gather_single)
-    scatter = _collective("scatter", "scatter_", _scatter)
-    alltoall = _collective("all_to_all", "alltoall_", _all_to_all)
-    all_to_all_single = _collective("all_to_all", "alltoall_base_", _all_to_all_single)
-    barrier = _collective("barrier", "barrier", _barrier, BarrierWork)
-    send = _method("send", "send", _send, _round_of_transfer)
-    recv = _method("recv", "recv_", _recv, _round_of_transfer)
-    recv_anysource = _method("recv", "recv_any_source_", _recv_anysource, _round_of_transfer)
+    gather = _method("gather", "gather_", _gather)
+    gather_single = _method("gather", "gather_into_tensor_", _gather_single)
+    scatter = _method("scatter", "scatter_", _scatter)
+    alltoall = _method("all_to_all", "alltoall_", _all_to_all)
+    all_to_all_single = _method("all_to_all", "alltoall_base_", _all_to_all_single)
+    barrier = _method("barrier", "barrier", _barrier)
+    send = _method("send", "send", _send)
+    recv = _method("recv", "recv_", _recv)
+    recv_anysource = _method("recv", "recv_any_source_", _recv_anysource)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """As with Gloo, the timeout is for rank 0's wait. The error names all missing ranks."""
-        timeout = getattr(opts, "timeout", opts) if self._group.rank == 0 else _NO_TIME
+        timeout = getattr(opts, "timeout", opts) if self._group.host.rank == 0 else _NO_TIME
         self.barrier(SimpleNamespace(timeout=timeout)).wait()
 
     def start_coalescing(self, _device: object = None) -> None:
@@ -476,14 +486,17 @@ class Methods:
 
     def end_coalescing(self, _device: object = None) -> Work:
         handles, self._coalesced = self._coalesced or [], None
-        return TransferWork(handles, [], self._group)
+        return Work(handles, [], self._group)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._group.set_timeout(timeout)
+        self._group.set_timeout(timeout.total_seconds())
 
     @outside_graphs
     def shutdown(self) -> None:
-        self._group.shutdown()
+        try:
+            self._group.shutdown(error_in_flight())
+        except HorovodInternalError as error:
+            raise translated(error) from None
 
     @outside_graphs
     def abort(self) -> None:
@@ -493,4 +506,4 @@ class Methods:
         return "ringfuse"
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._group.sequence_number
+        return self._group.collectives

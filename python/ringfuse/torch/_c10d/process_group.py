@@ -14,7 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .group import Group, make_group
+from ..._native import Group
+from .group import make_group
 from .methods import Methods
 
 
@@ -43,7 +44,7 @@ class ProcessGroup(Methods, dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
     def __init__(self, group: Group, options: Any) -> None:
-        dist.ProcessGroup.__init__(self, group.rank, group.size)
+        dist.ProcessGroup.__init__(self, group.host.rank, group.host.size)
         self._group, self._store = group, options.store
         self._name, self._description = options.group_id, "undefined"
 

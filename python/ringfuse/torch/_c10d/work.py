@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -14,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._errors import HorovodInternalError
-from ..._native import ErrorKind, Handle, confirm
+from ..._native import ErrorKind, Group, Handle
 from .._futures import complete, new_promise
 from .._guard import outside_graphs
-from .group import Group
+from .errors import translated
 
 # Before 2.7, C++ does not keep alive a Python object that it has been given as a handle.
 _IS_KEPT_BY_CALLER = torch.__version__ >= "2.7"
@@ -30,7 +28,7 @@ _succeeded.set_result(_SUCCESS)
 
 
 class Work(dist.Work):
-    """Stands for a collective. A wait for it is also a wait for the earlier ones of its order."""
+    """A wait for a collective is also a wait for the earlier ones of its order."""
 
     _future: Any = None
     _outcome: Any = None
@@ -48,38 +46,17 @@ class Work(dist.Work):
         If a `timeout` of its own runs out, the call goes on and the wait can be repeated.
         """
         _unclaimed.discard(self)
-        if timeout and timeout > timedelta():
-            self._wait_for_end(timeout.total_seconds())
-        self.finish()
+        self.finish(timeout.total_seconds() if timeout and timeout > timedelta() else None)
         if self._future is not None:
             self._future.wait()
         return True
 
-    def finish(self) -> list[Tensor]:
+    def finish(self, seconds: float | None = None) -> list[Tensor]:
         try:
-            self._wait_for_handles()
+            self._group.wait(self._handles, seconds)
         except HorovodInternalError as error:
-            raise self._group.told.translate(error) from None
-        self._group.told.timeout = None
+            raise translated(error) from None
         return self._tensors
-
-    def _wait_for_handles(self) -> None:
-        for handle in self._handles:
-            handle.wait()
-
-    def _wait_for_end(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for handle in self._awaited():
-            if not handle.ends_within(deadline - time.monotonic()):
-                error = dist.DistBackendError(
-                    f"the {handle.title} has timed out after {seconds:g} s"
-                )
-                if not isinstance(self, TransferWork):
-                    self._group.told.timeout = error
-                raise error
-
-    def _awaited(self) -> list[Handle]:
-        return self._handles
 
     def synchronize(self) -> None:
         self.wait()
@@ -89,7 +66,7 @@ class Work(dist.Work):
 
     @outside_graphs
     def is_completed(self) -> bool:
-        if not all(handle.poll() for handle in self._awaited()):
+        if not all(handle.poll() for handle in self._handles):
             return False
         _unclaimed.discard(self)
         return True
@@ -113,7 +90,8 @@ class Work(dist.Work):
         self.wait()
         if len(self._handles) != 1 or (source := self._handles[0].source) is None:
             raise RuntimeError("only the handle of a receive has a source rank")
-        return self._group.host.ranks[source]
+        ranks = self._group.host.shuffled_ranks
+        return source if ranks is None else ranks[source]
 
     _source_rank = source_rank
 
@@ -126,7 +104,9 @@ class Work(dist.Work):
             if self.is_completed():
                 complete(promise, self.finish)
             else:
-                self._handles[-1].then(functools.partial(complete, promise, self.finish))
+                after_all = _after_calls(len(self._handles), lambda: complete(promise, self.finish))
+                for handle in self._handles:
+                    handle.then(after_all)
         return self._future
 
     @outside_graphs
@@ -136,38 +116,18 @@ class Work(dist.Work):
             running = [handle for handle in self._handles if not handle.has_ended]
             if not running and _outcome_of(self._handles) == _SUCCESS:
                 return _succeeded
-            self._outcome = torch.futures.Future()
-            arguments = self._outcome, self._handles, itertools.count(1)
-            for handle in self._handles:
-                handle.on_end(functools.partial(_count_end, *arguments), is_urgent)
+            outcome, handles = torch.futures.Future(), self._handles
+            after_all = _after_calls(len(handles), lambda: outcome.set_result(_outcome_of(handles)))
+            for handle in handles:
+                handle.on_end(after_all, is_urgent)
+            self._outcome = outcome
         return self._outcome
 
 
-class TransferWork(Work):
-    """Stands for sends and receives. A program may well go on when a wait for one times out."""
-
-
-class BarrierWork(Work):
-    """When a barrier ends, so have this rank's earlier collectives on GPUs."""
-
-    def __init__(self, handles: list[Handle], tensors: list[Tensor], group: Group) -> None:
-        super().__init__(handles, tensors, group)
-        self._on_gpus = group.gpus.comm.latest_collective()
-
-    def _awaited(self) -> list[Handle]:
-        return self._handles if self._on_gpus is None else [*self._handles, self._on_gpus]
-
-    def _wait_for_handles(self) -> None:
-        super()._wait_for_handles()
-        if self._on_gpus is not None:
-            self._on_gpus.settle()
-        confirm()
-
-
-def _count_end(future: Any, handles: list[Handle], ends: Iterator[int]) -> None:
-    """The calls may end on several threads. Taking a number from `ends` is atomic."""
-    if next(ends) == len(handles):
-        future.set_result(_outcome_of(handles))
+def _after_calls(count: int, action: Callable[[], object]) -> Callable[[], object]:
+    """A function whose call number `count` runs the action. Any threads may make the calls."""
+    numbers = itertools.count(1)
+    return lambda: next(numbers) == count and action()
 
 
 def _outcome_of(ended: list[Handle]) -> int:

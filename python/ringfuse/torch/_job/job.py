@@ -12,7 +12,7 @@ import torch
 
 from ..._log import forward_warnings, warn
 from ..._native import Communicator, Job, describe_error
-from ..._startup import error_in_flight, leave_job, start_job
+from ..._startup import error_in_flight, start_job
 from ..._stats import Stats
 from .._ops import operators
 from .._ops.handles import drop_all_handles
@@ -110,7 +110,7 @@ def shutdown() -> None:
     """
     remove_all_sets("it belongs to a job that has been shut down")
     workers.publish(None)
-    leave_job(JOB, error_in_flight())
+    JOB.leave(error_in_flight())
 
 
 def is_initialized() -> bool:

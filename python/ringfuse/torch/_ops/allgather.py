@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._native import CallOptions, Gathered
-from .._guard import is_tracing
+from .._guard import is_tracing, scoped_name
 from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._tensors import Tensors, checked, from_engine, lend, stage, stream_for
 from . import operators
@@ -99,7 +99,7 @@ def start_allgather(
     def finish(results: list[Gathered]) -> Any:
         return pack([(from_engine(it, like), it.counts) for it, like in zip(results, inputs)])
 
-    call = CallOptions(None if name is None else f"allgather.{name}", will_wait, stream)
+    call = CallOptions(scoped_name("allgather", name), will_wait, stream)
     operands = [lend(each, stream) for each in inputs]
     return communicator(process_set).allgather(call, operands, finish=finish)
 
@@ -116,5 +116,5 @@ def allgather_shares_(tensors: Tensors, name: str, process_set: ProcessSet) -> N
     # Only on the host may an input lie within its output.
     inputs = [stage([it], stream, it.shape) if stream else lend(it, stream) for it in shares]
     outputs = [lend(each, stream) for each in tensors]
-    call = CallOptions(f"allgather.{name}", will_wait=True, stream=stream)
+    call = CallOptions(scoped_name("allgather", name), will_wait=True, stream=stream)
     communicator(process_set).allgather(call, inputs, outputs).wait()

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._log import warn
 from ..._native import CallOptions
 from .._compression import Compression, Compressor
-from .._guard import is_tracing, outside_graphs
+from .._guard import is_tracing, outside_graphs, scoped_name
 from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._sparse import start_sparse_allreduce
 from .._tensors import (
@@ -173,7 +173,7 @@ def sparse_allreduce_async(
 ) -> Callable[[], Tensor]:
     """Starts the Sum or an average of sparse COO tensors. Call the result to wait for it."""
     # The name is that of an allreduce, so that a rank whose tensor is dense causes a mismatch.
-    call = CallOptions(_scoped(name), stream=stream_for([tensor]))
+    call = CallOptions(scoped_name("allreduce", name), stream=stream_for([tensor]))
     handle = start_sparse_allreduce(communicator(process_set), call, tensor, engine_op(op))
     return outside_graphs(lambda: handle.wait())
 
@@ -188,10 +188,6 @@ def _reduction(
     if prescale == postscale == 1.0 and op in UNSCALED:
         return UNSCALED[op]
     return Reduction(op, prescale, postscale)
-
-
-def _scoped(name: str | None) -> str | None:
-    return None if name is None else f"allreduce.{name}"
 
 
 def start_one(
@@ -214,7 +210,7 @@ def start_one(
     elif not in_place:
         result = snapshot(tensor)
         array = lend_new(result)
-    call = CallOptions(_scoped(name), will_wait, None, result)
+    call = CallOptions(scoped_name("allreduce", name), will_wait, None, result)
     return comm.allreduce(call, [array], reduction.options, outputs)
 
 
@@ -243,7 +239,9 @@ def start_allreduce(
         _warn_of_adasum_on_gpus()
         stream = None
     operands = lend_group(inputs + outputs, stream)
-    call = CallOptions(_scoped(name), will_wait, stream, pack(iter(outputs or inputs)))
+    call = CallOptions(
+        scoped_name("allreduce", name), will_wait, stream, pack(iter(outputs or inputs))
+    )
     count = len(inputs)
     return comm.allreduce(call, operands[:count], reduction.options, operands[count:] or None)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._native import CallOptions, Gathered
-from .._guard import is_tracing
+from .._guard import is_tracing, scoped_name
 from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._tensors import Tensors, checked, from_engine, lend, stream_for
 from . import operators
@@ -95,7 +95,7 @@ def _start(
         counts = torch.tensor(received.counts, dtype=torch.int32, device=device)
         return from_engine(received, input), counts
 
-    call = CallOptions(None if name is None else f"alltoall.{name}", will_wait, stream)
+    call = CallOptions(scoped_name("alltoall", name), will_wait, stream)
     return communicator(process_set).alltoall(call, [lend(sent, stream)], rows, finish=finish)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._native import CallOptions
-from .._guard import is_tracing
+from .._guard import is_tracing, scoped_name
 from .._job.process_sets import ProcessSet, communicator, global_process_set, world
 from .._tensors import Tensors, lend, snapshot, stream_for
 from . import operators
@@ -93,5 +93,5 @@ def start_broadcast(
     if root_rank not in process_set.ranks:
         raise ValueError(f"broadcast: the root, rank {root_rank}, is not part of {process_set}")
     result = tensor if in_place else snapshot(tensor)
-    call = CallOptions(None if name is None else f"broadcast.{name}", will_wait, stream, result)
+    call = CallOptions(scoped_name("broadcast", name), will_wait, stream, result)
     return comm.broadcast(call, [lend(result, stream)], process_set.ranks.index(root_rank))

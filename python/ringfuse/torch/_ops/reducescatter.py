@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._native import CallOptions
 from .._compression import Compression, Compressor
-from .._guard import is_tracing
+from .._guard import is_tracing, scoped_name
 from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._tensors import Tensors, checked, lend, stream_for
 from . import operators
@@ -139,7 +139,6 @@ def _start(
     inputs, stream = list(map(checked, tensors)), stream_for(tensors)
     # A scalar has no rows, and the engine refuses it.
     shares = [it.new_empty(own_share(it, process_set).shape if it.dim() else ()) for it in inputs]
-    scoped = None if name is None else f"reducescatter.{name}"
-    call = CallOptions(scoped, will_wait, stream, pack(iter(shares)))
+    call = CallOptions(scoped_name("reducescatter", name), will_wait, stream, pack(iter(shares)))
     operands, outputs = ([lend(it, stream) for it in each] for each in (inputs, shares))
     return communicator(process_set).reducescatter(call, operands, reduction.options, outputs)

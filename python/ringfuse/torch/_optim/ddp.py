@@ -61,9 +61,8 @@ def _check_ranks(parameter: Tensor, buffer: Tensor, process_set: ProcessSet) -> 
         group = _process_group_of(parameter)
         _ranks_of_models[key] = sorted(torch.distributed.get_process_group_ranks(group))
     theirs = _ranks_of_models[key]
-    if communicator(process_set).size != len(theirs) or not _ranks_of(process_set, parameter) <= {
-        *theirs
-    }:
+    has_same_size = communicator(process_set).size == len(theirs)
+    if not (has_same_size and _ranks_of(process_set, parameter).issubset(theirs)):
         raise ValueError(
             f"DistributedDataParallel has the ranks {theirs} of torch.distributed, but "
             f"allreduce_hook would average over ringfuse's ranks {process_set.ranks}. Call "
