@@ -17,14 +17,22 @@ use clap::{CommandFactory, Parser};
 /// Collective communication for data-parallel training
 #[derive(Parser)]
 #[command(name = "ringfuse", bin_name = "ringfuse", no_binary_name = true, version)]
+#[command(max_term_width = 100)]
 enum Command {
     /// Start a program as several ranks, on this host or on several
     Run(Box<run::Arguments>),
     /// Show what the ranks of a running job are doing, and why the job is slow or stuck
     Status(status::Arguments),
     /// Time collectives, with one process for each rank
+    ///
+    /// It prints the time, the algorithm bandwidth and the bus bandwidth as nccl-tests defines them,
+    /// and counts wrong elements.
     Bench(Box<bench::Arguments>),
     /// Show what this build and this machine offer. Under a launcher, also check that the job works
+    ///
+    /// It shows the settings in force, and names faults of the setup for GPUs with their remedies. Under
+    /// a launcher, as in `mpirun -np 8 ringfuse doctor`, it lists each rank's host and transports, and
+    /// checks the result of an allreduce.
     Doctor,
 }
 

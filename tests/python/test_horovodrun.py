@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from launching import HERE, RINGFUSE, finish, start
+from launching import RINGFUSE, finish, start
 
 CONFIG = """\ufeffcontroller: gloo
 params:
@@ -34,13 +34,12 @@ def variables_under(*flags, **variables):
     return dict(re.findall(r"(?m)^(\w+)=(.*)$", output)), re.findall("(?m)^ringfuse: (.*)", output)
 
 
-def test_every_flag_in_horovods_source_is_known_and_in_the_manual(oldest):
+def test_every_flag_in_horovods_source_is_known_and_in_the_help(oldest):
     source = next(Path(oldest[0]).parents[1].glob("lib/*/site-packages/horovod/runner/launch.py"))
     calls = re.findall(r"add_argument\(((?:'-[\w-]+',\s*)+)", source.read_text())
     flags = [flag for call in calls for flag in re.findall(r"'(.*?)'", call)]
     assert len(flags) > 70
-    manual = (HERE.parent.parent / "docs/clusters.md").read_text()
-    assert [flag for flag in flags if f"`{flag}`" not in manual] == []
+    assert set(flags) <= set(re.findall(r"-[\w-]+", run("--help")))
 
     def is_unknown(flag):
         # Nothing starts, because the command line ends before the program.

@@ -43,7 +43,7 @@ pub enum Device {
     Host,
     /// Buffers in memory that the ranks of a host share
     Shared,
-    /// One GPU for each rank
+    /// One GPU for each rank. Plain NCCL calls on the same buffers are timed too
     Cuda,
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, ArgGroup, value_parser};
 
-use super::horovod_flags::HorovodFlags;
+use super::horovod_flags::{self, HorovodFlags};
 use crate::config;
 
 /// The most ranks that the command starts on one host.
@@ -24,12 +24,14 @@ const OUTPUT: &str = "Output";
 #[derive(clap::Args)]
 #[command(infer_long_args = true, args_override_self = true)]
 #[command(version, disable_version_flag = true)]
-#[command(after_help = "The other flags of horovodrun are accepted too. See docs/clusters.md.")]
+#[command(after_help = "The other flags of horovodrun are accepted too. --help lists them.")]
+#[command(after_long_help = horovod_flags::help())]
 #[command(group(ArgGroup::new("host_source").args(["hosts", "hostfile", "host_discovery_script"])))]
 #[command(group(ArgGroup::new("elastic").args(["min_ranks", "host_discovery_script"]).multiple(true)))]
 pub struct Arguments {
-    /// How many ranks to start (also -np). With a list of hosts, the default is all their slots
-    #[arg(short = 'n', long, aliases = ["np", "num-proc"], value_parser = value_parser!(u32).range(1..=MAX_JOB_RANKS))]
+    /// How many ranks to start (also -np). They fill the hosts' slots in order, and the default is all
+    /// slots
+    #[arg(short = 'n', long, alias = "np", visible_alias = "num-proc", value_name = "COUNT", value_parser = value_parser!(u32).range(1..=MAX_JOB_RANKS))]
     #[arg(required_unless_present_any = ["hosts", "hostfile", "check_build", "agent"])]
     pub ranks: Option<u32>,
     /// How long the ranks have to exit after a signal such as SIGTERM, before they are killed, or `never`
@@ -39,13 +41,14 @@ pub struct Arguments {
     #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
     pub variables: Vec<OsString>,
 
-    /// The hosts, each with its number of slots: node-a:4,node-b:4
+    /// The hosts, each with its number of slots: node-a:4,node-b:4. A slot is the place of one rank
     #[arg(short = 'H', long, alias = "host", value_name = "LIST", help_heading = HOSTS)]
     pub hosts: Option<String>,
-    /// A file with a host on each line, as `node-a slots=4` or `node-a:4`
+    /// A file with a host on each line, as `node-a slots=4` or `node-a:4` (also -hostfile)
     #[arg(long, value_name = "FILE", help_heading = HOSTS)]
     pub hostfile: Option<PathBuf>,
-    /// The number of slots of a host that is listed without one
+    /// The number of slots of a host that is listed without one [default: 1, but if no host has a
+    /// number, the ranks are spread evenly]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=MAX_RANKS), help_heading = HOSTS)]
     pub slots_per_host: Option<u16>,
     /// The port of the hosts' ssh servers
@@ -54,24 +57,25 @@ pub struct Arguments {
     /// The private key with which ssh logs in
     #[arg(short = 'i', long, value_name = "FILE", help_heading = HOSTS)]
     pub ssh_identity_file: Option<PathBuf>,
-    /// The command that reaches a host. It gets the host's name and a line for the host's shell
+    /// The command that reaches a host, such as `ssh -F cluster.conf`. It gets the host's name and a
+    /// line for the host's shell, and must pass its standard input on
     #[arg(long, value_name = "COMMAND", default_value = "ssh", help_heading = HOSTS)]
     pub remote_shell: String,
-    /// The network interface for the job's traffic. Of a list, each host takes the first that it has
-    #[arg(long, alias = "network-interfaces", value_name = "NAME", help_heading = HOSTS)]
+    /// The network interface for the job's traffic, also for NCCL's. Of a list with commas, each host
+    /// takes the first that it has
+    #[arg(long, visible_alias = "network-interfaces", value_name = "NAME", help_heading = HOSTS)]
     pub network_interface: Vec<String>,
     /// How long the hosts have to answer, and the ranks to start [default: 2min]
     #[arg(long, value_name = "TIME", value_parser = parse_seconds, help_heading = HOSTS)]
     pub start_timeout: Option<Duration>,
 
     /// Make the job elastic: it goes on after a failure as long as it has at least this many ranks
-    /// (also --min-np)
-    #[arg(long, aliases = ["min-np", "min-num-proc"], value_name = "COUNT", value_parser = value_parser!(u16).range(1..), help_heading = ELASTIC)]
+    #[arg(long, visible_aliases = ["min-np", "min-num-proc"], value_name = "COUNT", value_parser = value_parser!(u16).range(1..), help_heading = ELASTIC)]
     pub min_ranks: Option<u16>,
-    /// The most ranks to which the job grows when there are free slots (also --max-np)
-    #[arg(long, aliases = ["max-np", "max-num-proc"], value_name = "COUNT", value_parser = value_parser!(u16).range(1..), help_heading = ELASTIC)]
+    /// The most ranks to which the job grows when there are free slots
+    #[arg(long, visible_aliases = ["max-np", "max-num-proc"], value_name = "COUNT", value_parser = value_parser!(u16).range(1..), help_heading = ELASTIC)]
     pub max_ranks: Option<u16>,
-    /// A command that prints the hosts which the job may use. It is run once a second
+    /// A command that prints the hosts which the job may use, as in a host file. It is run once a second
     #[arg(long, value_name = "COMMAND", help_heading = ELASTIC)]
     pub host_discovery_script: Option<OsString>,
     /// How many times, over the whole job, a rank that has failed is started again [default: 0, or
@@ -80,7 +84,7 @@ pub struct Arguments {
     pub max_restarts: Option<u32>,
     /// After a failure, start no rank on that host for MIN. Each further failure doubles the time, up
     /// to MAX
-    #[arg(long, alias = "blacklist-cooldown-range", num_args = 2, value_names = ["MIN", "MAX"], action = ArgAction::Set, value_parser = parse_seconds, help_heading = ELASTIC)]
+    #[arg(long, visible_alias = "blacklist-cooldown-range", num_args = 2, value_names = ["MIN", "MAX"], action = ArgAction::Set, value_parser = parse_seconds, help_heading = ELASTIC)]
     pub cooldown: Vec<Duration>,
     /// How long the job waits when it has too few ranks [default: 10min with a discovery script, and
     /// else the start timeout]
@@ -90,14 +94,15 @@ pub struct Arguments {
     #[arg(long, value_name = "COUNT", help_heading = ELASTIC)]
     pub reset_limit: Option<u32>,
 
-    /// Do not put the rank's number in front of each line of its output
+    /// Do not put the rank's number in front of each line of its output. The ranks of this host then
+    /// write straight to the command's output, where their lines can mix
     #[arg(long, help_heading = OUTPUT)]
     pub no_tags: bool,
-    /// Put the time in front of each line of output
-    #[arg(long, aliases = ["prefix-output-with-timestamp", "prefix-timestamp"], help_heading = OUTPUT)]
+    /// Put the time, in UTC, in front of each line of output (also -prefix-timestamp)
+    #[arg(long, alias = "prefix-timestamp", visible_alias = "prefix-output-with-timestamp", help_heading = OUTPUT)]
     pub timestamps: bool,
-    /// Also write each rank's output to FOLDER/rank.N/stdout and stderr
-    #[arg(long, alias = "output-filename", value_name = "FOLDER", help_heading = OUTPUT)]
+    /// Also append each rank's output to FOLDER/rank.N/stdout and stderr
+    #[arg(long, visible_alias = "output-filename", value_name = "FOLDER", help_heading = OUTPUT)]
     pub output_folder: Option<PathBuf>,
     /// At the end, say how the ranks have spent their time, and which rank was the slowest
     #[arg(long, help_heading = OUTPUT)]

@@ -14,8 +14,9 @@ use crate::cli::text_file;
 type Variables = Vec<(&'static str, String)>;
 
 enum Effect {
-    /// Turns the flag's value into variables. The error says what was expected.
-    Set(fn(&str) -> Result<Variables, &'static str>),
+    /// The flag's help, and a function that turns its value into variables. The function's error says
+    /// what was expected.
+    Set(&'static str, fn(&str) -> Result<Variables, &'static str>),
     /// The flag is accepted, with this reason why it does nothing.
     NotNeeded(&'static str),
     /// The flag is an error, with this alternative.
@@ -24,7 +25,7 @@ enum Effect {
 
 use Effect::{NotNeeded, Refused, Set};
 
-pub(super) struct Flag {
+struct Flag {
     /// The flag's name, and then any other names. A flag that takes a value ends in `=`.
     names: &'static str,
     /// Its section and key in the configuration file, if it has any.
@@ -49,25 +50,34 @@ const USE_MPIRUN: Effect = Refused(
 );
 
 /// Of two flags that set the same variable, the later one in this table decides.
-pub(super) const FLAGS: &[Flag] = &[
-    flag("fusion-threshold-mb=", "params.fusion_threshold_mb", Set(fusion_threshold)),
-    flag("timeline-filename=", "timeline.filename", Set(timeline)),
+const FLAGS: &[Flag] = &[
+    flag(
+        "fusion-threshold-mb=",
+        "params.fusion_threshold_mb",
+        Set("sets RINGFUSE_FUSION_THRESHOLD", fusion_threshold),
+    ),
+    flag("timeline-filename=", "timeline.filename", Set("sets RINGFUSE_TIMELINE", timeline)),
     flag(
         "stall-check-warning-time-seconds=",
         "stall_check.warning_time_seconds",
-        Set(stall_warning),
+        Set("sets RINGFUSE_STALL_WARNING", stall_warning),
     ),
     flag(
         "stall-check-shutdown-time-seconds=",
         "stall_check.shutdown_time_seconds",
-        Set(stall_timeout),
+        Set("sets RINGFUSE_STALL_TIMEOUT", stall_timeout),
     ),
-    flag("no-stall-check", "", Set(|_| Ok([stall_warning("0")?, stall_timeout("0")?].concat()))),
-    flag("stall-check", "stall_check.enabled", Set(|_| Ok(Vec::new()))),
-    flag("log-level=", "logging.level", Set(log_level)),
-    flag("tcp", "", Set(|_| Ok(vec![("NCCL_IB_DISABLE", "1".to_owned())]))),
+    flag("no-stall-check", "", Set("sets both of those to `never`", no_stall_check)),
+    flag("stall-check", "stall_check.enabled", Set("undoes --no-stall-check", |_| Ok(Vec::new()))),
+    flag("log-level=", "logging.level", Set("sets HOROVOD_LOG_LEVEL", log_level)),
+    flag("tcp", "", Set("sets NCCL_IB_DISABLE", |_| Ok(vec![("NCCL_IB_DISABLE", "1".to_owned())]))),
     flag("gloo", "", NO_CONTROLLER),
     flag("mpi", "", NO_CONTROLLER),
+    flag(
+        "mpi-threads-disable no-mpi-threads-disable",
+        "library_options.mpi_threads_disable",
+        NO_CONTROLLER,
+    ),
     flag("cycle-time-ms=", "params.cycle_time_ms", NO_CYCLES),
     flag("timeline-mark-cycles no-timeline-mark-cycles", "timeline.mark_cycles", NO_CYCLES),
     flag(
@@ -92,11 +102,6 @@ pub(super) const FLAGS: &[Flag] = &[
     flag("autotune-steps-per-sample=", "autotune.steps_per_sample", NO_TUNING),
     flag("autotune-bayes-opt-max-samples=", "autotune.bayes_opt_max_samples", NO_TUNING),
     flag("autotune-gaussian-process-noise=", "autotune.gaussian_process_noise", NO_TUNING),
-    flag(
-        "mpi-threads-disable no-mpi-threads-disable",
-        "library_options.mpi_threads_disable",
-        NO_CONTROLLER,
-    ),
     flag(
         "num-nccl-streams=",
         "library_options.num_nccl_streams",
@@ -129,8 +134,35 @@ pub(super) const FLAGS: &[Flag] = &[
     ),
 ];
 
+/// The end of `ringfuse run --help`. Neighbours in [`FLAGS`] that do the same share one entry.
+pub fn help() -> String {
+    let mut help = String::from(
+        "Other flags of horovodrun:
+  -v, --version
+          prints the version
+  -cb, --check-build
+          does what `ringfuse doctor` does
+  --config-file
+          reads horovodrun's YAML file. Each entry stands for its flag, and the command line takes precedence
+",
+    );
+    for flags in FLAGS.chunk_by(|one, next| one.help() == next.help()) {
+        let names: Vec<_> = flags.iter().flat_map(Flag::names).collect();
+        help += &format!("  --{}\n          {}\n", names.join(", --"), flags[0].help());
+    }
+    help
+}
+
 impl Flag {
-    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+    fn help(&self) -> String {
+        match self.effect {
+            Set(help, _) => help.to_owned(),
+            NotNeeded(why) => format!("not needed: {why}"),
+            Refused(alternative) => format!("refused: {alternative}"),
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'static str> {
         self.names.trim_end_matches('=').split(' ')
     }
 
@@ -171,7 +203,7 @@ impl HorovodFlags {
         for flag in FLAGS {
             let Some(Given { source, value }) = given.get(flag.name()) else { continue };
             match flag.effect {
-                Set(parse) => {
+                Set(_, parse) => {
                     variables.extend(parse(value).map_err(|expected| {
                         format!("{source} is {value:?}: expected {expected}")
                     })?)
@@ -294,6 +326,10 @@ fn stall_warning(text: &str) -> Result<Variables, &'static str> {
 
 fn stall_timeout(text: &str) -> Result<Variables, &'static str> {
     Ok(vec![("RINGFUSE_STALL_TIMEOUT", seconds_or_never(text)?)])
+}
+
+fn no_stall_check(_: &str) -> Result<Variables, &'static str> {
+    Ok([stall_warning("0")?, stall_timeout("0")?].concat())
 }
 
 fn seconds_or_never(text: &str) -> Result<String, &'static str> {

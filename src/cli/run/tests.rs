@@ -4,7 +4,7 @@ use clap::{Args, FromArgMatches};
 
 use super::addresses::HostNetwork;
 use super::arguments::{Arguments, add_second_dashes};
-use super::{horovod_flags, host_list, plan};
+use super::{host_list, plan};
 
 fn parse(line: &str) -> Arguments {
     let command = Arguments::augment_args(clap::Command::new("run").no_binary_name(true));
@@ -118,12 +118,4 @@ fn the_address_that_all_hosts_can_reach_comes_first() {
     let others = [&host("172.17.0.1 10.0.0.2"), &host("172.17.0.1 10.0.0.3 192.168.5.3")];
     let ranked: Vec<_> = own.ranked_addresses(&others).iter().map(ToString::to_string).collect();
     assert_eq!(ranked, ["10.0.0.1", "192.168.5.1", "172.17.0.1"]);
-}
-
-#[test]
-fn the_manual_lists_every_flag_of_horovodrun() {
-    let manual = include_str!("../../../docs/clusters.md");
-    for name in horovod_flags::FLAGS.iter().flat_map(|flag| flag.names().take(1)) {
-        assert!(manual.contains(&format!("`--{name}`")), "{name}");
-    }
 }

@@ -14,7 +14,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The id of a job, or the start of it. Without an id, several jobs are only listed
+    /// The id of a job, or the start of it. Without an id, several jobs are listed with their conclusions
     job: Option<String>,
     /// Also show the stacks of the threads of each Python rank
     #[arg(long)]
