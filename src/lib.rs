@@ -89,6 +89,23 @@ pub use self::config::{Config, Transport};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::telemetry::Stats;
 
+/// The pages of the manual that have Rust examples, which become doctests here.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    #[doc = include_str!("../docs/first-job.md")]
+    struct FirstJob;
+    #[doc = include_str!("../docs/rust.md")]
+    struct Rust;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
+    #[doc = include_str!("../docs/checkpoints.md")]
+    struct Checkpoints;
+    #[doc = include_str!("../docs/elastic.md")]
+    struct Elastic;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../docs/candle.md")]
+    struct Candle;
+    #[cfg(feature = "cuda")]
+    #[doc = include_str!("../docs/gpu.md")]
+    struct Gpu;
+}

@@ -95,9 +95,25 @@ fn the_secret_is_never_shown() {
 }
 
 #[test]
-fn the_manual_lists_every_variable() {
-    let (_, warnings) = resolve(&Config::new(), &[("RINGFUSE_X", "1")]).unwrap();
-    for variable in warnings[0].split_once("The settings are ").unwrap().1.split(", ") {
-        assert!(include_str!("../../docs/configuration.md").contains(variable), "{variable}");
+fn the_manual_has_a_row_for_each_variable_with_its_true_default() {
+    let (defaults, warnings) = resolve(&Config::new(), &[("RINGFUSE_X", "1")]).unwrap();
+    let mut known: Vec<_> =
+        warnings[0].split_once("The settings are ").unwrap().1.split(", ").collect();
+    let mut listed = Vec::new();
+    let manual = include_str!("../../docs/configuration.md");
+    for row in manual.lines().filter(|line| line.starts_with("| `RINGFUSE_")) {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        let variables = cells[1].split(", ").map(|variable| variable.trim_matches('`'));
+        for variable in variables {
+            listed.push(variable);
+            // A default that is not a value, such as "unset", has no backticks.
+            if cells[2].starts_with('`') {
+                let settings = with(variable, cells[2].trim_matches('`'));
+                assert_eq!(format!("{settings:?}"), format!("{defaults:?}"), "{variable}");
+            }
+        }
     }
+    known.sort_unstable();
+    listed.sort_unstable();
+    assert_eq!(listed, known);
 }

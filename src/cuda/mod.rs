@@ -1,6 +1,6 @@
 //! Collectives on NVIDIA GPUs, through NCCL. Needs the `cuda` feature.
 //!
-//! **This module has run only on a test double of CUDA and NCCL, never on a real GPU.**
+//! **This module has never run on several real GPUs.** `docs/gpu.md` says what has run on one.
 //!
 //! Every collective takes a [`CudaSlice`](cudarc::driver::CudaSlice), a view of one, or a [`Foreign`]
 //! pointer. A result that ringfuse allocates is a `CudaSlice`. An operation starts after everything

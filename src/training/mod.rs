@@ -1,4 +1,4 @@
-//! Makes a training loop distributed. `docs/training.md` is the guide.
+//! Makes a training loop distributed. `docs/training.md` describes it.
 //!
 //! This example learns the mean of 101 numbers on 4 ranks, whose shards differ in length.
 //!

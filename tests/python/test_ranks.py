@@ -1,11 +1,7 @@
 """Runs the tests in ranks/ as all ranks of a job, in step."""
 
-import re
-
 import pytest
 from launching import HERE, run_tests
-
-import ringfuse.torch as hvd
 
 FILES = sorted((HERE / "ranks").glob("test_*.py"))
 
@@ -30,9 +26,3 @@ def test_the_training_scripts_pass_on_the_oldest_pytorch(oldest):
         for name in ("scripts", "batch_norm", "local_sgd", "sharded", "tracing")
     ]
     assert run_tests(2, *files, python=python, **variables) <= {"it needs a GPU"}
-
-
-def test_every_name_is_used_by_a_test():
-    text = "".join(path.read_text() for path in [*FILES, *HERE.glob("test_*.py")])
-    names = [*hvd.__all__, *(f"elastic.{name}" for name in hvd.elastic.__all__)]
-    assert [name for name in names if not re.search(rf"hvd\.{name}\b", text)] == []

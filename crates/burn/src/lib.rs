@@ -40,3 +40,8 @@ pub use self::broadcast::broadcast_module;
 #[cfg(feature = "train")]
 pub use self::learner::training_strategy;
 pub use self::optimizer::DistributedOptimizer;
+
+/// The examples of the manual's page become doctests here.
+#[cfg(all(doctest, feature = "train"))]
+#[doc = include_str!("../../../docs/burn.md")]
+struct Manual;

@@ -1,7 +1,7 @@
 //! The thread that launches every NCCL call and every kernel. Each member has one, which serves all of
 //! the member's devices.
 //!
-//! The thread keeps three rules, from which `docs/gpu.md` shows that it cannot deadlock:
+//! The thread keeps three rules, from which `docs/architecture.md` shows that it cannot deadlock:
 //!
 //! 1. It runs tasks in the global order, and launches a task on all local devices before it launches
 //!    the next task on any.

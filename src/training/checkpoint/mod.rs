@@ -1,7 +1,7 @@
 //! Checkpoints to which each rank writes a file of its own, its *shard*, and commits of an
 //! elastic job, which keep the same tensors in memory.
 //!
-//! `docs/training.md` describes the format. The children of this module report an error as a plain
+//! `docs/checkpoints.md` describes the format. The children of this module report an error as a plain
 //! string, because the error of one rank has to be sent to all the others.
 
 mod bundle;

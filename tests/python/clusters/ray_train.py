@@ -1,10 +1,11 @@
 """Ray Train on two hosts. pytest collects this file only under scripts/test-ray."""
 
 import os
+import re
 import subprocess
 import sys
 
-from programs import PYTORCH_DIGITS, assert_trained
+from programs import PYTORCH_DIGITS, ROOT, assert_trained
 
 DRIVER = """
 import contextlib, runpy, socket, sys
@@ -36,7 +37,7 @@ TorchTrainer(
 """
 
 
-def test_ddp_and_the_training_example_run_under_ray_train(cluster, tmp_path):
+def test_ddp_the_training_example_and_the_manuals_recipe_run_under_ray_train(cluster, tmp_path):
     packages = os.environ["TEST_RAY"]
     if not os.path.exists(packages):
         pip = [sys.executable, "-m", "pip", "install", "--quiet"]
@@ -54,3 +55,5 @@ def test_ddp_and_the_training_example_run_under_ray_train(cluster, tmp_path):
         node.expect("Ray runtime started")
     cluster.run([sys.executable, "-c", DRIVER, PYTORCH_DIGITS, tmp_path], **variables)
     assert_trained((tmp_path / "output.0").read_text(), 2)
+    [recipe] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/clusters.md").read_text())
+    cluster.run([sys.executable, "-c", recipe], RAY_ADDRESS="node-a:6379", **variables)
