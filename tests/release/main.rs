@@ -1,10 +1,9 @@
-//! What the releases offer to their users, so that a program written against one keeps working.
+//! The flags and variables that the releases offer, so that job scripts keep working.
 //!
 //! Adding to the product never fails these tests. If one fails, restore what it names, and do not
-//! edit the listing. The Python package has the same guard in `tests/python/test_release.py`.
+//! edit the listing. The manual's examples guard the Rust API in the same way.
 
-mod api;
-#[cfg(feature = "cli")]
+#![cfg(feature = "cli")]
+
 mod command;
-#[cfg(feature = "cli")]
 mod variables;
