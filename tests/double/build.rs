@@ -1,6 +1,6 @@
 fn main() {
     println!("cargo::rerun-if-changed=kernels.cpp");
-    println!("cargo::rerun-if-changed=../../src/cuda/device/kernels.cu");
+    println!("cargo::rerun-if-changed=kernels.cu");
     cc::Build::new()
         .cpp(true)
         .cpp_link_stdlib(None)

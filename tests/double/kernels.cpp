@@ -21,7 +21,7 @@ extern "C" float f16_to_float(unsigned short bits);
 extern "C" unsigned short float_to_f16(float value);
 extern "C" void check_kernel_access(const void* address, size_t bytes, int device);
 
-#include "../../src/cuda/device/kernels.cu"
+#include "kernels.cu"
 
 typedef void (*Kernel)(Work);
 

@@ -1,0 +1,1 @@
+../../src/cuda/device/kernels.cu
