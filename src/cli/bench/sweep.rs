@@ -46,7 +46,8 @@ pub struct Arguments {
     /// What to time. A size, such as 1024 or 64MiB, is one blocking call. The other workloads are
     /// training steps, which submit many tensors and then wait for all: resnet50, bert-base,
     /// small-1000, or a file with the element count of each tensor on a line. The file may also be a
-    /// table, whose counts are in the column `numel`, or in its only column of numbers after the index
+    /// table, whose counts are in the column `numel`, or in its only column of numbers after the index.
+    /// Title lines are skipped, and an ambiguous line is refused
     #[arg(value_name = "WORKLOAD", value_parser = Workload::parse, default_values = SIZES)]
     workloads: Vec<Workload>,
 }
