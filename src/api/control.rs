@@ -1,4 +1,4 @@
-//! The operations that have no tensors: barrier, join, and the creation of process sets.
+//! The operations that have no tensors: barrier, join, recall, and the creation of process sets.
 
 use std::sync::{Arc, OnceLock};
 
@@ -15,6 +15,7 @@ use crate::error::{Result, error};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Joined {
     last_rank: usize,
+    is_recalled: bool,
 }
 
 impl Joined {
@@ -23,6 +24,13 @@ impl Joined {
     /// the last of all ranks to join.
     pub fn last_rank(&self) -> usize {
         self.last_rank
+    }
+
+    /// Whether a [recall](Communicator::recall_async) has ended the join early. `last_rank` is then the
+    /// lowest of the ranks that still have work.
+    #[doc(hidden)]
+    pub fn is_recalled(&self) -> bool {
+        self.is_recalled
     }
 }
 
@@ -76,6 +84,19 @@ impl Communicator {
         self.notify(self.request_join())
     }
 
+    /// Ends the join of the ranks that have joined on this communicator, because the other ranks need
+    /// them for a step. All ranks that have not joined must call this, and get the lowest of them.
+    ///
+    /// It is for a front whose `join` takes part in that step and then joins again. It is not stable.
+    #[doc(hidden)]
+    pub fn recall_async(&self) -> Pending<usize, ()> {
+        let lowest_active = |reply| match reply {
+            Reply::Recalled { by } => by,
+            _ => unreachable!("a recall ends in its lowest rank"),
+        };
+        self.notify(self.request(Ok(Name::Recall), |_| {}, lowest_active))
+    }
+
     /// Creates a *process set*: a communicator of some of this communicator's ranks. The listed ranks
     /// must all call this, and no other rank may.
     ///
@@ -117,7 +138,8 @@ impl Communicator {
             Ok(Name::Join),
             move |_| state.end_join(),
             |reply| match reply {
-                Reply::Joined { last } => Joined { last_rank: last },
+                Reply::Joined { last } => Joined { last_rank: last, is_recalled: false },
+                Reply::Recalled { by } => Joined { last_rank: by, is_recalled: true },
                 _ => unreachable!("a join ends in its last rank"),
             },
         )

@@ -19,6 +19,9 @@ pub(crate) enum Reply {
     Joined {
         last: usize,
     },
+    Recalled {
+        by: usize,
+    },
     SetCreated(SetId),
 }
 

@@ -290,6 +290,7 @@ impl Executor {
                     Outcome::BarrierPassed | Outcome::SendDropped => Ok(Reply::DONE),
                     Outcome::SendQueued => unreachable!("it does not end its operation"),
                     Outcome::Joined { last } => Ok(Reply::Joined { last }),
+                    Outcome::Recalled { by } => Ok(Reply::Recalled { by }),
                     Outcome::SetCreated(id) => Ok(Reply::SetCreated(id)),
                     Outcome::Failed(failure) => Err(Error(failure)),
                 };

@@ -34,6 +34,8 @@ pub enum Name {
     /// Sends and receives have no rounds: the coordinator matches them in pairs.
     Send(Envelope),
     Receive(Envelope),
+    /// The ranks that have not joined end the join of the others, because they need them for a step.
+    Recall,
 }
 
 impl Name {
@@ -205,8 +207,8 @@ impl fmt::Display for TensorMeta {
 /// Everything about an operation on which the ranks must agree.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Signature {
-    /// A barrier, a join or a new process set, which the name describes in full. An unnamed call with
-    /// this signature is a barrier that has a place among the unnamed calls.
+    /// A barrier, a join, a recall or a new process set, which the name describes in full. An unnamed
+    /// call with this signature is a barrier that has a place among the unnamed calls.
     Control,
     /// One tensor, or a group of tensors.
     Tensors { kind: Kind, tensors: SmallVec<[TensorMeta; 1]>, on_device: bool },
@@ -282,6 +284,7 @@ impl fmt::Display for Descriptor {
             (Name::Unnamed, Signature::Control) | (Name::Barrier, _) => f.write_str("barrier"),
             (Name::Unnamed, _) => f.write_str("unnamed call"),
             (Name::Join, _) => f.write_str("join"),
+            (Name::Recall, _) => f.write_str("recall"),
             (Name::Set(ranks), _) => write!(f, "process_set of {ranks}"),
             (Name::Send(envelope), _) => write!(f, "send {envelope}"),
             (Name::Receive(envelope), _) => write!(f, "receive {envelope}"),

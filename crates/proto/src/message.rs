@@ -179,6 +179,11 @@ pub enum Outcome {
     /// The receive that matches the send has failed, which is no error for the sender.
     SendDropped,
     Failed(Failure),
+    /// Answers a recall, and each join that the recall ends. `by` is the lowest of the ranks that have
+    /// asked for the recall, as a rank within the process set.
+    Recalled {
+        by: usize,
+    },
 }
 
 impl Request {
@@ -208,8 +213,13 @@ impl Request {
 impl Item {
     /// An operation whose ranks have no arguments of their own.
     pub(crate) fn new(descriptor: Arc<Descriptor>, last: Rank) -> Self {
-        let (rows, shared_offsets, values) = Default::default();
-        Self { descriptor, rows, shared_offsets, values, last }
+        Self {
+            descriptor,
+            rows: Box::default(),
+            shared_offsets: Box::default(),
+            values: Box::default(),
+            last,
+        }
     }
 
     /// Roughly the bytes that the item takes in a message, if its descriptor must be spelt out.

@@ -29,6 +29,9 @@ pub(crate) struct ProcessSet {
     /// was made from counts too.
     joins: Vec<Join>,
     joined: RankSet,
+    /// The ranks whose join a recall has ended, until a join on this set is complete. They take part in
+    /// operations again, but have missed the others' batches.
+    pub recalled: RankSet,
     /// The contributors to the latest operation on tensors. They hold the newest weights.
     latest: RankSet,
     /// Whether that operation came before the last join ended.
@@ -66,23 +69,22 @@ impl ProcessSet {
     }
 
     fn new(id: SetId, parent: Option<SetId>, ranks: RankSet) -> Self {
-        let (left, panicked, joined, latest) = Default::default();
-        let (subsets, joins, rounds, mailbox) = Default::default();
         Self {
             ranks,
             id,
             parent,
-            subsets,
-            left,
-            panicked,
+            subsets: BTreeSet::new(),
+            left: RankSet::default(),
+            panicked: RankSet::default(),
             first_error: None,
             failure: None,
-            joins,
-            joined,
-            latest,
+            joins: Vec::new(),
+            joined: RankSet::default(),
+            recalled: RankSet::default(),
+            latest: RankSet::default(),
             latest_is_old: true,
-            rounds,
-            mailbox,
+            rounds: HashMap::default(),
+            mailbox: Mailbox::default(),
         }
     }
 
@@ -232,6 +234,9 @@ impl ProcessSet {
 
     /// Forgets the joins that were made on the set `on`.
     pub fn end_join_on(&mut self, on: SetId) {
+        if on == self.id {
+            self.recalled = RankSet::default();
+        }
         self.latest_is_old = true;
         self.joins.retain(|join| join.on != on);
         self.joined = self.joins.iter().map(|join| join.rank).collect();
@@ -266,9 +271,12 @@ impl ProcessSet {
     }
 
     /// The last to join among the contributors to the latest operation, or among all ranks if
-    /// there was none, as a rank within this set.
+    /// there was none, as a rank within this set. It is never a rank that has been recalled.
     pub fn last_rank(&self) -> usize {
-        let candidates = if self.latest.is_empty() { &self.ranks } else { &self.latest };
+        let mut candidates = self.latest.difference(&self.recalled);
+        if candidates.is_empty() {
+            candidates = self.ranks.difference(&self.recalled);
+        }
         let last = self.joins.iter().rev().find(|join| candidates.contains(join.rank));
         self.ranks.position(last.expect("all ranks have joined").rank)
     }

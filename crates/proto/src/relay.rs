@@ -53,7 +53,7 @@ impl Relay {
     pub fn offer(&mut self, mut request: Request, mut send: impl FnMut(Request)) {
         let key = &request.descriptor.key;
         match key.name {
-            Name::Tensor(_) | Name::Unnamed | Name::Barrier => {}
+            Name::Tensor(_) | Name::Unnamed | Name::Barrier | Name::Recall => {}
             Name::Set(_) | Name::Send(_) | Name::Receive(_) => return send(request),
             Name::Join => {
                 self.joins.push((key.set, request.rank));

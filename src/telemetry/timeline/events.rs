@@ -144,6 +144,7 @@ impl Events {
             Some(Name::Unnamed) => "(unnamed)".to_owned(),
             Some(Name::Barrier) => "(barrier)".to_owned(),
             Some(Name::Join) => "(join)".to_owned(),
+            Some(Name::Recall) => "(recall)".to_owned(),
             Some(Name::Set(ranks)) => format!("(process set of {ranks})"),
             Some(Name::Send(envelope) | Name::Receive(envelope)) => format!("({envelope})"),
         };

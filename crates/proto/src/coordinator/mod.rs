@@ -213,9 +213,9 @@ impl Coordinator {
             self.release_nccl_comms(*id);
             if self.sets[id].left == self.sets[id].ranks {
                 let parent = self.sets.remove(id).and_then(|set| set.parent);
-                parent
-                    .and_then(|parent| self.sets.get_mut(&parent))
-                    .map(|it| it.subsets.remove(id));
+                if let Some(parent) = parent.and_then(|parent| self.sets.get_mut(&parent)) {
+                    parent.subsets.remove(id);
+                }
             }
         }
     }
@@ -242,6 +242,20 @@ impl Coordinator {
         self.with_subsets(id, |_| true).into_iter().for_each(|set| self.set(set).end_join_on(id));
     }
 
+    /// Ends the wait of the ranks that have joined on the set, so that later rounds wait for them again.
+    /// A rank that has joined on a parent of the set stays joined.
+    fn recall(&mut self, id: SetId, active: &RankSet, now: Duration) -> Outcome {
+        let set = self.set(id);
+        let lowest = active.nth(0).expect("a round has a request");
+        let outcome = Outcome::Recalled { by: set.ranks.position(lowest) };
+        if let Some((joined, _)) = set.joining() {
+            let recalled = joined.difference(active);
+            self.end_join(id, joined, outcome.clone(), now);
+            self.set(id).recalled = recalled;
+        }
+        outcome
+    }
+
     fn note_progress(&mut self, now: Duration) {
         self.blocked.clear();
         (self.last_progress, self.is_deadlock_known) = (now, false);
@@ -261,7 +275,7 @@ impl Coordinator {
             Closed::Abandoned(round, gone) => {
                 (Outcome::Failed(self.abandoned(&round.descriptor, &gone)), round)
             }
-            Closed::Complete(mut round) => match self.accept(&mut round) {
+            Closed::Complete(mut round) => match self.accept(&mut round, now) {
                 Ok(None) => return,
                 Ok(Some(outcome)) => (outcome, round),
                 Err(error) => (Outcome::Failed(error), round),
@@ -271,7 +285,7 @@ impl Coordinator {
     }
 
     /// Validates a complete round. Queues its data for a batch, or returns its outcome if it has none.
-    fn accept(&mut self, round: &mut Round) -> Result<Option<Outcome>, Failure> {
+    fn accept(&mut self, round: &mut Round, now: Duration) -> Result<Option<Outcome>, Failure> {
         validate::agreement(round)?;
         let item = round.make_item(self.last);
         let Key { set: id, name } = &round.descriptor.key;
@@ -285,6 +299,7 @@ impl Coordinator {
         match name {
             Name::Send(_) | Name::Receive(_) => unreachable!("a transfer has no round"),
             Name::Barrier | Name::Join => Ok(Some(Outcome::BarrierPassed)),
+            Name::Recall => Ok(Some(self.recall(*id, &round.arrived, now))),
             Name::Unnamed if round.descriptor.signature == Signature::Control => {
                 Ok(Some(Outcome::BarrierPassed))
             }

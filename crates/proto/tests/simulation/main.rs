@@ -3,6 +3,7 @@
 mod back_pressure;
 mod cluster;
 mod formats;
+mod recalls;
 mod scripted;
 mod seeded;
 mod stalls;
