@@ -176,7 +176,7 @@ fn a_save_that_cannot_be_right_fails_on_all_ranks_and_leaves_nothing() {
     });
 }
 
-/// `TEST_WRITE_FIXTURE=1` writes the fixture. Do that only for a new version of the format.
+/// The fixture has the first 8 steps on 2 ranks. Nothing can write this version any more.
 #[test]
 fn training_goes_on_from_a_checkpoint_of_version_1() {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/training/fixtures/version-1");
@@ -194,11 +194,6 @@ fn training_goes_on_from_a_checkpoint_of_version_1() {
         Result::<_>::Ok((table, model))
     };
     job(2, move |comm| {
-        if std::env::var_os("TEST_WRITE_FIXTURE").is_some() {
-            let ((table, model), mut checkpoint) = (run(comm, None, 0..8)?, Checkpoint::new());
-            table.save(&mut checkpoint);
-            model.save(&mut checkpoint).and(checkpoint.save(comm, &fixture))?;
-        }
         let stored = StoredCheckpoint::open(comm, &fixture)?;
         assert!(stored.is_some());
         let [resumed, uninterrupted] =

@@ -96,7 +96,7 @@ fn a_checkpoint_loads_sharded_or_not_on_any_number_of_ranks() {
     for (at, (ranks, strategy)) in jobs.into_iter().enumerate() {
         let (weights, path) = run(ranks, folder.path(), strategy, 3 * at..3 * at + 3);
         assert_close(&weights, &uninterrupted(3 * at + 3));
-        assert_eq!(manifest(&path)["version"], if strategy == SHARDED { 2 } else { 1 });
+        assert_eq!(manifest(&path)["version"], 2);
     }
 }
 

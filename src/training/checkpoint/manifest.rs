@@ -12,7 +12,7 @@ use super::with_path;
 
 pub(super) const FILE: &str = "manifest.json";
 const FORMAT: &str = "ringfuse checkpoint";
-/// Version 2 has added slices. A checkpoint without slices is still written as version 1.
+/// The version that is written. Version 1 is the same format without slices.
 const VERSION: u64 = 2;
 /// The largest size of a manifest, and of a shard's header. safetensors has this limit for headers.
 pub(super) const MAX_BYTES: u64 = 100_000_000;
@@ -57,8 +57,7 @@ pub(super) struct SliceInfo {
 }
 
 pub(super) fn write(folder: &Path, shards: &[Shard]) -> Result<(), String> {
-    let version = if shards.iter().all(|shard| shard.slices.is_empty()) { 1 } else { VERSION };
-    let format = FormatVersion { format: FORMAT.to_owned(), version };
+    let format = FormatVersion { format: FORMAT.to_owned(), version: VERSION };
     let manifest = Manifest { format, ranks: shards.len(), shards: shards.to_vec() };
     let path = folder.join(FILE);
     let text = serde_json::to_vec_pretty(&manifest).map_err(with_path(&path))?;

@@ -51,7 +51,7 @@ impl Snapshot {
         for (rank, names) in names.iter().enumerate() {
             check_names(&mut writers, rank, names).map_err(|why| error!(Checkpoint, "{why}"))?;
         }
-        Self::exchange_copies(comm, Bundles::of(&checkpoint.entries)?)
+        Self::share_copies(comm, Bundles::of(&checkpoint.entries)?)
     }
 
     /// Divides a snapshot of an earlier generation among the ranks of `comm`, and makes new copies. All
@@ -91,7 +91,7 @@ impl Snapshot {
         let (common, own) = targets.into_iter().map(|it| (it.common, it.own)).unzip();
         let bundles =
             Bundles { common: send_to_each(comm, common)?, own: send_to_each(comm, own)? };
-        Ok(Recovery::Complete(Self::exchange_copies(comm, bundles)?, lost.into_iter().collect()))
+        Ok(Recovery::Complete(Self::share_copies(comm, bundles)?, lost.into_iter().collect()))
     }
 
     /// Returns the tensors that this rank has, for loading.
@@ -100,7 +100,7 @@ impl Snapshot {
     }
 
     /// Sends this rank's own bundle to the rank that keeps its copy, and takes in those of others.
-    fn exchange_copies(comm: &Communicator, Bundles { common, own }: Bundles) -> Result<Self> {
+    fn share_copies(comm: &Communicator, Bundles { common, own }: Bundles) -> Result<Self> {
         let (rank, mut splits) = (comm.rank(), vec![0; comm.size()]);
         let sizes = comm.allgather("ringfuse.sizes of a commit", &[own.len()])?.into_inner();
         let owners = (0..comm.size()).filter(|&rank| sizes[rank] > 0).collect();
