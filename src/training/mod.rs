@@ -45,6 +45,9 @@ mod replica;
 mod sampler;
 mod source;
 mod sparse;
+mod status_round;
+#[doc(hidden)]
+pub mod step;
 mod strategy;
 
 pub use self::checkpoint::{Checkpoint, Commits, Origin, Restored, StoredCheckpoint};

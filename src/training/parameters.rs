@@ -109,7 +109,7 @@ impl Weights {
         }
     }
 
-    /// Starts to exchange what the ranks have updated. The values of a dense parameter are lent to the
+    /// Starts to gather what the ranks have updated. The values of a dense parameter are lent to the
     /// collective, and the returned function puts them back, even after an error.
     fn gather(&mut self, comm: &Communicator, name: &str) -> FinishGather {
         let Updated { values, rows } = self.updated.take().expect("the parameter has been updated");

@@ -5,9 +5,10 @@ use std::ops::Index;
 
 use super::agreement::check_same_shapes;
 use super::data_parallel::DataParallel;
-use super::epoch::{Exchange, Participant, Sealed};
+use super::epoch::{Participant, Sealed};
 use super::front::{DType, Front, Parameter, share};
 use super::parameters::{F32Parameters, Gradient, Weights};
+use super::step::StepKind;
 use super::{Checkpoint, Optimizer, SparseRows, StoredCheckpoint, Strategy};
 use crate::error::error;
 use crate::{Communicator, Result, Shaped};
@@ -185,7 +186,7 @@ impl Sealed for Replica {
         self.0.has_unsent_work()
     }
 
-    fn take_part(&mut self, comm: &Communicator, _: Exchange) -> Result<()> {
+    fn take_part(&mut self, comm: &Communicator, _: StepKind) -> Result<()> {
         self.0.take_part(comm)
     }
 }

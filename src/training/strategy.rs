@@ -109,7 +109,14 @@ impl Strategy {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.outer.check()?;
+        if self.outer.check().is_err() {
+            let Optimizer { rate, momentum, .. } = self.outer;
+            return Err(error!(
+                InvalidArgument,
+                "outer_rate must be at least 0, and outer_momentum at least 0 and below 1, but they are \
+                 {rate} and {momentum}"
+            ));
+        }
         let is_local = self.period.is_some();
         let why = if self.accumulation == 0 || self.period == Some(0) {
             "the accumulation and the period must be at least 1"

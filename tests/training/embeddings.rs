@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use ringfuse::training::*;
-use ringfuse::{Communicator, ReduceOp, Result};
+use ringfuse::{Communicator, ErrorKind, ReduceOp, Result};
+use support::assert_mentions;
 
 use crate::steps::{self, ADAM};
 use crate::{assert_close, job, noise, same_on_all_ranks, share};
@@ -117,7 +118,9 @@ fn it_trains_beside_dense_parameters_on_uneven_shards_and_goes_on_from_a_checkpo
         let resumed = job(ranks, move |comm| {
             let ((mut table, mut model), stored) =
                 (start(comm)?, StoredCheckpoint::open(comm, &*folder)?.unwrap());
-            assert!(Embedding::new(comm, "table", TABLE.parts(9))?.load(&stored).is_err());
+            let error = Embedding::new(comm, "table", TABLE.parts(9))?.load(&stored).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Checkpoint);
+            assert_mentions(error, &["\"table/parts\"", "[10, 0]", "[9, 0]"]);
             table.load(&stored).and(model.load(&stored))?;
             go_on(comm, &mut table, &mut model)
         });

@@ -1,4 +1,4 @@
-//! Local SGD with an overlapped exchange, and with changes that travel in 8 bits.
+//! Local SGD with an overlapped outer step, and with changes that travel in 8 bits.
 
 use std::sync::Arc;
 
@@ -126,7 +126,7 @@ fn a_change_that_is_not_finite_is_not_hidden_by_the_8_bits() {
 }
 
 #[test]
-fn what_would_lose_an_exchange_is_refused() {
+fn what_would_lose_an_outer_step_is_refused() {
     job(2, |comm| {
         for (strategy, expected) in [
             (Strategy::new().outer_overlap(), "need local_sgd"),

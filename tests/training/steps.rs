@@ -237,7 +237,9 @@ fn mistakes_are_named_and_change_nothing() {
             (good().sparse("table", rows(30, 3)), "row 30 is beyond"),
             (good().sparse("table", rows(0, 2)), "rows of width 2"),
         ] {
-            assert_mentions(replica.step(comm, gradients).unwrap_err(), &[expected]);
+            let error = replica.step(comm, gradients).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+            assert_mentions(error, &[expected]);
         }
         finish_epoch(comm, &mut [&mut replica])?;
         assert_eq!(flat(&replica), before);
@@ -245,16 +247,29 @@ fn mistakes_are_named_and_change_nothing() {
         let mut other = model(comm, "other", ADAM, Strategy::new())?;
         let error = [&mut replica, &mut other][comm.rank()].step(comm, good()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert_mentions(error, &["ranks 0 and 1 are at steps or lookups of different models"]);
         let (mut a, mut b) = ([comm.rank() as u8], [comm.rank() as u8; 2]);
         let error =
             broadcast_parameters(comm, [(["a", "c"][comm.rank()], &mut a[..])], 1).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
         assert_mentions(error, &["\"a\" is [1] on some ranks and is missing on others"]);
         let mut both = [("a", &mut a[..]), ("b", &mut b[..])];
         both.rotate_left(comm.rank());
         broadcast_parameters(comm, both, 1)?;
         assert_eq!((a, b), ([1], [1, 1]));
-        assert!(model(comm, "m", ADAM, Strategy::new().accumulate(0)).is_err());
-        assert!(model(comm, "m", Optimizer::sgd(f64::NAN), Strategy::new()).is_err());
+        for (optimizer, strategy, expected) in [
+            (
+                ADAM,
+                Strategy::new().accumulate(0),
+                "the accumulation and the period must be at least 1",
+            ),
+            (ADAM, Strategy::new().local_sgd(2).outer_momentum(1.0), "but they are 1 and 1"),
+            (Optimizer::sgd(f64::NAN), Strategy::new(), "values must be finite"),
+        ] {
+            let error = model(comm, "m", optimizer, strategy).err().unwrap();
+            assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+            assert_mentions(error, &[expected]);
+        }
         Result::<_>::Ok(())
     });
 }

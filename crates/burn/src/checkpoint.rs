@@ -1,7 +1,7 @@
 //! Passes the optimizer's state to the toolkit's checkpoints, and takes it from them.
 //!
 //! The toolkit asks for the state of one parameter at a time, but burn gives and takes only the state
-//! of all parameters at once. A [`state::Transfer`] holds the state in between.
+//! of all parameters at once. A [`state::StagedState`] holds the state in between.
 
 use std::sync::PoisonError;
 
@@ -20,12 +20,12 @@ const PREFIX: &str = "state.";
 
 impl<M: Module> Model<Owned<M>> {
     pub fn end_save(&self) {
-        *self.trainer.transfer.saving.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.trainer.staged.saving.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 
     /// Gives the optimizer the state that has been loaded, if the load has succeeded.
     pub fn end_load(&mut self, outcome: Result<()>) -> Result<()> {
-        let loaded = std::mem::take(&mut self.trainer.transfer.loading);
+        let loaded = std::mem::take(&mut self.trainer.staged.loading);
         outcome?;
         // Under local SGD nothing is loaded, and each rank keeps its own state.
         if !loaded.is_empty() {
@@ -71,7 +71,7 @@ impl<M: Module> Resume for Model<Owned<M>> {
             return Ok(Vec::new());
         }
         let mut saving =
-            self.trainer.transfer.saving.lock().unwrap_or_else(PoisonError::into_inner);
+            self.trainer.staged.saving.lock().unwrap_or_else(PoisonError::into_inner);
         let states = match &mut *saving {
             Some(states) => states,
             none => none.insert(state::export(&self.trainer.optimizer)?),
@@ -101,7 +101,7 @@ impl<M: Module> Resume for Model<Owned<M>> {
         let fields = state.into_iter().map(|(State { role, dtype, shape, .. }, source)| {
             Ok((role[PREFIX.len()..].to_owned(), from_source(source, dtype, &shape)?))
         });
-        self.trainer.transfer.loading.push((index, fields.collect::<Result<_>>()?));
+        self.trainer.staged.loading.push((index, fields.collect::<Result<_>>()?));
         Ok(())
     }
 }

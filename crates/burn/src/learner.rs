@@ -13,7 +13,7 @@ use burn::train::{
     SupervisedLearningStrategy, SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents,
     TrainingError, TrainingItem, TrainingStrategy, ValidLoader,
 };
-use ringfuse::training::front::{self, DataParallel, Exchange, Sealed};
+use ringfuse::training::front::{self, DataParallel, Sealed, StepKind};
 use ringfuse::training::{Participant, Strategy, finish_epoch};
 use ringfuse::{Communicator, ErrorKind, ReduceOp, Result};
 
@@ -290,7 +290,7 @@ impl<M: LearnerModel> Sealed for DistributedLearner<M> {
         self.0.has_unsent_work()
     }
 
-    fn take_part(&mut self, comm: &Communicator, _: Exchange) -> Result<()> {
+    fn take_part(&mut self, comm: &Communicator, _: StepKind) -> Result<()> {
         self.0.take_part(comm)
     }
 }

@@ -1,6 +1,6 @@
 //! A burn module with its optimizer, as the toolkit's [`DataParallel`] sees them.
 //!
-//! The toolkit decides when the ranks exchange what. This module only moves the tensors, and lets
+//! The toolkit decides when the ranks send what. This module only moves the tensors, and lets
 //! burn's optimizer do the arithmetic.
 
 use burn::module::Module;

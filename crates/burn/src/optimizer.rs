@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
-use ringfuse::training::front::{self, DataParallel, Exchange, Sealed};
+use ringfuse::training::front::{self, DataParallel, Sealed, StepKind};
 use ringfuse::training::{Checkpoint, Participant, StoredCheckpoint, Strategy};
 use ringfuse::{Communicator, ErrorKind, Result};
 
@@ -152,7 +152,7 @@ impl<M: Module> Sealed for DistributedOptimizer<M> {
         self.0.has_unsent_work()
     }
 
-    fn take_part(&mut self, comm: &Communicator, _: Exchange) -> Result<()> {
+    fn take_part(&mut self, comm: &Communicator, _: StepKind) -> Result<()> {
         self.0.take_part(comm)
     }
 }

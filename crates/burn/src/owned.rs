@@ -5,7 +5,7 @@ use burn::optim::{GradientsParams, ModuleOptimizer};
 
 use crate::model::Trainer;
 use crate::parameters::{self, Parameter, Values};
-use crate::state::Transfer;
+use crate::state::StagedState;
 
 const LOST: &str = "burn has panicked in an earlier step, and has dropped the module";
 
@@ -14,12 +14,12 @@ pub struct Owned<M> {
     /// place if a clone were kept here.
     module: Option<M>,
     pub optimizer: ModuleOptimizer,
-    pub transfer: Transfer,
+    pub staged: StagedState,
 }
 
 impl<M> Owned<M> {
     pub fn new(module: M, optimizer: ModuleOptimizer) -> Self {
-        Self { module: Some(module), optimizer, transfer: Transfer::default() }
+        Self { module: Some(module), optimizer, staged: StagedState::default() }
     }
 
     pub fn get(&self) -> &M {

@@ -21,7 +21,7 @@ pub type Fields = BTreeMap<String, TensorData>;
 
 /// The state that is on its way to or from a checkpoint. It is empty outside `save` and `load`.
 #[derive(Default)]
-pub struct Transfer {
+pub struct StagedState {
     /// The state that the toolkit has not taken yet, from its first request on.
     pub saving: Mutex<Option<HashMap<ParamId, Fields>>>,
     /// The state that the toolkit has given so far, with the index of each parameter.

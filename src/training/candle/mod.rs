@@ -39,7 +39,8 @@ pub use self::resumable::Resumable;
 use self::variables::Variables;
 use super::agreement::check_same_shapes;
 use super::data_parallel::DataParallel;
-use super::epoch::{Exchange, Participant, Sealed};
+use super::epoch::{Participant, Sealed};
+use super::step::StepKind;
 use super::{Checkpoint, StoredCheckpoint, Strategy};
 use crate::Communicator;
 
@@ -153,7 +154,7 @@ impl<O: candle_nn::Optimizer> Sealed for DistributedOptimizer<O> {
         self.0.has_unsent_work()
     }
 
-    fn take_part(&mut self, comm: &Communicator, _: Exchange) -> crate::Result<()> {
+    fn take_part(&mut self, comm: &Communicator, _: StepKind) -> crate::Result<()> {
         self.0.take_part(comm)
     }
 }

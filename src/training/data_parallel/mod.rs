@@ -1,18 +1,20 @@
-//! The training step that all fronts share.
+//! The training step that all Rust fronts share.
 //!
-//! It decides when the ranks exchange what: it accumulates gradients, averages them over the ranks,
-//! and runs sharded steps and local SGD. The arithmetic on the tensors is left to the [`Front`].
+//! It accumulates gradients, and runs averaged steps, sharded steps and local SGD. The
+//! [state machine](super::step) makes the decisions, and the [`Front`] does the arithmetic on tensors.
 
 mod saving;
+mod sums;
 
+use self::sums::Sums;
 use super::Strategy;
-use super::epoch::{Exchange, announce};
-use super::front::{Front, Parameter, Reduction};
-use super::local_sgd::LocalSgd;
+use super::front::{Front, Parameter};
+use super::local_sgd::{LocalSgd, Period};
+use super::step::Step;
 use crate::error::error;
-use crate::{Communicator, ReduceOp, Result};
+use crate::{Communicator, Result};
 
-/// One rank's copy of a model, with the work that it has not yet exchanged with the other ranks.
+/// One rank's copy of a model, with the work that the other ranks have not yet seen.
 pub struct DataParallel<F: Front> {
     /// The model and its optimizer.
     pub front: F,
@@ -22,12 +24,10 @@ pub struct DataParallel<F: Front> {
     /// This rank, and the size of the communicator, when the model was made.
     rank: usize,
     size: usize,
-    /// For each parameter, the sum of its gradients in the last `batches` batches.
-    sums: Vec<Option<F::Gradient>>,
-    batches: u64,
+    sums: Sums<F>,
+    /// Both are `None` unless the strategy is local SGD.
     local_sgd: Option<LocalSgd>,
-    /// Under local SGD, how many steps this rank has taken since the last exchange.
-    local_steps: u64,
+    period: Option<Period>,
     /// How many steps the ranks have made together.
     steps: [u64; 1],
 }
@@ -42,17 +42,16 @@ impl<F: Front> DataParallel<F> {
         front: F,
         strategy: Strategy,
     ) -> Result<Self> {
-        strategy.check()?;
-        let local_sgd = strategy.period.map(|_| LocalSgd::new(name, &parameters, &front, strategy));
+        let period = Period::of(&strategy)?;
+        let local_sgd = period.map(|_| LocalSgd::new(name, &parameters, &front, strategy));
         Ok(Self {
             name: name.into(),
             strategy,
             rank: comm.rank(),
             size: comm.size(),
-            sums: parameters.iter().map(|_| None).collect(),
-            batches: 0,
+            sums: Sums::new(name, &parameters, strategy),
             local_sgd: local_sgd.transpose()?,
-            local_steps: 0,
+            period,
             steps: [0],
             parameters,
             front,
@@ -78,62 +77,60 @@ impl<F: Front> DataParallel<F> {
     /// due.
     pub fn step(&mut self, comm: &Communicator, gradients: Vec<Option<F::Gradient>>) -> Result<()> {
         self.check_communicator(comm)?;
-        for (sum, more) in self.sums.iter_mut().zip(gradients) {
-            more.map_or(Ok(()), |more| F::accumulate(sum, more))?;
-        }
-        self.batches += 1;
+        let is_due = self.sums.add(gradients)?;
         if let Some(local_sgd) = &mut self.local_sgd {
             local_sgd.poll(comm)?;
         }
-        if self.batches < self.strategy.accumulation {
+        if !is_due {
             return Ok(());
         }
-        if let Some(period) = self.strategy.period {
-            self.local_step()?;
-            if self.local_steps < period {
-                return Ok(());
-            }
+        self.local_step()?;
+        if self.period.is_some_and(|period| !period.is_over()) {
+            return Ok(());
         }
-        announce(comm, &self.name, Exchange::Step)?;
-        self.exchange(comm, true)
+        self.step_together(comm, false)
     }
 
     /// Whether this rank has accumulated gradients, or local steps, that the weights of the other ranks
     /// do not yet reflect.
     pub fn has_unsent_work(&self) -> bool {
-        self.batches + self.local_steps > 0 || self.is_exchanging()
+        let has_local_steps = self.period.is_some_and(|period| period.has_begun());
+        self.sums.batches() > 0 || has_local_steps || self.has_mean_in_flight()
     }
 
     /// Takes part in a step of the other ranks, for a rank that is in `finish_epoch`.
     pub fn take_part(&mut self, comm: &Communicator) -> Result<()> {
         self.check_communicator(comm)?;
-        self.exchange(comm, false)
+        self.step_together(comm, true)
     }
 
     /// Gives all ranks the counter of steps that `root` has, and under local SGD its global weights and
     /// outer optimizer. It drops any unsent work.
     pub(super) fn broadcast(&mut self, comm: &Communicator, root: usize) -> Result<()> {
-        self.check_no_exchange()?;
+        self.check_no_mean_in_flight()?;
         comm.broadcast(&format!("ringfuse.{}", self.name), &mut self.steps, root)?;
-        self.drop_unsent_work();
-        self.local_sgd.as_mut().map_or(Ok(()), |it| it.broadcast(comm, root, &mut self.front))
+        self.drop_unsent_work()?;
+        if let Some(local_sgd) = &mut self.local_sgd {
+            local_sgd.broadcast(comm, root, &mut self.front)?;
+        }
+        Ok(())
     }
 
     pub(super) fn strategy(&self) -> &Strategy {
         &self.strategy
     }
 
-    fn is_exchanging(&self) -> bool {
-        self.local_sgd.as_ref().is_some_and(LocalSgd::is_exchanging)
+    fn has_mean_in_flight(&self) -> bool {
+        self.local_sgd.as_ref().is_some_and(LocalSgd::has_mean_in_flight)
     }
 
-    /// An overlapped exchange cannot be dropped, because the ranks may have started different parts of
+    /// An overlapped mean cannot be dropped, because the ranks may have started different parts of
     /// it.
-    fn check_no_exchange(&self) -> Result<()> {
-        if self.is_exchanging() {
+    fn check_no_mean_in_flight(&self) -> Result<()> {
+        if self.has_mean_in_flight() {
             return Err(error!(
                 InvalidArgument,
-                "{:?} has an overlapped exchange under way. Call finish_epoch first", self.name
+                "{:?} has an overlapped outer step under way. Call finish_epoch first", self.name
             ));
         }
         Ok(())
@@ -149,24 +146,35 @@ impl<F: Front> DataParallel<F> {
         Ok(())
     }
 
-    fn drop_unsent_work(&mut self) {
-        self.take_sums();
-        self.local_steps = 0;
+    fn drop_unsent_work(&mut self) -> Result<()> {
+        if let Some(period) = &mut self.period {
+            period.restart();
+        }
+        self.sums.take().map(drop)
     }
 
-    /// Makes a step together with the other ranks. `is_active` is false for a rank that has run out
-    /// of batches and is in `finish_epoch`.
-    fn exchange(&mut self, comm: &Communicator, is_active: bool) -> Result<()> {
-        if self.local_sgd.is_some() {
-            self.local_step()?;
-            let (_, divisor) = self.count(comm, Vec::new(), (self.local_steps > 0).into())?;
-            self.local_steps = 0;
-            let local_sgd = self.local_sgd.as_mut().expect("it was checked above");
-            self.steps[0] += local_sgd.end_period(comm, &mut self.front, divisor)?;
+    /// Makes a step together with the other ranks. A rank that `has_run_out` is in `finish_epoch`.
+    fn step_together(&mut self, comm: &Communicator, has_run_out: bool) -> Result<()> {
+        self.local_step()?;
+        let mut step = Step {
+            name: Some(self.name.clone()),
+            has_run_out,
+            needs_all_ranks: self.strategy.needs_all_ranks(),
+            ..Step::default()
+        };
+        if let (Some(local_sgd), Some(period)) = (&mut self.local_sgd, &mut self.period) {
+            step.terms = period.has_begun().into();
+            let (_, totals) = self.sums.average(comm, &mut self.front, step)?;
+            period.restart();
+            self.steps[0] += local_sgd.end_period(comm, &mut self.front, totals.terms)?;
             return Ok(());
         }
-        self.agree_on_rate(comm, is_active)?;
-        let means = self.average(comm)?;
+        step.terms = self.sums.batches();
+        step.rates = self.front.rates();
+        let (means, totals) = self.sums.average(comm, &mut self.front, step)?;
+        if let Some(rates) = totals.rates {
+            self.front.set_rates(&rates);
+        }
         let updated: Vec<_> = means.iter().map(|&(index, _)| index).collect();
         self.front.apply(means, 1.0)?;
         if self.strategy.is_sharded {
@@ -176,82 +184,15 @@ impl<F: Front> DataParallel<F> {
         Ok(())
     }
 
-    /// A rank that has run out of batches misses the changes that the loop makes to the learning
-    /// rate. So all ranks take the rate of the active ranks. If no rank is active, they take the
-    /// rate of the ranks that have accumulated gradients.
-    fn agree_on_rate(&mut self, comm: &Communicator, is_active: bool) -> Result<()> {
-        let own = self.front.rates();
-        let rates_if =
-            |counts| own.iter().map(move |&rate| if counts { rate } else { f64::NEG_INFINITY });
-        let mut rates: Vec<_> =
-            [is_active, self.batches > 0].into_iter().flat_map(rates_if).collect();
-        comm.allreduce(&format!("ringfuse.rate of {}", self.name), &mut rates, ReduceOp::Max)?;
-        let mut choices = rates.chunks(own.len().max(1));
-        if let Some(rates) = choices.find(|rates| rates.iter().all(|rate| rate.is_finite())) {
-            self.front.set_rates(rates);
-        }
-        Ok(())
-    }
-
-    /// Applies the accumulated gradients, if there are any, to this rank's weights alone.
+    /// Under local SGD, applies the accumulated gradients, if there are any, to this rank's weights alone.
     fn local_step(&mut self) -> Result<()> {
-        if let (sums, batches @ 1..) = self.take_sums() {
-            let sums = sums.into_iter().enumerate().filter_map(|(index, sum)| Some((index, sum?)));
-            self.front.apply(sums.collect(), 1.0 / batches as f64)?;
-            self.local_steps += 1;
+        let batches = self.sums.batches();
+        if let Some(period) = &mut self.period
+            && batches > 0
+        {
+            self.front.apply(self.sums.take()?, 1.0 / batches as f64)?;
+            period.count_step();
         }
         Ok(())
-    }
-
-    /// Takes the accumulated gradients, and the number of batches that went into them.
-    fn take_sums(&mut self) -> (Vec<Option<F::Gradient>>, u64) {
-        (self.sums.iter_mut().map(Option::take).collect(), std::mem::take(&mut self.batches))
-    }
-
-    /// Sums `counts` and `terms` over the ranks, in one allreduce. It fails if a rank has joined
-    /// although the strategy needs all ranks.
-    fn count(
-        &self,
-        comm: &Communicator,
-        mut counts: Vec<u64>,
-        terms: u64,
-    ) -> Result<(Vec<u64>, u64)> {
-        let (name, len) = (&self.name, counts.len());
-        counts.extend([terms, 1]);
-        comm.allreduce(&format!("ringfuse.counts of {name}"), &mut counts, ReduceOp::Sum)?;
-        let (terms, ranks) = (counts[len], counts[len + 1]);
-        if self.strategy.needs_all_ranks() && ranks < comm.size() as u64 {
-            return Err(error!(
-                Joined,
-                "the strategy of {name:?} needs all {} ranks in each step, but only {ranks} have not joined. \
-                 End an uneven epoch with finish_epoch instead of join",
-                comm.size()
-            ));
-        }
-        counts.truncate(len);
-        Ok((counts, terms))
-    }
-
-    /// Takes the accumulated gradients, and returns their mean over the batches of all ranks. It leaves
-    /// out a parameter for which no rank has a gradient.
-    fn average(&mut self, comm: &Communicator) -> Result<Vec<(usize, F::Gradient)>> {
-        // A parameter's count has the ranks with a sparse gradient in its low 32 bits, and the ranks
-        // with a dense one in its high 32 bits.
-        const DENSE: u64 = 1 << 32;
-        let (sums, batches) = self.take_sums();
-        let count = |sum: &F::Gradient| if F::is_sparse(sum) { 1 } else { DENSE };
-        let counts = sums.iter().map(|sum| sum.as_ref().map_or(0, count)).collect();
-        let (counts, divisor) = self.count(comm, counts, batches)?;
-        let (options, is_sharded) = (self.strategy.mean(comm, divisor), self.strategy.is_sharded);
-
-        let mut waits = Vec::new();
-        for (index, own) in sums.into_iter().enumerate().filter(|&(index, _)| counts[index] > 0) {
-            let name = &format!("ringfuse.{}/{}", self.name, self.parameters[index].name);
-            let is_sparse = counts[index] < DENSE;
-            let reduction =
-                Reduction { comm, index, name, options, divisor, is_sparse, is_sharded };
-            waits.push((index, self.front.reduce(own, &reduction)?));
-        }
-        waits.into_iter().map(|(index, wait)| Ok((index, wait()?))).collect()
     }
 }

@@ -16,7 +16,7 @@ impl<F: Resume> DataParallel<F> {
     /// Adds the weights, the optimizer state and the counters to `checkpoint`. It fails if there is
     /// unsent work, because a checkpoint holds only what the ranks have agreed on.
     pub fn save<'a>(&'a self, checkpoint: &mut Checkpoint<'a>) -> Result<()> {
-        self.check_no_exchange()?;
+        self.check_no_mean_in_flight()?;
         if self.has_unsent_work() {
             return Err(error!(
                 InvalidArgument,
@@ -61,7 +61,7 @@ impl<F: Resume> DataParallel<F> {
     /// Restores what [`save`](Self::save) has saved, sharded or not, on any number of ranks. If the
     /// checkpoint does not fit this model, the call fails and changes nothing.
     pub fn load(&mut self, stored: &StoredCheckpoint) -> Result<()> {
-        self.check_no_exchange()?;
+        self.check_no_mean_in_flight()?;
         let steps = format!("{}/steps", self.name);
         stored.check::<u64>(&steps, &[])?;
         let (mut tensors, roles) = (Vec::new(), self.stored_roles(stored));
@@ -75,7 +75,7 @@ impl<F: Resume> DataParallel<F> {
             local_sgd.load_residuals(stored, self.rank, self.size)?;
         }
         stored.read_into(&steps, &mut self.steps)?;
-        self.drop_unsent_work();
+        self.drop_unsent_work()?;
         for (index, (weights, state)) in tensors.into_iter().enumerate() {
             self.front.write_weights(index, weights)?;
             match &mut self.local_sgd {

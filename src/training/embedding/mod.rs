@@ -10,8 +10,9 @@ use std::collections::BTreeMap;
 use self::rows::{Counters, LAST_LOOKUP, LOOKUPS, Rows, UPDATES};
 use super::agreement::check_same_shapes;
 use super::checkpoint::Key;
-use super::epoch::{Exchange, Participant, Sealed, announce};
+use super::epoch::{Participant, Sealed, announce};
 use super::sampler::splitmix64;
+use super::step::StepKind;
 use super::{Checkpoint, Optimizer, SparseRows, StoredCheckpoint};
 use crate::error::error;
 use crate::{Communicator, ReduceOp, Result, Shaped};
@@ -129,14 +130,14 @@ impl Embedding {
     /// Every rank must call this, or be in [`finish_epoch`](super::finish_epoch).
     #[doc(alias("forward", "embedding_lookup"))]
     pub fn lookup(&mut self, comm: &Communicator, keys: &[u64]) -> Result<Vec<f32>> {
-        announce(comm, &self.name, Exchange::Lookup)?;
+        announce(comm, &self.name, StepKind::Lookup)?;
         self.fetch(comm, keys, 1)
     }
 
     /// Like [`lookup`](Self::lookup), but does not count for admission or eviction. Use it to
     /// evaluate.
     pub fn peek(&mut self, comm: &Communicator, keys: &[u64]) -> Result<Vec<f32>> {
-        announce(comm, &self.name, Exchange::Lookup)?;
+        announce(comm, &self.name, StepKind::Lookup)?;
         self.fetch(comm, keys, 0)
     }
 
@@ -146,7 +147,7 @@ impl Embedding {
     /// this.
     pub fn step(&mut self, comm: &Communicator, keys: &[u64], gradients: &[f32]) -> Result<()> {
         let rows = SparseRows::new(keys.into(), gradients.into(), self.options.width)?;
-        announce(comm, &self.name, Exchange::Step)?;
+        announce(comm, &self.name, StepKind::Update)?;
         self.update(comm, &rows.coalesced(), true)
     }
 
@@ -314,10 +315,10 @@ impl Sealed for Embedding {
         &self.name
     }
 
-    fn take_part(&mut self, comm: &Communicator, exchange: Exchange) -> Result<()> {
-        match exchange {
-            Exchange::Lookup => self.fetch(comm, &[], 0).map(drop),
-            Exchange::Step => self.update(comm, &SparseRows::empty(self.options.width), false),
+    fn take_part(&mut self, comm: &Communicator, kind: StepKind) -> Result<()> {
+        match kind {
+            StepKind::Lookup => self.fetch(comm, &[], 0).map(drop),
+            StepKind::Update => self.update(comm, &SparseRows::empty(self.options.width), false),
         }
     }
 }

@@ -29,16 +29,16 @@ pub(super) fn read<T: Float>(
 /// Makes a source of `values` as elements of `dtype`.
 pub(super) fn as_source<T: Float>(values: &[T], dtype: DType) -> Source<'_> {
     match dtype {
-        DType::F16 => narrowed(values, f16::from_f64),
-        DType::Bf16 => narrowed(values, bf16::from_f64),
+        DType::F16 => narrowed(values, f16::from_f32),
+        DType::Bf16 => narrowed(values, bf16::from_f32),
         _ => source(values),
     }
 }
 
-fn narrowed<T: Float, N: Element>(values: &[T], narrow: fn(f64) -> N) -> Source<'_> {
+fn narrowed<T: Float, N: Element>(values: &[T], narrow: fn(f32) -> N) -> Source<'_> {
     Box::new(move |sink| {
         values.chunks(PIECE_BYTES / size_of::<N>()).try_for_each(|piece| {
-            let piece: Vec<N> = piece.iter().map(|&value| narrow(value.into())).collect();
+            let piece: Vec<N> = piece.iter().map(|&value| narrow(value.into() as f32)).collect();
             sink(bytemuck::cast_slice(&piece))
         })
     })
@@ -46,10 +46,13 @@ fn narrowed<T: Float, N: Element>(values: &[T], narrow: fn(f64) -> N) -> Source<
 
 /// Rounds `values` to what `dtype` can hold.
 pub(super) fn round<T: Float>(values: &mut [T], dtype: DType) {
-    let round: fn(f64) -> f64 = match dtype {
-        DType::F16 => |value| f16::from_f64(value).to_f64(),
-        DType::Bf16 => |value| bf16::from_f64(value).to_f64(),
+    // `from_f64` drops the low bits before it rounds, and so takes some values above a tie for ties.
+    let round: fn(f32) -> f64 = match dtype {
+        DType::F16 => |value| f16::from_f32(value).to_f64(),
+        DType::Bf16 => |value| bf16::from_f32(value).to_f64(),
         _ => return,
     };
-    values.iter_mut().for_each(|value| *value = T::of(round((*value).into())));
+    for value in values {
+        *value = T::of(round((*value).into() as f32));
+    }
 }

@@ -13,7 +13,7 @@ pub(super) fn encode<T: Float>(values: &mut [T]) -> Vec<u8> {
     let mut bytes = vec![0; values.len().div_ceil(BLOCK_VALUES) * BLOCK_BYTES];
     for (values, block) in values.chunks_mut(BLOCK_VALUES).zip(bytes.chunks_mut(BLOCK_BYTES)) {
         // The bits of magnitudes are ordered as their values, with NaN last. So unlike `f32::max`, this
-        // lets a NaN through to the weights, as an exact exchange would.
+        // lets a NaN through to the weights, as an exact mean would.
         let magnitudes = values.iter().map(|&value| (value.into() as f32).abs().to_bits());
         let scale = f32::from_bits(magnitudes.max().unwrap_or(0)) / 127.0;
         let (header, codes) = block.split_first_chunk_mut().expect("a block has a scale");

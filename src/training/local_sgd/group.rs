@@ -6,12 +6,13 @@ use std::sync::{Mutex, PoisonError};
 
 use super::convert;
 use super::mean::Mean;
+use super::period::OuterTypes;
 use crate::training::checkpoint::{Key, Placement};
 use crate::training::float::Float;
 use crate::training::front::{DType, Front, Parameter, State};
 use crate::training::source::{Source, fill, source};
 use crate::training::{Checkpoint, StoredCheckpoint, Strategy};
-use crate::{Communicator, Compression, Result};
+use crate::{Communicator, Result};
 
 /// The vectors hold the group's parameters one after the other.
 pub(super) struct Group<T> {
@@ -58,12 +59,9 @@ impl<T: Float> Group<T> {
                 len += parameter.elements();
             }
         }
-        // The changes of 16-bit weights travel in 16 bits.
-        strategy.compression = match dtype {
-            DType::F16 => Compression::F16,
-            DType::Bf16 => Compression::Bf16,
-            _ => strategy.compression,
-        };
+        if let Some(compression) = OuterTypes::of(dtype).compression {
+            strategy.compression = compression;
+        }
         let mut group = Self {
             name: format!("ringfuse.{dtype} changes of {model}"),
             residual_prefix: format!("{model}/residual/{dtype}/"),

@@ -8,8 +8,10 @@ mod convert;
 mod eight_bits;
 mod group;
 mod mean;
+mod period;
 
 use self::group::Group;
+pub use self::period::{OuterTypes, Period};
 use super::front::{DType, Front, Parameter, State};
 use super::source::Source;
 use super::{Checkpoint, StoredCheckpoint, Strategy};
@@ -21,7 +23,7 @@ pub(super) struct LocalSgd {
     double: Vec<Group<f64>>,
     overlaps: bool,
     /// Whether the ranks' changes of the previous period have been sent, and not yet applied.
-    is_exchanging: bool,
+    has_mean_in_flight: bool,
 }
 
 /// Runs `$body` for each group, whatever its type.
@@ -45,18 +47,21 @@ impl LocalSgd {
         strategy: Strategy,
     ) -> Result<Self> {
         let (mut single, mut double) = (Vec::new(), Vec::new());
-        for dtype in [DType::F32, DType::F16, DType::Bf16] {
-            single.extend(Group::new(model, dtype, parameters, front, strategy)?);
+        for dtype in [DType::F32, DType::F16, DType::Bf16, DType::F64] {
+            if OuterTypes::of(dtype).arithmetic == DType::F64 {
+                double.extend(Group::new(model, dtype, parameters, front, strategy)?);
+            } else {
+                single.extend(Group::new(model, dtype, parameters, front, strategy)?);
+            }
         }
-        double.extend(Group::new(model, DType::F64, parameters, front, strategy)?);
-        Ok(Self { single, double, overlaps: strategy.overlaps, is_exchanging: false })
+        Ok(Self { single, double, overlaps: strategy.overlaps, has_mean_in_flight: false })
     }
 
-    pub fn is_exchanging(&self) -> bool {
-        self.is_exchanging
+    pub fn has_mean_in_flight(&self) -> bool {
+        self.has_mean_in_flight
     }
 
-    /// Moves an overlapped exchange on, without blocking.
+    /// Moves an overlapped mean on, without blocking.
     pub fn poll(&mut self, comm: &Communicator) -> Result<()> {
         for_each_group!(group in self.iter_mut() => group.poll(comm)?);
         Ok(())
@@ -71,9 +76,9 @@ impl LocalSgd {
         divisor: u64,
     ) -> Result<u64> {
         for_each_group!(group in self.iter_mut() => group.end_period(comm, front, divisor)?);
-        let was_exchanging = self.is_exchanging;
-        self.is_exchanging = self.overlaps && divisor > 0;
-        Ok(u64::from(if self.overlaps { was_exchanging } else { divisor > 0 }))
+        let had_mean_in_flight = self.has_mean_in_flight;
+        self.has_mean_in_flight = self.overlaps && divisor > 0;
+        Ok(u64::from(if self.overlaps { had_mean_in_flight } else { divisor > 0 }))
     }
 
     /// Gives all ranks the global weights and the outer optimizer of `root`, and goes on from them.

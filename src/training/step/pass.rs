@@ -1,0 +1,155 @@
+//! One backward pass: which gradients it sends while it runs, and which process sets it ends on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::HashSet;
+
+use super::machine::{Machine, OptimizerId, Reduction, SetId};
+use super::synchronization::Synchronization;
+use super::tensors::{GradientId, Layout, Tensors};
+
+/// A backward pass that is running.
+#[derive(Default)]
+pub struct Pass {
+    computed: HashSet<GradientId>,
+    optimizers: BTreeSet<OptimizerId>,
+    /// A gradient is sent only when the next one comes. By then all hooks that the program has put on its
+    /// parameter have run, and those may change the gradient.
+    latest: Vec<GradientId>,
+}
+
+impl Pass {
+    /// Says that autograd has added to a gradient. Returns a reduction that the driver is to start now.
+    pub fn add<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        gradient: GradientId,
+        tensors: &mut T,
+    ) -> Result<Option<Reduction>, T::Error> {
+        machine.gradient(gradient).after_accumulation(tensors)?;
+        let Some(owner) = machine.active_owner(gradient) else { return Ok(None) };
+        self.computed.insert(gradient);
+        self.optimizers.insert(owner);
+        let ready = self.ready_with(machine, gradient, tensors)?;
+        send_early(machine, std::mem::replace(&mut self.latest, ready), tensors)
+    }
+
+    /// Makes a pass that this one has called a part of it, as for a reentrant checkpoint.
+    pub fn absorb(&mut self, inner: Self) {
+        self.computed.extend(inner.computed);
+        self.optimizers.extend(inner.optimizers);
+    }
+
+    /// Counts the pass, and returns the process sets on which it now needs status rounds.
+    pub fn end(mut self, machine: &mut Machine) -> DueSets {
+        let mut due = DueSets::default();
+        self.optimizers.retain(|id| machine.optimizers.contains_key(id));
+        // A model whose optimizers are all gone is this rank's own again. Otherwise an optimizer that is
+        // gone counts like any other, because another rank may have kept it.
+        if self.optimizers.iter().all(|id| machine.optimizers[id].is_gone) {
+            return due;
+        }
+        let mut reached = BTreeSet::new();
+        for id in self.optimizers {
+            let set = machine.optimizers[&id].settings.set;
+            if reached.insert(set) {
+                machine.set(set).passes += 1;
+            }
+            if machine.count_pass(id) && machine.has_peers(&machine.optimizers[&id]) {
+                due.optimizers.entry(set).or_default().push(id);
+                due.announced |= machine.sets[&set].members.map_or(0, |it| bit_of(it.number));
+            }
+        }
+        due
+    }
+
+    /// The gradients that become ready to send with this one: none, itself, or its group.
+    fn ready_with<T: Tensors>(
+        &self,
+        machine: &Machine,
+        gradient: GradientId,
+        tensors: &mut T,
+    ) -> Result<Vec<GradientId>, T::Error> {
+        let owner = machine.owner_state(gradient);
+        let is_last_pass = owner.passes + 1 >= owner.settings.passes_per_step;
+        if !is_last_pass || owner.is_gone || !machine.has_peers(owner) {
+            return Ok(Vec::new());
+        }
+        let Some(group) = owner.groups.get(&gradient) else { return Ok(vec![gradient]) };
+        // A group's first parameter is usually the last to come, so this loop mostly stops at once.
+        for &member in group.iter() {
+            if !self.computed.contains(&member) && !tensors.is_frozen(member)? {
+                return Ok(Vec::new());
+            }
+        }
+        Ok(group.iter().copied().filter(|member| self.computed.contains(member)).collect())
+    }
+}
+
+/// Sends gradients during the backward pass, if that needs no agreement.
+fn send_early<T: Tensors>(
+    machine: &mut Machine,
+    gradients: Vec<GradientId>,
+    tensors: &mut T,
+) -> Result<Option<Reduction>, T::Error> {
+    let Some(owner) = gradients.first().and_then(|&first| machine.owner(first)) else {
+        return Ok(None);
+    };
+    let set = machine.optimizers[&owner].settings.set;
+    for &id in &gradients {
+        if machine.sets[&set].matching.number(id).is_none() {
+            return Ok(None);
+        }
+        let gradient = &machine.gradients[&id];
+        if !gradient.is_pending || gradient.comes_in_parts || gradient.flight.is_some() {
+            return Ok(None);
+        }
+        let layout = tensors.look(id)?.map(|view| machine.wanted_layout(id, view.layout));
+        if layout != Some(Layout::Dense) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(machine.begin_flight(set, gradients, Layout::Dense)))
+}
+
+/// The process sets that a backward pass visits at its end, in the order of their numbers.
+///
+/// A rank's pass may not have reached the parameters of a set at all, such as an expert that got no input.
+/// The rank then hears of that set from the others, in its status round on an earlier set.
+#[derive(Default)]
+pub struct DueSets {
+    optimizers: BTreeMap<SetId, Vec<OptimizerId>>,
+    announced: u64,
+    /// The sets with lower numbers have been visited.
+    next_number: usize,
+}
+
+impl DueSets {
+    /// Whether the pass needs no other rank.
+    pub fn is_empty(&self) -> bool {
+        self.optimizers.is_empty()
+    }
+
+    /// The status rounds on the next set. `previous` is the one that this has last returned, now done.
+    pub fn next(
+        &mut self,
+        machine: &Machine,
+        previous: Option<&Synchronization>,
+    ) -> Option<Synchronization> {
+        self.announced |= previous.map_or(0, Synchronization::later_sets);
+        let usable = machine.sets.iter().filter_map(|(&id, set)| Some((set.members?.number, id)));
+        let is_due = |&(number, id): &(usize, SetId)| {
+            let is_announced = self.announced & bit_of(number) != 0;
+            number >= self.next_number && (is_announced || self.optimizers.contains_key(&id))
+        };
+        let (number, id) = usable.filter(is_due).min()?;
+        self.next_number = number + 1;
+        let optimizers = self.optimizers.remove(&id).unwrap_or_default();
+        Some(Synchronization::of_pass(id, optimizers, self.announced))
+    }
+}
+
+/// The first set needs no bit, because no set comes before it. Sets from number 64 on have none.
+fn bit_of(number: usize) -> u64 {
+    if (1..64).contains(&number) { 1 << number } else { 0 }
+}

@@ -1,0 +1,107 @@
+//! Looks at this rank's gradients, and makes its status from them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::machine::{Machine, SetId};
+use super::statement::digest_of;
+use super::status::{Activity, Status, StepStatus};
+use super::tensors::{GradientId, Layout, Tensors};
+
+/// Gradients appear under their numbers. One that has no number yet only sets `has_unmatched`.
+#[derive(Default)]
+pub(super) struct Survey {
+    has_unmatched: bool,
+    layouts: BTreeMap<usize, Layout>,
+    discarded: BTreeSet<usize>,
+    has_more: bool,
+    /// The gradients that the rank is in the round for.
+    parameters: BTreeSet<usize>,
+    /// Those that exist, each with the number of reductions that have gone into it.
+    present: BTreeMap<usize, u64>,
+    is_changed: bool,
+    /// Whether a gradient has been sent for this step, or exists and is not to be sent.
+    has_other_than_local: bool,
+}
+
+impl Survey {
+    /// Covers `gradients`, and all that is in flight on the set.
+    pub fn take<T: Tensors>(
+        machine: &mut Machine,
+        set: SetId,
+        gradients: &[GradientId],
+        tensors: &mut T,
+    ) -> Result<Self, T::Error> {
+        let mut survey = Self::default();
+        let in_flight: Vec<_> = machine.sets[&set].in_flight.values().flatten().copied().collect();
+        for id in in_flight {
+            let number = machine.sets[&set].matching.number(id);
+            let gradient = machine.gradient(id);
+            gradient.check_if_discarded(tensors.look(id)?);
+            survey.has_more |= gradient.is_pending;
+            survey.has_other_than_local = true;
+            if let (Some(number), Some(flight)) = (number, &gradient.flight) {
+                survey.layouts.insert(number, flight.layout);
+                if flight.is_discarded {
+                    survey.discarded.insert(number);
+                }
+            }
+        }
+        for &id in gradients {
+            match machine.sets[&set].matching.number(id) {
+                Some(number) => survey.add(machine, id, number, tensors)?,
+                None => survey.has_unmatched = true,
+            }
+        }
+        Ok(survey)
+    }
+
+    fn add<T: Tensors>(
+        &mut self,
+        machine: &Machine,
+        id: GradientId,
+        number: usize,
+        tensors: &mut T,
+    ) -> Result<(), T::Error> {
+        self.parameters.insert(number);
+        let gradient = &machine.gradients[&id];
+        // A step never goes on from a round that has a gradient in flight, so such a one needs no more here.
+        if gradient.flight.is_some() {
+            return Ok(());
+        }
+        let Some(view) = tensors.look(id)? else { return Ok(()) };
+        let layout = gradient.local_layout(view, tensors)?;
+        if let Some(layout) = layout {
+            self.layouts.insert(number, machine.wanted_layout(id, layout));
+        }
+        self.present.insert(number, gradient.reductions);
+        self.is_changed |= gradient.is_in_step && gradient.is_changed(view);
+        self.has_other_than_local |= layout.is_none() || gradient.reductions > 0;
+        Ok(())
+    }
+
+    pub fn of_backward(self, passes: Option<u64>, later_sets: u64) -> Status {
+        self.with(Activity::Backward { passes, later_sets })
+    }
+
+    /// Adds what concerns the gradients to `step`.
+    pub fn of_step(self, mut step: StepStatus) -> Status {
+        let present: Vec<_> = self.present.keys().collect();
+        let has_reductions = self.present.values().any(|&reductions| reductions > 0);
+        step.parameters = digest_of(&self.parameters);
+        step.present = (!present.is_empty()).then(|| digest_of(&present));
+        step.reductions = has_reductions.then(|| digest_of(&self.present));
+        step.is_changed = self.is_changed;
+        step.is_all_local = !self.has_other_than_local;
+        self.with(Activity::Step(step))
+    }
+
+    fn with(self, activity: Activity) -> Status {
+        Status {
+            activity,
+            has_unmatched: self.has_unmatched,
+            layouts: self.layouts.into_iter().collect(),
+            discarded: self.discarded.into_iter().collect(),
+            has_more: self.has_more,
+        }
+    }
+}

@@ -1,0 +1,377 @@
+//! The status rounds at the end of one backward pass or before one step, and the reductions between them.
+//!
+//! A driver calls [`start`](Synchronization::start), carries out the [`Action`], and hands back the
+//! result for the next action, until the action is `Done`.
+
+use std::collections::BTreeMap;
+
+use super::machine::{FlightId, Machine, OptimizerId, Reduction, SetId, Weighting};
+use super::matching::OwnOffer;
+use super::statement::{Heard, Said, Statement, Topic, differing};
+use super::status::{Equality, Status, StepKind, StepName, StepStatus, Totals};
+use super::survey::Survey;
+use super::tensors::{GradientId, Layout, Tensors};
+use crate::error::error;
+
+/// A step that this rank is about to make.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    /// The model's name, by which ranks that have run out of batches find it. Without a name, the
+    /// parameters alone tell optimizers apart.
+    pub name: Option<String>,
+    /// Whether this rank has run out of batches, and only takes part in the step of the others.
+    pub has_run_out: bool,
+    /// How many terms this rank adds to the step's mean, for a front that divides by their total.
+    pub terms: u64,
+    /// This rank's learning rates, for a front that lets the ranks agree on them.
+    pub rates: Vec<f64>,
+    /// Whether each rank has a part in the step that no other can take over, so that none may have joined.
+    pub needs_all_ranks: bool,
+}
+
+/// What the driver must do next.
+#[derive(Debug)]
+pub enum Action {
+    /// Tell the other ranks this, and pass what all have said to
+    /// [`handle_heard`](Synchronization::handle_heard).
+    Say(Statement),
+    /// Start reductions and wait for them. Report each end to
+    /// [`end_flight`](Synchronization::end_flight), even after one has failed. If all have succeeded, go on
+    /// with [`handle_reduced`](Synchronization::handle_reduced).
+    Reduce {
+        /// The reductions that have not been started.
+        to_start: Vec<Reduction>,
+        /// Those, and the ones that were started earlier, in the order of their starts.
+        to_wait: Vec<FlightId>,
+    },
+    /// The backward pass may return, or the optimizer may step.
+    Done,
+}
+
+enum Goal {
+    Backward { optimizers: Vec<OptimizerId>, later_sets: u64 },
+    Step(OptimizerId, Step),
+}
+
+/// What the driver's present action is for.
+enum Stage {
+    Status,
+    Matching(OwnOffer),
+    Reducing { statuses: Said<Status>, received: Vec<GradientId> },
+    Checksum(Said<Status>),
+}
+
+/// One rank's way to an agreement on one process set.
+pub struct Synchronization {
+    set: SetId,
+    goal: Goal,
+    stage: Stage,
+    totals: Totals,
+    /// Whether a rank is known to have run out of batches. Its status mostly differs from the others'.
+    is_epoch_ending: bool,
+}
+
+impl Synchronization {
+    /// It is done when all ranks have the same gradients for the optimizer's parameters.
+    pub fn of_step(machine: &Machine, optimizer: OptimizerId, step: Step) -> Self {
+        let is_epoch_ending = step.has_run_out;
+        let set = machine.optimizers[&optimizer].settings.set;
+        Self { is_epoch_ending, ..Self::new(set, Goal::Step(optimizer, step)) }
+    }
+
+    /// It is done when the gradients of the pass are reduced.
+    pub(super) fn of_pass(set: SetId, optimizers: Vec<OptimizerId>, later_sets: u64) -> Self {
+        Self::new(set, Goal::Backward { optimizers, later_sets })
+    }
+
+    fn new(set: SetId, goal: Goal) -> Self {
+        Self { set, goal, stage: Stage::Status, totals: Totals::default(), is_epoch_ending: false }
+    }
+
+    /// The process set on which the actions take place.
+    pub fn set(&self) -> SetId {
+        self.set
+    }
+
+    /// What the ranks bring to the step. It is known from the first action on that is not `Say`.
+    pub fn totals(&self) -> &Totals {
+        &self.totals
+    }
+
+    pub(super) fn later_sets(&self) -> u64 {
+        match self.goal {
+            Goal::Backward { later_sets, .. } => later_sets,
+            Goal::Step(..) => 0,
+        }
+    }
+
+    /// Begins a status round.
+    pub fn start<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        tensors: &mut T,
+    ) -> Result<Action, T::Error> {
+        self.stage = Stage::Status;
+        let statement = self.status(machine, tensors)?.statement();
+        Ok(Action::Say(if self.is_epoch_ending { statement.always_gathered() } else { statement }))
+    }
+
+    /// Takes the result of [`Action::Say`].
+    pub fn handle_heard<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        heard: &Heard,
+        tensors: &mut T,
+    ) -> Result<Action, T::Error> {
+        match std::mem::replace(&mut self.stage, Stage::Status) {
+            Stage::Status => self.handle_statuses(machine, heard.decode(Topic::Status)?, tensors),
+            Stage::Matching(own) => {
+                machine.set(self.set).matching.extend(&own, &heard.decode(Topic::Names)?)?;
+                self.start(machine, tensors)
+            }
+            Stage::Checksum(statuses) => {
+                if differing(heard.decode::<u64>(Topic::Checksum)?.by_rank()).is_some() {
+                    return self.reduce_again(machine, &statuses, tensors);
+                }
+                for id in self.gradients(machine) {
+                    machine.gradient(id).note_version(tensors)?;
+                }
+                Ok(Action::Done)
+            }
+            Stage::Reducing { .. } => panic!("the action was to reduce"),
+        }
+    }
+
+    /// Takes the end of one reduction of [`Action::Reduce`].
+    pub fn end_flight<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        flight: FlightId,
+        has_succeeded: bool,
+        tensors: &mut T,
+    ) -> Result<(), T::Error> {
+        let Stage::Reducing { statuses, received } = &mut self.stage else {
+            panic!("the action was not to reduce");
+        };
+        let Some(gradients) = machine.set(self.set).in_flight.remove(&flight) else {
+            return Ok(());
+        };
+        let active = statuses.active as f64;
+        let size = machine.set(self.set).members.map_or(active, |members| members.size as f64);
+        let share = match machine.owner_state(gradients[0]).settings.weighting {
+            Some(Weighting::Sum) => 1.0 / active,
+            Some(Weighting::Average) => size / active,
+            Some(Weighting::Neutral) | None => 1.0,
+        };
+        // The whole flight ends in the machine before the front can fail for any one gradient.
+        let share = has_succeeded.then_some(share);
+        let receipts: Vec<_> =
+            gradients.iter().map(|&id| machine.gradient(id).end_flight(share)).collect();
+        received.extend(&gradients);
+        for (id, receipt) in gradients.into_iter().zip(receipts) {
+            tensors.receive(id, receipt)?;
+        }
+        // Gradients may be views that share one version, so no version is final before the last flight.
+        if machine.set(self.set).in_flight.is_empty() {
+            for id in received.drain(..) {
+                machine.gradient(id).note_version(tensors)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Goes on after all reductions of [`Action::Reduce`] have succeeded.
+    pub fn handle_reduced<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        tensors: &mut T,
+    ) -> Result<Action, T::Error> {
+        match std::mem::replace(&mut self.stage, Stage::Status) {
+            Stage::Reducing { statuses, .. } => self.end_round(machine, statuses, tensors),
+            _ => panic!("the action was not to reduce"),
+        }
+    }
+
+    fn handle_statuses<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        statuses: Said<Status>,
+        tensors: &mut T,
+    ) -> Result<Action, T::Error> {
+        if statuses.is_any_waiting() {
+            // The ranks that have run out now know the step, and say in the next round what they have for it.
+            statuses.check_same_step()?;
+            self.is_epoch_ending = true;
+            return self.start(machine, tensors);
+        }
+        if statuses.values().any(|status| status.has_unmatched) {
+            let in_use = self.gradients(machine);
+            let set = machine.sets.get_mut(&self.set).expect("a set is never removed");
+            let own = set.matching.offer(&in_use, |id| machine.gradients[&id].is_gone);
+            let statement = Statement::new(Topic::Names, &own.offer);
+            self.stage = Stage::Matching(own);
+            return Ok(Action::Say(statement));
+        }
+        if statuses.are_all_stepping() {
+            machine.set(self.set).passes = 0;
+            statuses.check_same_step()?;
+            self.check_no_rank_is_missing(machine, statuses.active)?;
+            self.totals = statuses.totals();
+        }
+        let to_start = self.begin_flights(machine, &statuses, tensors)?;
+        let to_wait: Vec<_> = machine.set(self.set).in_flight.keys().copied().collect();
+        if to_wait.is_empty() {
+            return self.end_round(machine, statuses, tensors);
+        }
+        self.stage = Stage::Reducing { statuses, received: Vec::new() };
+        Ok(Action::Reduce { to_start, to_wait })
+    }
+
+    fn check_no_rank_is_missing(&self, machine: &Machine, active: usize) -> crate::Result<()> {
+        let size = machine.sets[&self.set].members.map_or(active, |members| members.size);
+        match &self.goal {
+            Goal::Step(_, step) if step.needs_all_ranks && active < size => Err(error!(
+                Joined,
+                "the strategy of {:?} needs all {size} ranks in each step, but only {active} have not \
+                 joined. End an uneven epoch with finish_epoch instead of join",
+                step.name.as_deref().unwrap_or("the optimizer")
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Begins a flight for each gradient that any rank has to send, unless this rank has already sent it.
+    fn begin_flights<T: Tensors>(
+        &self,
+        machine: &mut Machine,
+        statuses: &Said<Status>,
+        tensors: &mut T,
+    ) -> Result<Vec<Reduction>, T::Error> {
+        let mut unsent = BTreeMap::new();
+        for (number, layout) in statuses.layouts() {
+            let id = machine.sets[&self.set].matching.gradient(number).ok_or_else(|| {
+                error!(Mismatch, "another rank has a gradient for a parameter that this rank lacks")
+            })?;
+            let gradient = machine.gradient(id);
+            if gradient.flight.is_none() {
+                if !gradient.is_pending {
+                    gradient.make_local(tensors)?;
+                }
+                unsent.insert(number, (id, layout));
+            }
+        }
+        let mut reductions = Vec::new();
+        while let Some((_, (id, layout))) = unsent.pop_first() {
+            let mut together = vec![id];
+            if let (Layout::Dense, Some(group)) = (layout, machine.owner_state(id).groups.get(&id))
+            {
+                let matching = &machine.sets[&self.set].matching;
+                let mut take = |member| {
+                    let number = matching.number(member)?;
+                    (unsent.get(&number)?.1 == Layout::Dense).then(|| unsent.remove(&number))
+                };
+                together =
+                    group.iter().copied().filter(|&it| it == id || take(it).is_some()).collect();
+            }
+            reductions.push(machine.begin_flight(self.set, together, layout));
+        }
+        Ok(reductions)
+    }
+
+    /// Decides what follows a status round whose reductions have ended.
+    fn end_round<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        statuses: Said<Status>,
+        tensors: &mut T,
+    ) -> Result<Action, T::Error> {
+        for id in self.gradients(machine) {
+            machine.gradient(id).keep(tensors)?;
+        }
+        statuses.check_reductions()?;
+        let own_passes = self.passes(machine);
+        if let Goal::Backward { later_sets, .. } = &mut self.goal {
+            *later_sets |= statuses.later_sets();
+            let has_more = statuses.has_more_of_pass(own_passes);
+            return if has_more { self.start(machine, tensors) } else { Ok(Action::Done) };
+        }
+        if !statuses.are_all_stepping() {
+            return self.start(machine, tensors);
+        }
+        if statuses.has_gradients_to_send() {
+            // If every gradient of the step has just been reduced, a further round could find no difference.
+            let is_all_reduced = statuses.steps().all(|(_, step)| step.is_all_local);
+            return if is_all_reduced { Ok(Action::Done) } else { self.start(machine, tensors) };
+        }
+        match statuses.equality()? {
+            Equality::Equal => Ok(Action::Done),
+            Equality::Different => self.reduce_again(machine, &statuses, tensors),
+            Equality::Unknown => {
+                let mut gradients = self.gradients(machine);
+                gradients.sort_by_key(|&id| machine.sets[&self.set].matching.number(id));
+                let statement = Statement::new(Topic::Checksum, &tensors.checksum(&gradients)?);
+                self.stage = Stage::Checksum(statuses);
+                Ok(Action::Say(statement))
+            }
+        }
+    }
+
+    /// The program has made the ranks' gradients differ, by adding noise for example.
+    fn reduce_again<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        statuses: &Said<Status>,
+        tensors: &mut T,
+    ) -> Result<Action, T::Error> {
+        let are_new = statuses.are_gradients_new();
+        for id in self.gradients(machine) {
+            let gradient = machine.gradient(id);
+            if are_new {
+                gradient.forget();
+            }
+            gradient.make_local(tensors)?;
+        }
+        self.start(machine, tensors)
+    }
+
+    /// The gradients that this rank is here for.
+    fn gradients(&self, machine: &Machine) -> Vec<GradientId> {
+        let optimizers = match &self.goal {
+            Goal::Step(optimizer, _) => return machine.optimizers[optimizer].gradients.clone(),
+            Goal::Backward { optimizers, .. } => optimizers,
+        };
+        let mut owned = Vec::new();
+        for &id in optimizers {
+            let Some(optimizer) = machine.optimizers.get(&id) else { continue };
+            let is_owned = |&it: &GradientId| machine.owner(it) == Some(id);
+            let gradients = optimizer.gradients.iter().copied().filter(is_owned);
+            owned.extend(gradients.filter(|it| !machine.gradients[it].is_gone));
+        }
+        owned
+    }
+
+    fn passes(&self, machine: &Machine) -> Option<u64> {
+        let has_reached_set =
+            matches!(&self.goal, Goal::Backward { optimizers, .. } if !optimizers.is_empty());
+        has_reached_set.then(|| machine.sets[&self.set].passes)
+    }
+
+    fn status<T: Tensors>(
+        &self,
+        machine: &mut Machine,
+        tensors: &mut T,
+    ) -> Result<Status, T::Error> {
+        let survey = Survey::take(machine, self.set, &self.gradients(machine), tensors)?;
+        let passes = self.passes(machine);
+        Ok(match &self.goal {
+            &Goal::Backward { later_sets, .. } => survey.of_backward(passes, later_sets),
+            Goal::Step(_, step) => survey.of_step(StepStatus {
+                name: step.name.as_deref().map(|name| StepName::new(name, StepKind::Update)),
+                has_run_out: step.has_run_out,
+                terms: step.terms,
+                rates: step.rates.clone(),
+                ..StepStatus::default()
+            }),
+        })
+    }
+}
