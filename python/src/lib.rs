@@ -14,6 +14,7 @@ mod options;
 mod rendezvous;
 mod settings;
 mod stacks;
+mod step;
 mod waiting;
 mod warnings;
 
@@ -40,6 +41,10 @@ mod _native {
         rendezvous::{PreparedJob, launcher_size},
         settings::Settings,
         stacks::offer_stacks,
+        step::{
+            BackwardPass, FloatType, GradientHook, GradientView, Joined, Members, OptimizerState,
+            Period, active_reducers, agree_on_sharded_step, join_until_recalled,
+        },
         warnings::Warnings,
     };
 

@@ -4,7 +4,16 @@ import copy
 
 import pytest
 import torch
-from models import assert_like, loss_of, mean_loss, network, pair, scaler_for, sgd
+from models import (
+    assert_equal_on_all_ranks,
+    assert_like,
+    loss_of,
+    mean_loss,
+    network,
+    pair,
+    scaler_for,
+    sgd,
+)
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
@@ -178,6 +187,25 @@ def test_two_models_of_one_shape_stay_apart_in_an_uneven_epoch(rank, size):
     assert hvd.join() == 0
     for model, reference in zip(models, references):
         assert_like(model, reference)
+
+
+def test_a_join_does_not_depend_on_which_ranks_still_have_an_unused_optimizer(rank, size):
+    kept = pair(adam, shard=True) if rank == 0 else None
+    hvd.join()
+    assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == size
+    del kept
+
+
+def test_a_call_of_one_active_rank_may_be_open_while_joined_ranks_are_recalled(rank, size):
+    model, optimizer, _, _ = pair(adam, shard=True)
+    if rank < size - 1:
+        early = hvd.allreduce_async(torch.ones(1), op=hvd.Sum) if rank == 0 else None
+        loss_of(model, 0, rank).backward()
+        optimizer.step()
+        handle = hvd.allreduce_async(torch.ones(1), op=hvd.Sum) if early is None else early
+        assert hvd.synchronize(handle) == size - 1
+    assert hvd.join() < max(size - 1, 1)
+    assert_equal_on_all_ranks(model)
 
 
 def test_parameters_in_another_order_are_an_error(rank, several):

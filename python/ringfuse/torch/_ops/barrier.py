@@ -2,11 +2,14 @@
 
 import torch
 
-from ..._native import CallOptions
+from ..._native import CallOptions, join_until_recalled
 from .._guard import is_tracing, outside_graphs, refuse_tracing
-from .._job.process_sets import ProcessSet, added, communicator, global_process_set
-from .joined_tasks import join_and_serve
+from .._job.process_sets import ProcessSet, added, communicator, global_process_set, world
+from .objects import broadcast_object
 from .rounds import collective
+
+# After a recall, an active rank broadcasts a function under this name, for the recalled to call.
+RECALL_NAME = "ringfuse.task of recalled ranks"
 
 
 @collective("barrier", is_operator=True)
@@ -28,7 +31,10 @@ def join(device: int = -1) -> int:
     """
     refuse_tracing("join")
     try:
-        return join_and_serve()
+        while (joined := join_until_recalled(world())).is_recalled:
+            task = broadcast_object(None, joined.last_rank, RECALL_NAME)
+            task()
+        return joined.last_rank
     finally:
         for process_set in added.values():
             process_set._epoch += 1

@@ -21,7 +21,7 @@ def join_and_sync(*holders: Any) -> int:
     local = [holder._ringfuse for holder in holders if _is_local_sgd(holder)]
     local = [stepper for stepper in local if stepper.is_member]
     others = [_Options(holder) if _has_own_state(holder) else holder for holder in holders]
-    if len({(each.owner.process_set, each.name()) for each in local}) < len(local):
+    if len({(each.process_set, each.name()) for each in local}) < len(local):
         raise ValueError("two LocalSGD optimizers have the same shapes. Give each of them a name")
 
     def load(states: list[Any]) -> None:
@@ -30,7 +30,7 @@ def join_and_sync(*holders: Any) -> int:
 
     # These are not waited for before the join, since the other ranks may need this rank to have
     # joined before they can finish their period.
-    outer_steps = [stepper.start_outer_step() for stepper in local if stepper.local_steps]
+    outer_steps = [stepper.start_outer_step() for stepper in local if stepper.period.local_steps]
     last = join()
     for finish in outer_steps:
         finish()

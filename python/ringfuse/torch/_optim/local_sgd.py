@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +9,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._native import FloatType, Period
 from .._compression import Compression, Compressor
 from .._job.process_sets import ProcessSet, global_process_set, is_member
-from .._ops.allgather import allgather
-from .._ops.allreduce import delegate_compression, start_allreduce
 from .._ops.objects import broadcast_state
 from .._ops.reduction import ActiveAverage, Reduction
 from .._ops.rounds import collective
-from .gradient import Owner
+from .backward import members_of
+from .reductions import Reducer, Wait
 from .wrapper import Closure, PlainStep, Stepper, Wrapper, check_is_plain, wrap
 
 _STATE_KEY = "ringfuse.local_sgd"
+_DTYPES = {
+    FloatType.F16: torch.float16,
+    FloatType.Bf16: torch.bfloat16,
+    FloatType.F32: torch.float32,
+    FloatType.F64: torch.float64,
+}
+# Complex weights are not listed, and keep their own type throughout.
+_ARITHMETIC = {dtype: _DTYPES[each.arithmetic] for each, dtype in _DTYPES.items()}
+_WIRE = {dtype: _DTYPES[each.wire] for each, dtype in _DTYPES.items()}
 
 
 def LocalSGD(
@@ -43,46 +51,32 @@ def LocalSGD(
     Two such optimizers whose parameters have the same shapes each need a `name`.
     """
     check_is_plain(optimizer)
-    if not isinstance(period, int) or period < 1:
-        raise ValueError(f"the period must be a whole number of at least 1, not {period!r}")
-    if not (math.isfinite(outer_rate) and outer_rate >= 0 and 0 <= outer_momentum < 1):
-        raise ValueError(
-            "outer_rate must be at least 0, and outer_momentum at least 0 and below 1, but they "
-            f"are {outer_rate!r} and {outer_momentum!r}"
-        )
-    owner = Owner(process_set, compression=compression)
-    stepper = LocalStepper(optimizer, owner, period, outer_rate, outer_momentum, name)
-    return wrap(_Local, stepper)
+    reducer = Reducer(process_set, Reduction(ActiveAverage), compression)
+    outer_loop = Period(period, outer_rate, outer_momentum)
+    return wrap(_Local, LocalStepper(optimizer, reducer, outer_loop, name))
 
 
 class LocalStepper(Stepper):
     def __init__(
-        self,
-        plain: Optimizer,
-        owner: Owner,
-        period: int,
-        rate: float,
-        momentum: float,
-        name: str | None,
+        self, plain: Optimizer, reducer: Reducer, period: Period, name: str | None
     ) -> None:
-        self.is_member = is_member(owner.process_set)
-        super().__init__(plain, owner, {})
-        self._period, self._rate, self._momentum, self._name = period, rate, momentum, name
+        self.is_member = is_member(reducer.process_set)
+        super().__init__(plain, reducer, {})
+        self.period, self._name = period, name
         self.load(None)
 
-    def load(self, state: dict[str, Any] | None) -> None:
+    def load(self, saved: dict[str, Any] | None) -> None:
         """`start` has the weights from which the period started, and is empty between periods."""
-        state = state or {"local_steps": 0, "outer_steps": 0, "start": [], "velocity": []}
-        self.local_steps, self.outer_steps = state["local_steps"], state["outer_steps"]
-        self.start, self.velocity = (
-            [saved.to(weight, copy=True) for saved, weight in zip(state[key], self._weights())]
-            for key in ("start", "velocity")
-        )
+        saved = saved or {"local_steps": 0, "outer_steps": 0, "start": [], "velocity": []}
+        self.period.local_steps = saved["local_steps"]
+        self.period.outer_steps = saved["outer_steps"]
+        weights = self._weights()
+        self._start = [it.to(like, copy=True) for it, like in zip(saved["start"], weights)]
+        self._velocity = [_wide(it, like).clone() for it, like in zip(saved["velocity"], weights)]
 
-    def state(self) -> dict[str, Any]:
-        return {
-            key: getattr(self, key) for key in ("local_steps", "outer_steps", "start", "velocity")
-        }
+    def save(self) -> dict[str, Any]:
+        steps = {"local_steps": self.period.local_steps, "outer_steps": self.period.outer_steps}
+        return {**steps, "start": self._start, "velocity": self._velocity}
 
     def name(self) -> str:
         shapes = [list(each.shape) for each in self.parameters]
@@ -104,62 +98,62 @@ class LocalStepper(Stepper):
     @torch._disable_dynamo
     def _before_step(self) -> None:
         self.claim_parameters()
-        self.start += [weight.clone() for weight in self._weights()[len(self.start) :]]
+        self._start += [weight.clone() for weight in self._weights()[len(self._start) :]]
 
     @torch._disable_dynamo
     def _after_step(self) -> None:
-        self.local_steps += 1
-        if self.local_steps >= self._period:
+        if self.period.count_local_step():
             self.start_outer_step()()
 
     def start_outer_step(self) -> Callable[[], None]:
         """Sends this rank's changes. The result waits for the mean, and applies it."""
         self._before_step()
-        return self._send(self.name(), self.owner.process_set)
+        wait = self._send_changes(self.name(), self.process_set)
+        return lambda: self._apply(wait())
 
     @collective("allreduce")
-    def _send(self, name: str, process_set: ProcessSet) -> Callable[[], None]:
-        weights = self._weights()
-        changes = [start - weight for start, weight in zip(self.start, weights)]
-        options = Reduction(ActiveAverage)
-        options, compression = delegate_compression(changes, options, self.owner.compression)
-        sent, contexts = zip(*map(compression.compress, changes))
-        operation = start_allreduce(sent, name, options, process_set, True, will_wait=False)
+    def _send_changes(self, name: str, process_set: ProcessSet) -> Wait:
+        pairs = zip(self._start, self._weights())
+        changes = [(_wide(start, it) - it).to(_WIRE.get(it.dtype, it.dtype)) for start, it in pairs]
+        return self.reducer.start_dense(changes, [], name, process_set)
 
-        def finish() -> None:
-            means = list(map(compression.decompress, operation.wait(), contexts))
-            if self._momentum:
-                self.velocity += map(torch.zeros_like, weights[len(self.velocity) :])
-                for mean, velocity in zip(means, self.velocity):
-                    velocity.mul_(self._momentum).add_(mean)
-                    mean.add_(velocity, alpha=self._momentum)
-            for weight, start, mean in zip(weights, self.start, means):
-                torch.sub(start, mean, alpha=self._rate, out=weight)
-            self.start, self.local_steps, self.outer_steps = [], 0, self.outer_steps + 1
-
-        return finish
+    def _apply(self, means: list[Tensor]) -> None:
+        """Each product is rounded by itself, as in Rust. With `alpha=`, PyTorch may fuse it."""
+        weights, momentum = self._weights(), self.period.outer_momentum
+        means = list(map(_wide, means, weights))
+        if momentum:
+            self._velocity += map(torch.zeros_like, means[len(self._velocity) :])
+            for mean, velocity in zip(means, self._velocity):
+                velocity.mul_(momentum).add_(mean)
+                mean.add_(velocity * momentum)
+        for weight, start, mean in zip(weights, self._start, means):
+            weight.copy_(start - mean.mul_(self.period.outer_rate))
+        self._start = []
+        self.period.count_outer_step()
 
     def catch_up(self) -> None:
         """After a join, takes the result of the outer steps that this rank has missed."""
-        process_set = self.owner.process_set
-        own = torch.tensor([self.outer_steps], device="cpu")
-        steps = allgather(own, "ringfuse.outer steps", process_set).tolist()
 
         def load(saved: Any) -> None:
             for weight, newest in zip(self._weights(), saved[0]):
                 weight.copy_(newest)
             self.load(saved[1])
 
-        if len(set(steps)) > 1:
-            root = process_set.ranks[steps.index(max(steps))]
-            guarded = collective("broadcast")(broadcast_state)
-            guarded(lambda: (self._weights(), self.state()), load, root, process_set=process_set)
+        root = self.period.newest_rank(members_of(self.process_set))
+        if root is not None:
+            send = collective("broadcast")(broadcast_state)
+            send(lambda: (self._weights(), self.save()), load, root, process_set=self.process_set)
+
+
+def _wide(tensor: Tensor, weight: Tensor) -> Tensor:
+    """The tensor on the weight's device, in the type in which its outer step is computed."""
+    return tensor.to(weight.device, _ARITHMETIC.get(weight.dtype, weight.dtype))
 
 
 class _Local(Wrapper):
     def state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
         inner = super().state_dict(*arguments, **options)  # type: ignore[misc]
-        return {**inner, _STATE_KEY: self._ringfuse.state()}
+        return {**inner, _STATE_KEY: self._ringfuse.save()}
 
     def load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
         inner = {key: value for key, value in state_dict.items() if key != _STATE_KEY}

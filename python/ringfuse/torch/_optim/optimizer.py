@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer, SparseAdam
+from torch.optim import Optimizer
 
 from .._compression import Compression, Compressor
 from .._job.process_sets import ProcessSet, global_process_set, is_member
 from .._ops.reduction import ActiveAverage, Adasum, Average, Reduction
-from .backward import gradient_of
-from .gradient import Owner
+from .backward import hook_of
+from .reductions import Reducer
 from .scaler import hook_grad_scaler
 from .sharded import ShardedStepper, check_is_element_wise
 from .steppers import AdasumStepper, ReducingStepper
@@ -59,32 +59,22 @@ def DistributedOptimizer(
     kind = Stepper
     if is_member(process_set):
         kind = AdasumStepper if op == Adasum else ShardedStepper if shard else ReducingStepper
-    owner = Owner(
-        process_set,
-        reduces_gradients=issubclass(kind, ReducingStepper),
-        options=Reduction(op, 1 / gradient_predivide_factor, gradient_predivide_factor),
-        compression=compression,
-        passes_per_step=_read_passes(backward_passes_per_step),
-        sparse_as_dense=sparse_as_dense,
-        # An optimizer that forwards to another has that one as an attribute.
-        needs_sparse=any(
-            isinstance(it, SparseAdam) for it in [optimizer, *vars(optimizer).values()]
-        ),
-    )
+    reduction = Reduction(op, 1 / gradient_predivide_factor, gradient_predivide_factor)
+    stepper = kind(optimizer, Reducer(process_set, reduction, compression, sparse_as_dense), names)
+    stepper.state.passes_per_step = backward_passes_per_step
+    for group in lists:
+        stepper.state.add_group(list(map(hook_of, group)))
     hook_grad_scaler()
-    stepper = kind(optimizer, owner, names)
-    for group in ([*map(gradient_of, each)] for each in lists):
-        owner.groups.update(dict.fromkeys(group, group))
     return wrap(_Sharded if shard else _Distributed, stepper)
 
 
 class _Distributed(Wrapper):
     @property
     def backward_passes_per_step(self) -> int:
-        return self._ringfuse.owner.passes_per_step
+        return self._ringfuse.state.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._ringfuse.owner.passes_per_step = _read_passes(passes)
+        self._ringfuse.state.passes_per_step = passes
 
     def synchronize(self) -> None:
         """Reduces the gradients that the backward passes have not. All ranks call this."""
@@ -116,12 +106,6 @@ class _Sharded(_Distributed):
         if self._is_state_split:
             self._ringfuse.check_is_whole()
         return super().__reduce_ex__(protocol)
-
-
-def _read_passes(passes: int) -> int:
-    if not isinstance(passes, int) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be at least 1, not {passes!r}")
-    return passes
 
 
 def _read_names(

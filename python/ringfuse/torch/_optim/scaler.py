@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from .backward import known_gradient
+from ..._native import active_reducers
+from .backward import hooks, own_sets
 
 
 @functools.cache
@@ -41,8 +42,7 @@ def _prepare(scaler: Any, optimizer: Any) -> None:
     """`optimizer` may be a wrapper around ours, so ours is found through the parameters."""
     if scaler.is_enabled():
         parameters = (each for group in optimizer.param_groups for each in group["params"])
-        gradients = filter(None, map(known_gradient, parameters))
-        for owner in dict.fromkeys(gradient.owner for gradient in gradients):
-            stepper = owner.stepper()
-            if stepper and owner.process_set._comm and not owner.is_replaced:
+        known = [hooks[each] for each in parameters if each in hooks]
+        for reducer in active_reducers(known, own_sets()):
+            if stepper := reducer.stepper():
                 stepper.before_scaler()

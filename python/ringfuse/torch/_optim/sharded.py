@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import inspect
 import weakref
 import zlib
@@ -23,13 +24,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import program_error
-from .._job.process_sets import ProcessSet, global_process_set
-from .._ops import joined_tasks
-from .._ops.allgather import allgather_shares_, own_share, start_allgather
+from ..._native import agree_on_sharded_step
+from .._job.process_sets import global_process_set
+from .._ops.allgather import allgather_shares_, own_share
+from .._ops.barrier import RECALL_NAME
 from .._ops.broadcast import broadcast_async_
 from .._ops.handles import synchronize
-from .._ops.rounds import collective
-from .gradient import Owner
+from .._ops.objects import broadcast_object
+from .backward import members_of
+from .reductions import Reducer
 from .steppers import ReducingStepper
 from .wrapper import Closure, PlainStep
 
@@ -39,6 +42,8 @@ _ELEMENT_WISE = "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rpro
 _SCALARS = ("step", "eta", "mu", "mu_product")
 # A GradScaler gives these to a fused optimizer for the time of a step.
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+# The steppers for which a joined rank may be recalled, in the order in which they were made.
+_recallable: list[weakref.ref[ShardedStepper]] = []
 
 
 def check_is_element_wise(optimizer: Optimizer) -> None:
@@ -60,13 +65,13 @@ class _Step(NamedTuple):
 
 
 class ShardedStepper(ReducingStepper):
-    def __init__(self, plain: Optimizer, owner: Owner, names: dict[Tensor, str]) -> None:
-        super().__init__(plain, owner, names)
+    def __init__(self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str]) -> None:
+        super().__init__(plain, reducer, names)
         self.split_state: dict[Tensor, dict[str, Any]] = {}
-        if owner.process_set is global_process_set:
-            joined_tasks.add_handler(self)
         # A script may save and load through the plain optimizer too. That must not keep this alive.
         ours = weakref.ref(self)
+        if self.process_set is global_process_set:
+            _recallable.append(ours)
 
         def before_saving(_: object) -> None:
             if stepper := ours():
@@ -85,7 +90,7 @@ class ShardedStepper(ReducingStepper):
         return f"sharded {type(self.plain).__name__} {zlib.crc32(described.encode()):08x}"
 
     def check_is_whole(self) -> None:
-        if self.split_state and len(self.owner.process_set.ranks) == 1:
+        if self.split_state and len(self.process_set.ranks) == 1:
             self.consolidate()
         if self.split_state:
             raise RuntimeError(
@@ -137,40 +142,34 @@ class ShardedStepper(ReducingStepper):
     @torch._disable_dynamo
     def _on_all_ranks(self, step: _Step | None) -> None:
         """Makes the step, or for None consolidates the state. Joined ranks take part too."""
-        process_set = self.owner.process_set
-        plan = repr((self.key, step and step.has_gradient))
-        counts = _compare(plan, "ringfuse.sharded step", process_set)
-        if process_set is global_process_set:
-            joined_tasks.note_use()
-        if all(counts):
-            self.run_task(step, 0, [])
-        elif process_set is global_process_set:
-            joined_tasks.run_with_joined_ranks(self, step)
-        else:
-            raise program_error(
-                f"rank {process_set.ranks[counts.index(0)]} has joined, but has a share of the "
-                "optimizer's state. Uneven epochs with shard=True need the global process set"
-            )
+        description = repr((self.key, step and step.has_gradient))
+        is_global = self.process_set is global_process_set
+        root = agree_on_sharded_step(members_of(self.process_set), description, is_global)
+        if root is not None:
+            place = [each() for each in _recallable].index(self)
+            task = functools.partial(_take_part, self.key, place, step, root)
+            broadcast_object(task, root, RECALL_NAME)
+        self.run(step, root, is_recalled=False)
 
     @torch.no_grad()
-    def run_task(self, task: _Step | None, root: int, joined: list[int]) -> None:
+    def run(self, step: _Step | None, root: int | None, is_recalled: bool) -> None:
+        """`root` is an active rank if any rank has been recalled."""
         self.claim_parameters()
         self._split()
-        if task is None:
+        if step is None:
             self._gather_state()
             return
-        stepped = [each for each, has in zip(self.parameters, task.has_gradient) if has]
-        grads = {each: each.grad for each in stepped}
-        if joined:
+        stepped = [each for each, has in zip(self.parameters, step.has_gradient) if has]
+        grads = {each: torch.empty_like(each) if is_recalled else each.grad for each in stepped}
+        if root is not None:
             # The active ranks may have clipped or unscaled the gradients since their reduction.
-            if self.owner.process_set.rank() in joined:
-                grads = {each: torch.empty_like(each) for each in stepped}
-            for handle in [broadcast_async_(grad, root) for grad in grads.values()]:
+            named = {f"ringfuse.sharded gradient {at}": it for at, it in enumerate(grads.values())}
+            for handle in [broadcast_async_(grad, root, name) for name, grad in named.items()]:
                 synchronize(handle)
-        self._step_shares(task, grads)
+        self._step_shares(step, grads)
         if stepped:
             weights = [_flat(each, each) for each in stepped]
-            allgather_shares_(weights, "ringfuse.sharded weights", self.owner.process_set)
+            allgather_shares_(weights, "ringfuse.sharded weights", self.process_set)
 
     def _step_shares(self, step: _Step, grads: dict[Tensor, Tensor]) -> None:
         """Runs the class's own update on a copy of the optimizer whose parameters are shares."""
@@ -189,7 +188,7 @@ class ShardedStepper(ReducingStepper):
         inspect.unwrap(type(inner).step)(inner)
 
     def _share(self, tensor: Tensor, parameter: Tensor) -> Tensor:
-        return own_share(_flat(tensor, parameter), self.owner.process_set)
+        return own_share(_flat(tensor, parameter), self.process_set)
 
     def _split(self) -> None:
         while self.plain.state:
@@ -211,22 +210,18 @@ class ShardedStepper(ReducingStepper):
                 self._share(state[key], parameter).copy_(share)
                 tensors.append(_flat(state[key], parameter))
         if tensors:
-            allgather_shares_(tensors, "ringfuse.sharded state", self.owner.process_set)
+            allgather_shares_(tensors, "ringfuse.sharded state", self.process_set)
         self.plain.state.update(whole)
         self.split_state.clear()
 
 
-@collective("allgather")
-def _compare(plan: str, name: str, process_set: ProcessSet) -> list[int]:
-    """Checks that the active ranks have the same plan. Returns 1 for each of them, and else 0."""
-    own = torch.tensor([zlib.crc32(plan.encode())], device="cpu")
-    [(hashes, counts)] = start_allgather([own], name, process_set).wait()
-    if len(set(hashes.tolist())) > 1:
-        raise program_error(
-            "with shard=True, all ranks must have the same parameters in the same order and memory "
-            "format, and must step or consolidate together with gradients for the same parameters"
-        )
-    return counts
+def _take_part(key: str, place: int, step: _Step | None, root: int) -> None:
+    """What a recalled rank does. In an elastic job it may have made fewer steppers than `root`."""
+    alike = {at: it for at, each in enumerate(_recallable) if (it := each()) and it.key == key}
+    stepper = alike.get(place if len(alike) != 1 else next(iter(alike)))
+    if stepper is None:
+        raise program_error(f"rank {root} uses the {key}, which this rank does not have")
+    stepper.run(step, root, is_recalled=True)
 
 
 def _flat(tensor: Tensor, parameter: Tensor) -> Tensor:

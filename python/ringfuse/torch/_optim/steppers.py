@@ -6,21 +6,25 @@ from typing import Any
 
 import torch
 
+from .._guard import refuse_tracing
 from .._ops.allreduce import allreduce, grouped_allreduce
 from .._ops.reduction import Adasum, Max
-from .reducer import reducer_of
+from .backward import members_of
 from .wrapper import Closure, PlainStep, Stepper
 
 
 class ReducingStepper(Stepper):
+    reduces_gradients = True
+
     def before_scaler(self) -> None:
         if not self.is_skipping:
             self.synchronize()
 
     @torch._disable_dynamo
     def synchronize(self) -> None:
+        refuse_tracing("the step of a DistributedOptimizer")
         self.claim_parameters()
-        reducer_of(self.owner.process_set).prepare_step(self.owner)
+        self.state.synchronize(members_of(self.process_set))
 
     def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
         if closure is None and not self.is_skipping:
@@ -33,9 +37,7 @@ class ReducingStepper(Stepper):
 
     @torch._disable_dynamo
     def _after_step(self) -> None:
-        self.owner.passes, self.owner.has_stepped = 0, True
-        for gradient in self.owner.gradients:
-            gradient.mark_applied()
+        self.state.after_step()
 
     def _with_reduction(self, closure: Closure) -> Closure:
         def evaluate() -> Any:
@@ -45,7 +47,7 @@ class ReducingStepper(Stepper):
                 return loss
             # The line search of L-BFGS depends on the loss, and must decide alike on all ranks.
             own = torch.as_tensor(loss, dtype=getattr(loss, "dtype", torch.float64)).detach()
-            return allreduce(own, op=self.owner.options.op, process_set=self.owner.process_set)
+            return allreduce(own, op=self.reducer.reduction.op, process_set=self.process_set)
 
         return evaluate
 
@@ -56,7 +58,7 @@ class AdasumStepper(Stepper):
         grads = [each.grad for each in self.parameters if each.grad is not None]
         grads = [grad._values() if grad.is_sparse else grad for grad in grads]
         own = torch.tensor([int(not all(grad.isfinite().all() for grad in grads))], device="cpu")
-        if allreduce(own, op=Max, process_set=self.owner.process_set) and grads:
+        if allreduce(own, op=Max, process_set=self.process_set) and grads:
             grads[0].fill_(torch.inf)
 
     def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
@@ -68,9 +70,9 @@ class AdasumStepper(Stepper):
         changes = grouped_allreduce(
             [weight - old for weight, old in zip(weights, before)],
             name="ringfuse.changes of the weights",
-            compression=self.owner.compression,
+            compression=self.reducer.compression,
             op=Adasum,
-            process_set=self.owner.process_set,
+            process_set=self.process_set,
         )
         for weight, old, change in zip(weights, before, changes):
             torch.add(old, change, out=weight)

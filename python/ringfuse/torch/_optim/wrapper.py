@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
-from .backward import gradient_of
-from .gradient import Owner
-from .reducer import reducer_of
+from ..._native import OptimizerState
+from .._ops.reduction import engine_op
+from .backward import hook_of
+from .reductions import Reducer
 
 Closure = Callable[[], Any]
 # The plain optimizer's step, with all its arguments but the closure.
@@ -25,30 +26,31 @@ PlainStep = Callable[[Any], Any]
 class Stepper:
     """All that ringfuse adds to one optimizer. This base class makes plain steps."""
 
-    def __init__(self, plain: Optimizer, owner: Owner, names: dict[Tensor, str]) -> None:
-        self.plain, self.owner, self._names = plain, owner, names
+    reduces_gradients = False
+
+    def __init__(self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str]) -> None:
+        self.plain, self.reducer, self._names = plain, reducer, names
+        self.process_set = reducer.process_set
         self.parameters: list[Tensor] = []
         self.is_skipping = False
         # What a scheduler has put in the place of the distributed optimizer's `step`.
         self.replaced_step: Any = None
-        owner.stepper = weakref.ref(self)
+        # An optimizer that forwards to another has that one as an attribute.
+        needs_sparse = any(isinstance(it, SparseAdam) for it in [plain, *vars(plain).values()])
+        makes_dense = reducer.sparse_as_dense and not needs_sparse
+        op = engine_op(reducer.reduction.op) if self.reduces_gradients else None
+        self.state = OptimizerState(reducer, self.process_set, op, makes_dense)
+        reducer.stepper = weakref.ref(self)
         self.claim_parameters()
-        for gradient in owner.gradients:
-            gradient.replace_owners()
 
     def claim_parameters(self) -> None:
         """Makes the optimizer the owner of its parameters, which the program may have changed."""
-        parameters = [each for group in self.plain.param_groups for each in group["params"]]
-        known, owner = self.parameters, self.owner
-        if len(parameters) != len(known) or not all(map(operator.is_, parameters, known)):
-            self.parameters, owner.gradients = parameters, list(map(gradient_of, parameters))
-            matching = reducer_of(owner.process_set).matching
-            for index, (parameter, gradient) in enumerate(zip(parameters, owner.gradients)):
-                if owner.reduces_gradients:
-                    matching.add(gradient, self._names.get(parameter, f"parameter {index}"))
-        owner.is_replaced = False
-        for gradient in owner.gradients:
-            gradient.assign_to(owner)
+        given = [each for group in self.plain.param_groups for each in group["params"]]
+        if len(given) != len(self.parameters) or not all(map(operator.is_, given, self.parameters)):
+            names = [self._names.get(it, f"parameter {index}") for index, it in enumerate(given)]
+            self.state.set_parameters(list(map(hook_of, given)), names)
+            self.parameters = given
+        self.state.claim()
 
     def before_scaler(self) -> None:
         """Runs before a GradScaler reads the gradients."""
@@ -58,12 +60,6 @@ class Stepper:
 
     def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
         return plain_step(closure)
-
-    def before_zero_grad(self) -> None:
-        self.claim_parameters()
-        self.owner.passes = 0
-        for gradient in self.owner.gradients:
-            gradient.clear()
 
 
 # The two optimizers share their attributes, so what is only the distributed one's lies here.
@@ -116,7 +112,8 @@ class Wrapper:
 
     @torch._disable_dynamo
     def zero_grad(self: Any, *arguments: Any, **options: Any) -> Any:
-        self._ringfuse.before_zero_grad()
+        self._ringfuse.claim_parameters()
+        self._ringfuse.state.before_clearing()
         return super().zero_grad(*arguments, **options)  # type: ignore[misc]
 
     def add_param_group(self: Any, *arguments: Any, **options: Any) -> None:

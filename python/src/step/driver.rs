@@ -1,0 +1,105 @@
+//! Carries out what the machine decides: status rounds, and the starts and ends of reductions.
+
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+use ringfuse::training::step::{Action, FlightId, Layout, Reduction, Synchronization};
+
+use super::members::Members;
+use super::state::{with_machine, with_state};
+
+/// Returns when the ranks of the set agree.
+pub fn synchronize(py: Python<'_>, rounds: &mut Synchronization, set: &Members) -> PyResult<()> {
+    let mut action = with_machine(py, |machine, gradients| rounds.start(machine, gradients))?;
+    loop {
+        action = match action {
+            Action::Say(statement) => {
+                let heard = set.say(py, &statement)?;
+                with_machine(py, |machine, gradients| {
+                    rounds.handle_heard(machine, &heard, gradients)
+                })?
+            }
+            Action::Reduce { to_start, to_wait } => {
+                start_all(py, to_start)?;
+                wait_for_all(py, rounds, to_wait)?;
+                with_machine(py, |machine, gradients| rounds.handle_reduced(machine, gradients))?
+            }
+            Action::Done => return Ok(()),
+        };
+    }
+}
+
+/// The other ranks start all their reductions, so this rank must too, even after an error. Such an error
+/// comes from the wait for its reduction. Only an interrupt is raised here, after the last start.
+pub fn start_all(py: Python<'_>, reductions: impl IntoIterator<Item = Reduction>) -> PyResult<()> {
+    let mut interrupt = None;
+    for reduction in reductions {
+        let wait = start(py, &reduction);
+        if let Err(error) = &wait
+            && is_interrupt(py, error)
+        {
+            interrupt = Some(error.clone_ref(py));
+        }
+        with_state(py, |state| Ok(state.waits.insert(reduction.flight, wait)))?;
+    }
+    interrupt.map_or(Ok(()), Err)
+}
+
+fn start(py: Python<'_>, reduction: &Reduction) -> PyResult<Py<PyAny>> {
+    let (reducer, gradients, process_set) = with_state(py, |state| {
+        let gradients = reduction.gradients.iter().map(|id| state.gradients[id].clone_ref(py));
+        Ok((
+            state.reducers[&reduction.optimizer].clone_ref(py),
+            gradients.collect::<Vec<_>>(),
+            state.process_sets[&reduction.set].clone_ref(py),
+        ))
+    })?;
+    let sparse_dimensions = match reduction.layout {
+        Layout::Sparse { dimensions } => Some(dimensions),
+        Layout::Dense => None,
+    };
+    let name = format!("gradient of {}", reduction.name);
+    reducer.call_method1(
+        py,
+        intern!(py, "start"),
+        (gradients, sparse_dimensions, name, process_set),
+    )
+}
+
+/// Waits for all, even after an error. An interrupt leaves the rest in flight, for the next status round.
+fn wait_for_all(
+    py: Python<'_>,
+    rounds: &mut Synchronization,
+    flights: Vec<FlightId>,
+) -> PyResult<()> {
+    let mut failure = None;
+    // The last gradient to be sent is the last to arrive, so this order blocks only once.
+    for flight in flights.into_iter().rev() {
+        let wait = with_state(py, |state| Ok(state.waits.remove(&flight)))?;
+        let results: PyResult<Vec<Py<PyAny>>> = match wait {
+            Some(Ok(wait)) => match wait.call0(py) {
+                Err(error) if is_interrupt(py, &error) => {
+                    with_state(py, |state| Ok(state.waits.insert(flight, Ok(wait))))?;
+                    return Err(error);
+                }
+                results => results.and_then(|results| results.extract(py)),
+            },
+            Some(Err(error)) => Err(error),
+            // A signal's handler has made a step of its own meanwhile, which has ended the flight.
+            None => continue,
+        };
+        with_machine(py, |machine, gradients| {
+            let has_succeeded = results.is_ok();
+            match results {
+                Ok(results) => gradients.results = results.into(),
+                Err(error) => failure = Some(error),
+            }
+            rounds.end_flight(machine, flight, has_succeeded, gradients)
+        })?;
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+fn is_interrupt(py: Python<'_>, error: &PyErr) -> bool {
+    !error.is_instance_of::<PyException>(py)
+}

@@ -1,0 +1,126 @@
+//! The process's one machine, with the Python objects that its ids stand for.
+//!
+//! Autograd has a thread for each device, so the state has a lock. The lock is held while Python does a
+//! little arithmetic for the machine, but never while a collective starts or is waited for.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::sync::LazyLock;
+
+use parking_lot::{Mutex, ReentrantMutex};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use ringfuse::training::step::{FlightId, GradientId, Machine, OptimizerId, SetId};
+
+use super::gradient::{Gradients, Raised};
+use super::members::{Members, set_id};
+
+/// The lock is reentrant only so that a thread that comes back gets an error, and does not hang.
+static STATE: LazyLock<ReentrantMutex<RefCell<State>>> = LazyLock::new(Default::default);
+/// Python may free an object while this very thread has the state, so the machine hears of it later.
+static DROPPED: Mutex<Vec<Dropped>> = Mutex::new(Vec::new());
+
+pub enum Dropped {
+    Gradient(GradientId),
+    Optimizer(OptimizerId),
+}
+
+impl Dropped {
+    pub fn report(self) {
+        DROPPED.lock().push(self);
+    }
+}
+
+#[derive(Default)]
+pub struct State {
+    pub machine: Machine,
+    /// The stub's `GradientArrays` of each gradient.
+    pub gradients: HashMap<GradientId, Py<PyAny>>,
+    /// The stub's `Reducer` of each optimizer.
+    pub reducers: HashMap<OptimizerId, Py<PyAny>>,
+    pub process_sets: HashMap<SetId, Py<PyAny>>,
+    /// For each reduction in flight, the function that waits for it, or why it could not be started.
+    pub waits: HashMap<FlightId, PyResult<Py<PyAny>>>,
+    /// Whether anything has been dropped since the machine last collected its garbage.
+    has_garbage: bool,
+}
+
+/// Runs `body` with the state.
+pub fn with_state<R>(
+    py: Python<'_>,
+    body: impl FnOnce(&mut State) -> Result<R, Raised>,
+) -> PyResult<R> {
+    let guard = loop {
+        match STATE.try_lock() {
+            Some(guard) => break guard,
+            // The thread that has the lock may need the GIL before it can give the lock up.
+            None => py.detach(|| drop(STATE.lock())),
+        }
+    };
+    let mut state = guard.try_borrow_mut().map_err(|_| {
+        PyRuntimeError::new_err(
+            "a signal's handler or a finalizer cannot use an optimizer while it has interrupted one",
+        )
+    })?;
+    let dropped = std::mem::take(&mut *DROPPED.lock());
+    for each in dropped {
+        state.has_garbage = true;
+        match each {
+            Dropped::Gradient(id) => state.machine.drop_gradient(id),
+            Dropped::Optimizer(id) => state.machine.drop_optimizer(id),
+        }
+    }
+    body(&mut state).map_err(|Raised(error)| error)
+}
+
+/// Runs `body` with the machine and the gradients.
+pub fn with_machine<'py, R>(
+    py: Python<'py>,
+    body: impl FnOnce(&mut Machine, &mut Gradients<'_, 'py>) -> Result<R, Raised>,
+) -> PyResult<R> {
+    with_state(py, |state| {
+        let (machine, mut gradients) = state.split(py);
+        body(machine, &mut gradients)
+    })
+}
+
+impl State {
+    pub fn split<'py>(&mut self, py: Python<'py>) -> (&mut Machine, Gradients<'_, 'py>) {
+        (&mut self.machine, Gradients { py, objects: &self.gradients, results: VecDeque::new() })
+    }
+
+    pub fn add_process_set(&mut self, py: Python<'_>, process_set: &Py<PyAny>) -> SetId {
+        let id = set_id(process_set);
+        self.process_sets.entry(id).or_insert_with(|| process_set.clone_ref(py));
+        id
+    }
+
+    /// Tells the machine which ranks a process set has now.
+    pub fn follow(&mut self, py: Python<'_>, set: &Members) -> Result<(), Raised> {
+        let id = self.add_process_set(py, &set.process_set);
+        let (machine, mut gradients) = self.split(py);
+        for flight in machine.set_members(id, set.members, &mut gradients)? {
+            self.waits.remove(&flight);
+        }
+        Ok(())
+    }
+
+    /// Tells the machine that this rank is in these process sets, and in no others.
+    pub fn follow_all(&mut self, py: Python<'_>, sets: &[Py<Members>]) -> Result<(), Raised> {
+        self.machine.leave_all_sets();
+        sets.iter().try_for_each(|set| self.follow(py, set.get()))
+    }
+
+    pub fn collect_garbage(&mut self) {
+        if !std::mem::take(&mut self.has_garbage) {
+            return;
+        }
+        let (gradients, optimizers) = self.machine.collect_garbage();
+        for id in gradients {
+            self.gradients.remove(&id);
+        }
+        for id in optimizers {
+            self.reducers.remove(&id);
+        }
+    }
+}
