@@ -6,6 +6,7 @@ mod candle;
 mod checkpoints;
 mod embeddings;
 mod local_sgd;
+mod local_sgd_types;
 mod sharded;
 mod steps;
 

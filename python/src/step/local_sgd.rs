@@ -2,7 +2,6 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ringfuse::Compression;
 use ringfuse::training::Strategy;
 use ringfuse::training::front::{self, DType, OuterTypes};
 
@@ -20,6 +19,16 @@ pub enum FloatType {
 }
 
 impl FloatType {
+    fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::F16 => Self::F16,
+            DType::Bf16 => Self::Bf16,
+            DType::F32 => Self::F32,
+            DType::F64 => Self::F64,
+            _ => unreachable!("an outer step has only floats"),
+        }
+    }
+
     fn outer_types(self) -> OuterTypes {
         OuterTypes::of(match self {
             Self::F16 => DType::F16,
@@ -35,17 +44,13 @@ impl FloatType {
     /// The type in which the outer step of such weights is computed.
     #[getter]
     fn arithmetic(&self) -> Self {
-        if self.outer_types().arithmetic == DType::F64 { Self::F64 } else { Self::F32 }
+        Self::of(self.outer_types().arithmetic)
     }
 
     /// The type in which their changes travel, unless the program asks for a compression.
     #[getter]
     fn wire(&self) -> Self {
-        match self.outer_types().compression {
-            Some(Compression::F16) => Self::F16,
-            Some(Compression::Bf16) => Self::Bf16,
-            _ => self.arithmetic(),
-        }
+        Self::of(self.outer_types().wire)
     }
 }
 

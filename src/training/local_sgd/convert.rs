@@ -35,13 +35,17 @@ pub(super) fn as_source<T: Float>(values: &[T], dtype: DType) -> Source<'_> {
     }
 }
 
-fn narrowed<T: Float, N: Element>(values: &[T], narrow: fn(f32) -> N) -> Source<'_> {
+fn narrowed<T: Float, N: Element>(values: &[T], round: fn(f32) -> N) -> Source<'_> {
     Box::new(move |sink| {
-        values.chunks(PIECE_BYTES / size_of::<N>()).try_for_each(|piece| {
-            let piece: Vec<N> = piece.iter().map(|&value| narrow(value.into() as f32)).collect();
-            sink(bytemuck::cast_slice(&piece))
-        })
+        values
+            .chunks(PIECE_BYTES / size_of::<N>())
+            .try_for_each(|piece| sink(bytemuck::cast_slice(&narrow(piece, round))))
     })
+}
+
+/// Converts values that were computed in f32 to a type of 16 bits.
+pub(super) fn narrow<T: Float, N>(values: &[T], round: fn(f32) -> N) -> Vec<N> {
+    values.iter().map(|&value| round(value.into() as f32)).collect()
 }
 
 /// Rounds `values` to what `dtype` can hold.

@@ -49,7 +49,7 @@ impl<T: Float> Group<T> {
         dtype: DType,
         parameters: &[Parameter],
         front: &impl Front,
-        mut strategy: Strategy,
+        strategy: Strategy,
     ) -> Result<Option<Self>> {
         let (mut members, mut len) = (BTreeMap::new(), 0);
         for (index, parameter) in parameters.iter().enumerate() {
@@ -58,9 +58,6 @@ impl<T: Float> Group<T> {
                     .insert(index, Member { range: len..len + parameter.elements(), updates: [0] });
                 len += parameter.elements();
             }
-        }
-        if let Some(compression) = OuterTypes::of(dtype).compression {
-            strategy.compression = compression;
         }
         let mut group = Self {
             name: format!("ringfuse.{dtype} changes of {model}"),
@@ -107,8 +104,9 @@ impl<T: Float> Group<T> {
                 convert::round(&mut estimate, self.dtype);
                 self.start = Some(estimate);
             }
+            let wire = OuterTypes::of(self.dtype).wire;
             let Self { name, strategy, residual, .. } = self;
-            let mean = Mean::start(comm, name, strategy, change, divisor, residual);
+            let mean = Mean::start(comm, name, strategy, wire, change, divisor, residual);
             if self.strategy.overlaps {
                 *self.overlapped() = Some(mean);
             } else {

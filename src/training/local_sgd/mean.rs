@@ -10,16 +10,20 @@
 
 use std::ops::Range;
 
+use super::convert::narrow;
 use super::eight_bits::{BLOCK_BYTES, BLOCK_VALUES, add_decoded, encode};
 use crate::collective::row_share;
+use crate::erased::DType;
 use crate::error::error;
 use crate::training::Strategy;
 use crate::training::float::Float;
-use crate::{Communicator, Gathered, Pending, Result};
+use crate::{Communicator, Gathered, Pending, Result, bf16, f16};
 
 /// A mean that is being computed.
 pub(super) enum Mean<T> {
     Exact(Pending<Vec<T>>),
+    F16(Pending<Vec<f16>>),
+    Bf16(Pending<Vec<bf16>>),
     ToOwners(Pending<Gathered<Vec<u8>>, Vec<u8>>),
     FromOwners(Pending<Gathered<Vec<u8>>, Vec<u8>>),
 }
@@ -31,6 +35,7 @@ impl<T: Float> Mean<T> {
         comm: &Communicator,
         name: &str,
         strategy: &Strategy,
+        wire: DType,
         mut change: Vec<T>,
         divisor: u64,
         residual: &mut Vec<T>,
@@ -39,7 +44,18 @@ impl<T: Float> Mean<T> {
         let missed = std::mem::take(residual);
         change.iter_mut().zip(missed).for_each(|(value, missed)| *value = *value + ranks * missed);
         if !strategy.is_quantized {
-            return Self::Exact(comm.allreduce_async(name, change, strategy.mean(comm, divisor)));
+            // With a compression in place of these types, the mean would be rounded to 16 bits before
+            // it is scaled to the divisor, and so be rounded twice.
+            let options = strategy.mean(comm, divisor);
+            return match wire {
+                DType::F16 => {
+                    Self::F16(comm.allreduce_async(name, narrow(&change, f16::from_f32), options))
+                }
+                DType::Bf16 => {
+                    Self::Bf16(comm.allreduce_async(name, narrow(&change, bf16::from_f32), options))
+                }
+                _ => Self::Exact(comm.allreduce_async(name, change, options)),
+            };
         }
         let factor = T::of(1.0 / divisor as f64);
         change.iter_mut().for_each(|value| *value = *value * factor);
@@ -64,6 +80,8 @@ impl<T: Float> Mean<T> {
     pub fn wait(self, comm: &Communicator, name: &str, residual: &mut [T]) -> Result<Vec<T>> {
         match self {
             Self::Exact(mean) => mean.wait(),
+            Self::F16(mean) => Ok(mean.wait()?.iter().map(|it| T::of(it.to_f64())).collect()),
+            Self::Bf16(mean) => Ok(mean.wait()?.iter().map(|it| T::of(it.to_f64())).collect()),
             Self::ToOwners(blocks) => {
                 let sums = Self::send_sums(comm, name, blocks.wait()?.as_slice(), residual);
                 sums.wait(comm, name, residual)

@@ -1,8 +1,8 @@
 //! The rules of local SGD that every front follows: when a period ends, and in which types it computes.
 
+use crate::Result;
 use crate::erased::DType;
 use crate::training::Strategy;
-use crate::{Compression, Result};
 
 /// Counts the steps that a rank takes alone.
 #[derive(Clone, Copy, Debug)]
@@ -46,18 +46,15 @@ pub struct OuterTypes {
     /// The type of the changes, of the outer momentum, and of the update. A momentum in 16 bits would lose
     /// every change below 1/256 of itself.
     pub arithmetic: DType,
-    /// The compression with which the changes travel, whatever the strategy asks for. `None` if the
-    /// strategy decides.
-    pub compression: Option<Compression>,
+    /// The type in which the changes are averaged. A strategy's compression applies only if it has more
+    /// than 16 bits.
+    pub wire: DType,
 }
 
 impl OuterTypes {
     /// The changes of 16-bit weights are computed in f32, and travel in the weights' own type.
     pub fn of(weights: DType) -> Self {
-        match weights {
-            DType::F16 => Self { arithmetic: DType::F32, compression: Some(Compression::F16) },
-            DType::Bf16 => Self { arithmetic: DType::F32, compression: Some(Compression::Bf16) },
-            _ => Self { arithmetic: weights, compression: None },
-        }
+        let is_narrow = matches!(weights, DType::F16 | DType::Bf16);
+        Self { arithmetic: if is_narrow { DType::F32 } else { weights }, wire: weights }
     }
 }

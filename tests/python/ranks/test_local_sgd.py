@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,6 +74,36 @@ def test_a_state_from_the_middle_of_a_period_resumes_bit_for_bit(rank):
         for step in range(3, 6):
             local_step(*both, step, rank)
     assert_like(second[0], first[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_each_type_ends_in_the_weights_that_the_rust_toolkit_gets(rank, size, dtype):
+    lines = (Path(__file__).parents[2] / "training/local_sgd_cases.txt").read_text().splitlines()
+    cases = [line.split("|")[1:] for line in lines if line.startswith(f"{dtype} ")]
+    cases = [(batches.split(), end.split()) for batches, end in cases]
+    cases = [(batches, end) for batches, end in cases if len(batches) == size]
+    assert cases
+    for batches, expected in cases:
+        index = torch.arange(len(expected))
+        model = torch.nn.ParameterList([(index / 4).to(getattr(torch, dtype))])
+        optimizer = hvd.LocalSGD(SGD(model, lr=1), 2, outer_rate=0.7, outer_momentum=0.9)
+        for step in range(int(batches[rank])):
+            model[0].grad = ((7 * index + 3 * step + 5 * rank) % 11 / 256).to(model[0])
+            optimizer.step()
+        hvd.join_and_sync(model, optimizer)
+        assert model[0].tolist() == [float(weight) for weight in expected]
+
+
+def test_a_state_with_a_momentum_in_16_bits_loads_and_goes_on_in_f32():
+    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    optimizer = hvd.LocalSGD(SGD([weight], lr=1), 2, outer_momentum=0.5)
+    start, velocity = ([torch.full_like(weight, value)] for value in (2**-10, 2))
+    outer = {"local_steps": 1, "outer_steps": 3, "start": start, "velocity": velocity}
+    optimizer.load_state_dict({**optimizer.state_dict(), "ringfuse.local_sgd": outer})
+    optimizer.step()
+    saved = optimizer.state_dict()["ringfuse.local_sgd"]
+    assert (saved["local_steps"], saved["outer_steps"], saved["start"]) == (0, 4, [])
+    assert saved["velocity"][0].item() == 1 + 2**-10
 
 
 def test_the_rate_follows_a_scheduler_that_is_synced(rank):
