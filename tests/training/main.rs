@@ -8,6 +8,7 @@ mod embeddings;
 mod local_sgd;
 mod local_sgd_types;
 mod sharded;
+mod simulation;
 mod steps;
 
 use ringfuse::Communicator;

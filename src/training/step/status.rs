@@ -39,10 +39,14 @@ impl StepName {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Status {
     pub activity: Activity,
+    /// A digest of the gradients that the rank is in the round for.
+    pub parameters: u64,
     /// Whether the rank uses a gradient that has no number yet.
     pub has_unmatched: bool,
     /// The gradients that the rank has to send or has in flight, in rising order.
     pub layouts: Vec<(usize, Layout)>,
+    /// Whether one of the `parameters` has a dense gradient that is not among the `layouts`.
+    pub has_unlisted_dense: bool,
     /// The gradients in flight that the program has cleared, in rising order.
     pub discarded: Vec<usize>,
     /// Whether autograd has added to a gradient that was already in flight.
@@ -77,9 +81,7 @@ pub(super) struct StepStatus {
     /// How many terms the rank adds to the step's mean.
     pub terms: u64,
     pub rates: Vec<f64>,
-    /// The optimizer's parameters.
-    pub parameters: u64,
-    /// Those of the parameters that have a gradient. `None` if none has.
+    /// Those of the optimizer's parameters that have a gradient. `None` if none has.
     pub present: Option<u64>,
     /// How many reductions have gone into each of those. `None` if there has been none at all.
     pub reductions: Option<u64>,
@@ -114,8 +116,10 @@ impl Status {
     pub fn of(activity: Activity) -> Self {
         Self {
             activity,
+            parameters: 0,
             has_unmatched: false,
             layouts: Vec::new(),
+            has_unlisted_dense: false,
             discarded: Vec::new(),
             has_more: false,
         }
@@ -155,7 +159,8 @@ impl Said<Status> {
                  ranks that have batches must make those calls in the same order"
             ));
         }
-        match differing(self.steps().map(|(rank, step)| (rank, step.parameters))) {
+        let stepping = self.by_rank().filter(|(_, status)| status.step().is_some());
+        match differing(stepping.map(|(rank, status)| (rank, status.parameters))) {
             None => Ok(()),
             Some((first, other)) => Err(error!(
                 Mismatch,
@@ -173,6 +178,16 @@ impl Said<Status> {
             *greatest = layout.max(*greatest);
         }
         agreed
+    }
+
+    /// The gradients that seem sparse, although a rank that has not listed them may hold a dense one.
+    pub fn unsure_layouts(&self) -> Vec<usize> {
+        let parameters = self.by_rank().map(|(rank, status)| (rank, status.parameters));
+        if differing(parameters).is_none() && !self.values().any(|it| it.has_unlisted_dense) {
+            return Vec::new();
+        }
+        let sparse = self.layouts().into_iter().filter(|&(_, layout)| layout != Layout::Dense);
+        sparse.map(|(number, _)| number).collect()
     }
 
     /// A rank that has run out of batches misses the changes that the loop makes to the learning rates.

@@ -12,6 +12,7 @@ use super::tensors::{GradientId, Layout, Tensors};
 pub(super) struct Survey {
     has_unmatched: bool,
     layouts: BTreeMap<usize, Layout>,
+    has_unlisted_dense: bool,
     discarded: BTreeSet<usize>,
     has_more: bool,
     /// The gradients that the rank is in the round for.
@@ -73,9 +74,27 @@ impl Survey {
         if let Some(layout) = layout {
             self.layouts.insert(number, machine.wanted_layout(id, layout));
         }
+        self.has_unlisted_dense |= layout.is_none() && view.layout == Layout::Dense;
         self.present.insert(number, gradient.reductions);
-        self.is_changed |= gradient.is_in_step && gradient.is_changed(view);
+        // What autograd has added since the reduction is no change by the program.
+        self.is_changed |= gradient.is_in_step && !gradient.is_pending && gradient.is_changed(view);
         self.has_other_than_local |= layout.is_none() || gradient.reductions > 0;
+        Ok(())
+    }
+
+    /// Lists what this rank holds of a gradient that another rank has to send.
+    pub fn add_layout<T: Tensors>(
+        &mut self,
+        machine: &Machine,
+        set: SetId,
+        number: usize,
+        tensors: &mut T,
+    ) -> Result<(), T::Error> {
+        if let Some(id) = machine.sets[&set].matching.gradient(number)
+            && let Some(view) = tensors.look(id)?
+        {
+            self.layouts.entry(number).or_insert(machine.wanted_layout(id, view.layout));
+        }
         Ok(())
     }
 
@@ -87,7 +106,6 @@ impl Survey {
     pub fn of_step(self, mut step: StepStatus) -> Status {
         let present: Vec<_> = self.present.keys().collect();
         let has_reductions = self.present.values().any(|&reductions| reductions > 0);
-        step.parameters = digest_of(&self.parameters);
         step.present = (!present.is_empty()).then(|| digest_of(&present));
         step.reductions = has_reductions.then(|| digest_of(&self.present));
         step.is_changed = self.is_changed;
@@ -98,8 +116,10 @@ impl Survey {
     fn with(self, activity: Activity) -> Status {
         Status {
             activity,
+            parameters: digest_of(&self.parameters),
             has_unmatched: self.has_unmatched,
             layouts: self.layouts.into_iter().collect(),
+            has_unlisted_dense: self.has_unlisted_dense,
             discarded: self.discarded.into_iter().collect(),
             has_more: self.has_more,
         }

@@ -69,6 +69,8 @@ pub struct Synchronization {
     totals: Totals,
     /// Whether a rank is known to have run out of batches. Its status mostly differs from the others'.
     is_epoch_ending: bool,
+    /// The numbers of gradients whose layouts the last status round has left unsure.
+    unsure: Vec<usize>,
 }
 
 impl Synchronization {
@@ -85,7 +87,14 @@ impl Synchronization {
     }
 
     fn new(set: SetId, goal: Goal) -> Self {
-        Self { set, goal, stage: Stage::Status, totals: Totals::default(), is_epoch_ending: false }
+        Self {
+            set,
+            goal,
+            stage: Stage::Status,
+            totals: Totals::default(),
+            is_epoch_ending: false,
+            unsure: Vec::new(),
+        }
     }
 
     /// The process set on which the actions take place.
@@ -217,6 +226,13 @@ impl Synchronization {
             statuses.check_same_step()?;
             self.check_no_rank_is_missing(machine, statuses.active)?;
             self.totals = statuses.totals();
+        }
+        let has_asked_for_layouts = !std::mem::take(&mut self.unsure).is_empty();
+        if !has_asked_for_layouts {
+            self.unsure = statuses.unsure_layouts();
+            if !self.unsure.is_empty() {
+                return self.start(machine, tensors);
+            }
         }
         let to_start = self.begin_flights(machine, &statuses, tensors)?;
         let to_wait: Vec<_> = machine.set(self.set).in_flight.keys().copied().collect();
@@ -361,7 +377,10 @@ impl Synchronization {
         machine: &mut Machine,
         tensors: &mut T,
     ) -> Result<Status, T::Error> {
-        let survey = Survey::take(machine, self.set, &self.gradients(machine), tensors)?;
+        let mut survey = Survey::take(machine, self.set, &self.gradients(machine), tensors)?;
+        for &number in &self.unsure {
+            survey.add_layout(machine, self.set, number, tensors)?;
+        }
         let passes = self.passes(machine);
         Ok(match &self.goal {
             &Goal::Backward { later_sets, .. } => survey.of_backward(passes, later_sets),

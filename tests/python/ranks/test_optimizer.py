@@ -282,6 +282,19 @@ def test_two_optimizers_of_one_parameter_reduce_it_once(size):
     assert weight == -4 * size
 
 
+def test_a_dense_gradient_that_a_rank_is_still_accumulating_meets_a_sparse_one(rank, size, several):
+    table, other = nn.Embedding(2, 1, sparse=rank == 0), nn.Parameter(torch.zeros(1))
+    optimizers = [
+        hvd.DistributedOptimizer(SGD([each], lr=1), op=hvd.Sum, backward_passes_per_step=passes)
+        for each, passes in [(table.weight, 2), (other, 1)]
+    ]
+    for index in range(2):
+        (other + (table(torch.tensor(0)) if rank == 0 or index == 0 else 0)).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert table.weight.grad.tolist() == [[size + 1], [0]]
+
+
 def test_a_gradient_that_is_sparse_on_only_one_rank_becomes_dense(rank, several):
     table = nn.Embedding(2, 2, sparse=rank == 0)
     optimizer = hvd.DistributedOptimizer(SGD(table.parameters(), lr=1))
