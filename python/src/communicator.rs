@@ -22,6 +22,15 @@ use crate::waiting::wait;
 type List<'a, 'py> = &'a Bound<'py, PyList>;
 type Started<'py> = PyResult<Bound<'py, Handle>>;
 
+/// How a join has ended.
+#[pyclass(frozen, get_all, module = "ringfuse._native")]
+pub struct Joined {
+    /// A rank that has the newest weights.
+    last_rank: usize,
+    /// Whether the other ranks need this one for a step. It must join again after that step.
+    is_recalled: bool,
+}
+
 #[pyclass(frozen, module = "ringfuse._native")]
 pub struct Communicator {
     pub calls: Calls,
@@ -254,8 +263,9 @@ impl Communicator {
         Ok(())
     }
 
-    fn join(&self, py: Python<'_>) -> PyResult<usize> {
-        wait(py, self.comm().join_async()).map(|joined| joined.last_rank())
+    fn join(&self, py: Python<'_>) -> PyResult<Joined> {
+        let joined = wait(py, self.comm().join_async())?;
+        Ok(Joined { last_rank: joined.last_rank(), is_recalled: joined.is_recalled() })
     }
 
     fn process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Self> {

@@ -32,7 +32,7 @@ mod _native {
             Gathered, Handle, Round, Staged, confirm, forget_unconfirmed, overlapping,
             set_round_owed, wait_until_written,
         },
-        communicator::Communicator,
+        communicator::{Communicator, Joined},
         error::{ErrorKind, describe_error},
         exit::{close_at_exit, end_python, exit_if_a_call_has_failed, forget_parent},
         group::{Group, open_groups},
@@ -42,8 +42,8 @@ mod _native {
         settings::Settings,
         stacks::offer_stacks,
         step::{
-            BackwardPass, FloatType, GradientHook, GradientView, Joined, Members, OptimizerState,
-            Period, active_reducers, agree_on_sharded_step, join_until_recalled,
+            BackwardPass, FloatType, GradientHook, GradientView, Members, OptimizerState, Period,
+            active_reducers, agree_on_sharded_step,
         },
         warnings::Warnings,
     };

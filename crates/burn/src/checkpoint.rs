@@ -70,8 +70,7 @@ impl<M: Module> Resume for Model<Owned<M>> {
         if !self.steps(index) {
             return Ok(Vec::new());
         }
-        let mut saving =
-            self.trainer.staged.saving.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut saving = self.trainer.staged.saving.lock().unwrap_or_else(PoisonError::into_inner);
         let states = match &mut *saving {
             Some(states) => states,
             none => none.insert(state::export(&self.trainer.optimizer)?),

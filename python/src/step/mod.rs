@@ -18,4 +18,4 @@ pub use self::gradient::GradientView;
 pub use self::local_sgd::{FloatType, Period};
 pub use self::members::Members;
 pub use self::optimizer::{OptimizerState, active_reducers};
-pub use self::recall::{Joined, agree_on_sharded_step, join_until_recalled};
+pub use self::recall::agree_on_sharded_step;

@@ -4,24 +4,8 @@ use pyo3::prelude::*;
 use ringfuse::training::step::ShardedStep;
 
 use super::members::Members;
-use crate::communicator::Communicator;
 use crate::error::exception;
 use crate::waiting::wait;
-
-/// How a join has ended.
-#[pyclass(frozen, get_all, module = "ringfuse._native")]
-pub struct Joined {
-    /// A rank that has the newest weights.
-    last_rank: usize,
-    /// Whether the other ranks need this one for a step. It must join again after that step.
-    is_recalled: bool,
-}
-
-#[pyfunction]
-pub fn join_until_recalled(py: Python<'_>, communicator: &Communicator) -> PyResult<Joined> {
-    let joined = wait(py, communicator.comm().join_async())?;
-    Ok(Joined { last_rank: joined.last_rank(), is_recalled: joined.is_recalled() })
-}
 
 /// Checks that the active ranks give the same `description`, and recalls the ranks that have joined.
 /// Returns the rank of which those expect to hear what to do, or `None` if no rank had joined.

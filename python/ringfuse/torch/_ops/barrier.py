@@ -2,7 +2,7 @@
 
 import torch
 
-from ..._native import CallOptions, join_until_recalled
+from ..._native import CallOptions
 from .._guard import is_tracing, outside_graphs, refuse_tracing
 from .._job.process_sets import ProcessSet, added, communicator, global_process_set, world
 from .objects import broadcast_object
@@ -31,7 +31,7 @@ def join(device: int = -1) -> int:
     """
     refuse_tracing("join")
     try:
-        while (joined := join_until_recalled(world())).is_recalled:
+        while (joined := world().join()).is_recalled:
             task = broadcast_object(None, joined.last_rank, RECALL_NAME)
             task()
         return joined.last_rank
