@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
-use ringfuse::training::step::{Action, FlightId, Layout, Reduction, Synchronization};
+use ringfuse::training::step::{Action, FlightId, Layout, Reduction, SetId, Synchronization};
 
 use super::members::Members;
 use super::state::{with_machine, with_state};
@@ -21,7 +21,7 @@ pub fn synchronize(py: Python<'_>, rounds: &mut Synchronization, set: &Members) 
             }
             Action::Reduce { to_start, to_wait } => {
                 start_all(py, to_start)?;
-                wait_for_all(py, rounds, to_wait)?;
+                wait_for_all(py, rounds.set(), to_wait)?;
                 with_machine(py, |machine, gradients| rounds.handle_reduced(machine, gradients))?
             }
             Action::Done => return Ok(()),
@@ -66,12 +66,8 @@ fn start(py: Python<'_>, reduction: &Reduction) -> PyResult<Py<PyAny>> {
     )
 }
 
-/// Waits for all, even after an error. An interrupt leaves the rest in flight, for the next status round.
-fn wait_for_all(
-    py: Python<'_>,
-    rounds: &mut Synchronization,
-    flights: Vec<FlightId>,
-) -> PyResult<()> {
+/// Waits for all, even after an error. An interrupt leaves the rest in flight, to be waited for next time.
+fn wait_for_all(py: Python<'_>, set: SetId, flights: Vec<FlightId>) -> PyResult<()> {
     let mut failure = None;
     // The last gradient to be sent is the last to arrive, so this order blocks only once.
     for flight in flights.into_iter().rev() {
@@ -80,6 +76,7 @@ fn wait_for_all(
             Some(Ok(wait)) => match wait.call0(py) {
                 Err(error) if is_interrupt(py, &error) => {
                     with_state(py, |state| Ok(state.waits.insert(flight, Ok(wait))))?;
+                    with_machine(py, |machine, gradients| machine.stop_waiting(set, gradients))?;
                     return Err(error);
                 }
                 results => results.and_then(|results| results.extract(py)),
@@ -94,7 +91,7 @@ fn wait_for_all(
                 Ok(results) => gradients.results = results.into(),
                 Err(error) => failure = Some(error),
             }
-            rounds.end_flight(machine, flight, has_succeeded, gradients)
+            machine.end_flight(set, flight, has_succeeded, gradients)
         })?;
     }
     failure.map_or(Ok(()), Err)

@@ -108,7 +108,7 @@ impl<F: Front> Sums<F> {
                     let divisor = synchronization.totals().terms;
                     let reduced = held.reduce(comm, front, strategy, &to_start, divisor);
                     for flight in to_wait {
-                        synchronization.end_flight(machine, flight, reduced.is_ok(), held)?;
+                        machine.end_flight(SET, flight, reduced.is_ok(), held)?;
                     }
                     means = reduced?;
                     synchronization.handle_reduced(machine, held)?

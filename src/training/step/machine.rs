@@ -1,6 +1,6 @@
 //! All that one rank knows about its gradients, its optimizers and their process sets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -20,7 +20,7 @@ pub struct SetId(pub usize);
 
 /// A reduction that has been started. Later reductions have greater ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FlightId(u64);
+pub struct FlightId(pub(super) u64);
 
 /// A process set while this rank is in it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,23 +58,6 @@ pub struct Settings {
     pub makes_dense: bool,
 }
 
-/// One collective for the driver to start. A rank that lacks one of the gradients sends zeros.
-#[derive(Debug)]
-pub struct Reduction {
-    /// The id under which the driver reports the end.
-    pub flight: FlightId,
-    /// The ranks that take part.
-    pub set: SetId,
-    /// The optimizer whose options apply.
-    pub optimizer: OptimizerId,
-    /// The same on all ranks, and unique within the set.
-    pub name: Arc<str>,
-    /// One sparse gradient, or any number of dense ones.
-    pub gradients: Vec<GradientId>,
-    /// The layout in which all ranks send.
-    pub layout: Layout,
-}
-
 /// The state outlives the program's optimizer, because another rank may have kept its own.
 pub(super) struct Optimizer {
     pub settings: Settings,
@@ -98,6 +81,12 @@ pub(super) struct Set {
     pub passes: u64,
     pub matching: Matching,
     pub in_flight: BTreeMap<FlightId, Vec<GradientId>>,
+    /// The flights that a status round has made all ranks start, and that have not ended on this rank.
+    pub agreed: BTreeSet<FlightId>,
+    /// How many ranks had not joined in that round.
+    pub active: usize,
+    /// The gradients of that round whose flights have ended.
+    pub received: Vec<GradientId>,
 }
 
 /// One rank's state between status rounds.
@@ -110,7 +99,7 @@ pub struct Machine {
     owners: HashMap<GradientId, SmallVec<[OptimizerId; 2]>>,
     gradients_added: usize,
     optimizers_added: usize,
-    flights_begun: u64,
+    pub(super) flights_begun: u64,
 }
 
 /// # What the program makes and drops
@@ -232,6 +221,8 @@ impl Machine {
         }
         set.epoch = members.epoch;
         set.passes = 0;
+        set.agreed.clear();
+        set.received.clear();
         let in_flight = std::mem::take(&mut set.in_flight);
         let matched = set.matching.reset();
         for &id in in_flight.values().flatten() {
@@ -345,7 +336,7 @@ impl Machine {
         living.or(owners.last()).copied()
     }
 
-    fn owner_of_matched(&self, gradient: GradientId) -> OptimizerId {
+    pub(super) fn owner_of_matched(&self, gradient: GradientId) -> OptimizerId {
         self.owner(gradient).expect("only an optimizer adds a gradient to a matching")
     }
 
@@ -365,23 +356,5 @@ impl Machine {
     pub(super) fn has_peers(&self, optimizer: &Optimizer) -> bool {
         let members = self.sets[&optimizer.settings.set].members;
         optimizer.settings.weighting.is_some() && members.is_some_and(|it| it.size > 1)
-    }
-
-    /// Records that matched gradients are in flight, and describes their collective.
-    pub(super) fn begin_flight(
-        &mut self,
-        set: SetId,
-        gradients: Vec<GradientId>,
-        layout: Layout,
-    ) -> Reduction {
-        let flight = FlightId(self.flights_begun);
-        self.flights_begun += 1;
-        for &id in &gradients {
-            self.gradient(id).begin_flight(layout);
-        }
-        self.set(set).in_flight.insert(flight, gradients.clone());
-        let name = self.set(set).matching.name(gradients[0]);
-        let optimizer = self.owner_of_matched(gradients[0]);
-        Reduction { flight, set, optimizer, name, gradients, layout }
     }
 }

@@ -20,6 +20,7 @@
 //!
 //! This module serves the fronts that are released together with this crate. It is not stable.
 
+mod flights;
 mod gradient;
 mod machine;
 mod matching;
@@ -32,9 +33,8 @@ mod synchronization;
 mod tensors;
 mod turns;
 
-pub use self::machine::{
-    FlightId, Machine, Members, OptimizerId, Reduction, SetId, Settings, Weighting,
-};
+pub use self::flights::Reduction;
+pub use self::machine::{FlightId, Machine, Members, OptimizerId, SetId, Settings, Weighting};
 pub use self::pass::{DueSets, Pass};
 pub use self::shards::ShardedStep;
 pub use self::statement::{GATHER_NAME, Heard, SUM_NAME, Statement};

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashSet;
 
-use super::machine::{Machine, OptimizerId, Reduction, SetId};
+use super::flights::Reduction;
+use super::machine::{Machine, OptimizerId, SetId};
 use super::synchronization::Synchronization;
 use super::tensors::{GradientId, Layout, Tensors};
 

@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use super::machine::{FlightId, Machine, OptimizerId, Reduction, SetId, Weighting};
+use super::flights::Reduction;
+use super::machine::{FlightId, Machine, OptimizerId, SetId};
 use super::matching::OwnOffer;
 use super::statement::{Heard, Said, Statement, Topic, differing};
 use super::status::{Equality, Status, StepKind, StepName, StepStatus, Totals};
@@ -36,7 +37,7 @@ pub enum Action {
     /// [`handle_heard`](Synchronization::handle_heard).
     Say(Statement),
     /// Start reductions and wait for them. Report each end to
-    /// [`end_flight`](Synchronization::end_flight), even after one has failed. If all have succeeded, go on
+    /// [`end_flight`](Machine::end_flight), even after one has failed. If all have succeeded, go on
     /// with [`handle_reduced`](Synchronization::handle_reduced).
     Reduce {
         /// The reductions that have not been started.
@@ -57,7 +58,9 @@ enum Goal {
 enum Stage {
     Status,
     Matching(OwnOffer),
-    Reducing { statuses: Said<Status>, received: Vec<GradientId> },
+    Reducing(Said<Status>),
+    /// An interrupt has left reductions of an earlier round unfinished.
+    Resuming,
     Checksum(Said<Status>),
 }
 
@@ -114,12 +117,25 @@ impl Synchronization {
         }
     }
 
-    /// Begins a status round.
+    /// Begins a status round, after the reductions that an interrupted driver has left unfinished. The
+    /// other ranks have finished those, and must not hear of them again.
     pub fn start<T: Tensors>(
         &mut self,
         machine: &mut Machine,
         tensors: &mut T,
     ) -> Result<Action, T::Error> {
+        let to_wait: Vec<_> = machine.set(self.set).agreed.iter().copied().collect();
+        if !to_wait.is_empty() {
+            // If any are left here, the program may have changed them since, so they get no version now.
+            machine.set(self.set).received.clear();
+            for flight in &to_wait {
+                for id in machine.set(self.set).in_flight[flight].clone() {
+                    machine.gradient(id).check_if_discarded(tensors.look(id)?);
+                }
+            }
+            self.stage = Stage::Resuming;
+            return Ok(Action::Reduce { to_start: Vec::new(), to_wait });
+        }
         self.stage = Stage::Status;
         let statement = self.status(machine, tensors)?.statement();
         Ok(Action::Say(if self.is_epoch_ending { statement.always_gathered() } else { statement }))
@@ -147,46 +163,8 @@ impl Synchronization {
                 }
                 Ok(Action::Done)
             }
-            Stage::Reducing { .. } => panic!("the action was to reduce"),
+            Stage::Reducing(_) | Stage::Resuming => panic!("the action was to reduce"),
         }
-    }
-
-    /// Takes the end of one reduction of [`Action::Reduce`].
-    pub fn end_flight<T: Tensors>(
-        &mut self,
-        machine: &mut Machine,
-        flight: FlightId,
-        has_succeeded: bool,
-        tensors: &mut T,
-    ) -> Result<(), T::Error> {
-        let Stage::Reducing { statuses, received } = &mut self.stage else {
-            panic!("the action was not to reduce");
-        };
-        let Some(gradients) = machine.set(self.set).in_flight.remove(&flight) else {
-            return Ok(());
-        };
-        let active = statuses.active as f64;
-        let size = machine.set(self.set).members.map_or(active, |members| members.size as f64);
-        let share = match machine.owner_state(gradients[0]).settings.weighting {
-            Some(Weighting::Sum) => 1.0 / active,
-            Some(Weighting::Average) => size / active,
-            Some(Weighting::Neutral) | None => 1.0,
-        };
-        // The whole flight ends in the machine before the front can fail for any one gradient.
-        let share = has_succeeded.then_some(share);
-        let receipts: Vec<_> =
-            gradients.iter().map(|&id| machine.gradient(id).end_flight(share)).collect();
-        received.extend(&gradients);
-        for (id, receipt) in gradients.into_iter().zip(receipts) {
-            tensors.receive(id, receipt)?;
-        }
-        // Gradients may be views that share one version, so no version is final before the last flight.
-        if machine.set(self.set).in_flight.is_empty() {
-            for id in received.drain(..) {
-                machine.gradient(id).note_version(tensors)?;
-            }
-        }
-        Ok(())
     }
 
     /// Goes on after all reductions of [`Action::Reduce`] have succeeded.
@@ -196,7 +174,8 @@ impl Synchronization {
         tensors: &mut T,
     ) -> Result<Action, T::Error> {
         match std::mem::replace(&mut self.stage, Stage::Status) {
-            Stage::Reducing { statuses, .. } => self.end_round(machine, statuses, tensors),
+            Stage::Reducing(statuses) => self.end_round(machine, statuses, tensors),
+            Stage::Resuming => self.start(machine, tensors),
             _ => panic!("the action was not to reduce"),
         }
     }
@@ -239,7 +218,11 @@ impl Synchronization {
         if to_wait.is_empty() {
             return self.end_round(machine, statuses, tensors);
         }
-        self.stage = Stage::Reducing { statuses, received: Vec::new() };
+        let set = machine.set(self.set);
+        set.agreed.extend(&to_wait);
+        set.active = statuses.active;
+        set.received.clear();
+        self.stage = Stage::Reducing(statuses);
         Ok(Action::Reduce { to_start, to_wait })
     }
 

@@ -1,8 +1,11 @@
 """What real training scripts do with an optimizer. Each must equal one process, with no warning."""
 
+import contextlib
 import copy
+import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -462,6 +465,35 @@ def test_after_the_optimizer_is_gone_one_rank_may_use_the_model_alone(rank):
     if rank == 0:
         loss_of(model, 0, 0).backward()
     hvd.barrier()
+
+
+def test_a_trained_model_is_freed_with_its_gradients():
+    model, optimizer, reference, plain = pair(sgd, groups=2)
+    train(model, optimizer, reference, plain)
+    watched = [weakref.ref(it) for it in (optimizer, model[0].weight, model[0].weight.grad)]
+    del model, optimizer
+    gc.collect()
+    assert [each() for each in watched] == [None] * 3
+    train(*pair(sgd))
+
+
+def test_an_interrupted_wait_for_a_gradient_is_taken_up_by_the_step(rank, several):
+    interrupts = [KeyboardInterrupt] if rank == 0 else []
+
+    class Interrupted(hvd.Compression.none):
+        @staticmethod
+        def decompress(tensor, _):
+            if interrupts:
+                raise interrupts.pop()
+            return tensor
+
+    model, optimizer, reference, plain = pair(sgd, compression=Interrupted)
+    with pytest.raises(KeyboardInterrupt) if rank == 0 else contextlib.nullcontext():
+        loss_of(model, 0, rank).backward()
+    mean_loss(reference, 0).backward()
+    optimizer.step()
+    plain.step()
+    assert_like(model, reference)
 
 
 def test_stepping_different_optimizers_is_an_error(rank, several):

@@ -101,6 +101,7 @@ fn unequal_passes_missing_and_sparse_gradients_and_joins_give_what_one_process_g
         let network = Network::new(size);
         let program = async |number| -> Result<()> {
             let mut rank = Rank::new(&network, number, &shapes);
+            rank.interrupts = (seed % 3 == 0).then(|| Rng::with_seed(seed * 100 + number as u64));
             for epoch in &epochs {
                 for (step, passes) in epoch[number].iter().enumerate() {
                     for terms in passes {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::hash::{DefaultHasher, Hasher};
 use std::rc::Rc;
 
+use fastrand::Rng;
 use ringfuse::training::step::*;
 use ringfuse::{Error, Result};
 
@@ -123,6 +124,8 @@ pub struct Shape {
 
 pub struct Rank<'a> {
     pub number: usize,
+    /// Decides whether a backward pass returns in the middle of its waits, as it does after a signal.
+    pub interrupts: Option<Rng>,
     network: &'a Network,
     machine: Machine,
     parameters: Parameters,
@@ -135,6 +138,7 @@ impl<'a> Rank<'a> {
     pub fn new(network: &'a Network, number: usize, shapes: &[Shape]) -> Self {
         let mut rank = Self {
             number,
+            interrupts: None,
             network,
             machine: Machine::default(),
             parameters: Parameters::default(),
@@ -192,7 +196,7 @@ impl<'a> Rank<'a> {
         }
         let mut due = pass.end(&mut self.machine);
         if let Some(mut rounds) = due.next(&self.machine, None) {
-            self.drive(&mut rounds).await?;
+            self.drive(&mut rounds, true).await?;
             assert!(due.next(&self.machine, Some(&rounds)).is_none());
         }
         Ok(())
@@ -216,7 +220,7 @@ impl<'a> Rank<'a> {
     pub async fn synchronize(&mut self, optimizer: usize, step: Step) -> Result<Totals> {
         let mut rounds =
             Synchronization::of_step(&self.machine, self.optimizers[optimizer].0, step);
-        self.drive(&mut rounds).await?;
+        self.drive(&mut rounds, false).await?;
         Ok(rounds.totals().clone())
     }
 
@@ -244,7 +248,7 @@ impl<'a> Rank<'a> {
         self.machine.set_members(SET, members, &mut self.parameters).unwrap();
     }
 
-    async fn drive(&mut self, rounds: &mut Synchronization) -> Result<()> {
+    async fn drive(&mut self, rounds: &mut Synchronization, is_pass: bool) -> Result<()> {
         let mut action = rounds.start(&mut self.machine, &mut self.parameters)?;
         loop {
             action = match action {
@@ -255,8 +259,11 @@ impl<'a> Rank<'a> {
                 Action::Reduce { to_start, to_wait } => {
                     to_start.into_iter().for_each(|reduction| self.start(reduction));
                     for flight in to_wait {
+                        if is_pass && self.interrupts.as_mut().is_some_and(|it| it.u8(..10) == 0) {
+                            return self.machine.stop_waiting(SET, &mut self.parameters);
+                        }
                         self.parameters.results = self.wait(flight).await;
-                        rounds.end_flight(&mut self.machine, flight, true, &mut self.parameters)?;
+                        self.machine.end_flight(SET, flight, true, &mut self.parameters)?;
                     }
                     rounds.handle_reduced(&mut self.machine, &mut self.parameters)?
                 }
