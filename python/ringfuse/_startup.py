@@ -32,6 +32,10 @@ from ._native import (
 os.register_at_fork(after_in_child=forget_parent)
 
 
+def is_set(variable: str) -> bool:
+    return bool(os.environ.get(variable, "").strip())
+
+
 def start_job(
     job: Job, title: str, settings: Settings, prepared: PreparedJob | None, is_elastic: bool = False
 ) -> Communicator:

@@ -3,8 +3,8 @@
 import contextlib
 import ctypes as c
 
+from ringfuse._horovod.process_sets import world
 from ringfuse._native import CallOptions, ReduceOp, ReduceOptions
-from ringfuse.torch._job.process_sets import world
 from ringfuse.torch._tensors import confirm_before_saving
 
 

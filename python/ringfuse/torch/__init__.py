@@ -3,10 +3,7 @@
 import _ringfuse_backend
 
 from .._errors import HorovodInternalError
-from . import elastic
-from ._batch_norm import SyncBatchNorm
-from ._compression import Compression
-from ._job.capabilities import (
+from .._horovod.capabilities import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -18,24 +15,23 @@ from ._job.capabilities import (
     nccl_built,
     rocm_built,
 )
-from ._job.job import (
+from .._horovod.place import (
     cross_rank,
     cross_size,
-    init,
     is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
     rank,
-    shared_tensor,
-    shutdown,
     size,
     start_timeline,
     stats,
     stop_timeline,
 )
-from ._job.process_sets import ProcessSet, global_process_set
-from ._job.set_changes import add_process_set, remove_process_set
+from .._horovod.process_sets import ProcessSet, global_process_set
+from . import elastic
+from ._batch_norm import SyncBatchNorm
+from ._compression import Compression
 from ._ops.allgather import allgather, allgather_async, grouped_allgather, grouped_allgather_async
 from ._ops.allreduce import (
     allreduce,
@@ -52,6 +48,7 @@ from ._ops.alltoall import alltoall, alltoall_async
 from ._ops.barrier import barrier, join
 from ._ops.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
 from ._ops.handles import poll, synchronize
+from ._ops.job import init, shared_tensor, shutdown
 from ._ops.objects import (
     allgather_object,
     broadcast_object,
@@ -65,6 +62,7 @@ from ._ops.reducescatter import (
     reducescatter_async,
 )
 from ._ops.reduction import ActiveAverage, Adasum, Average, Max, Min, Product, Sum
+from ._ops.set_changes import add_process_set, remove_process_set
 from ._optim.ddp import allreduce_hook
 from ._optim.epoch import join_and_sync
 from ._optim.local_sgd import LocalSGD

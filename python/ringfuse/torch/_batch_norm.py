@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .._horovod.process_sets import global_process_set, world
 from .._native import set_round_owed
-from ._job.process_sets import global_process_set, world
 from ._ops.allgather import start_allgather
 from ._ops.allreduce import start_one
 from ._ops.reduction import Reduction, Sum

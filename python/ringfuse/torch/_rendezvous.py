@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._native import PreparedJob, launcher_size
-from ._job.variables import is_set
+from .._startup import is_set
 
 
 class MpiBootstrap:

@@ -7,8 +7,7 @@ from typing import Any
 
 from ..._errors import HorovodInternalError
 from ..._native import Group, Job, PreparedJob, Settings, forget_unconfirmed, open_groups, open_jobs
-from ..._startup import error_in_flight, start_job
-from .._job.variables import is_set
+from ..._startup import error_in_flight, is_set, start_job
 from .._rendezvous import TorchStore
 from .errors import translated
 

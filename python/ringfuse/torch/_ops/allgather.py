@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Gathered
 from .._guard import is_tracing, scoped_name
-from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._tensors import Tensors, checked, from_engine, lend, stage, stream_for
 from . import operators
 from .allreduce import differentiable_allreduce

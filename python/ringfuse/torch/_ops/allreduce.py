@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._log import warn
 from ..._native import CallOptions
 from .._compression import Compression, Compressor
 from .._guard import is_tracing, outside_graphs, scoped_name
-from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._sparse import start_sparse_allreduce
 from .._tensors import (
     NUMBERS,

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Gathered
 from .._guard import is_tracing, scoped_name
-from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._tensors import Tensors, checked, from_engine, lend, stream_for
 from . import operators
 from .autograd import attach

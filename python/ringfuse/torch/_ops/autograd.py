@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet
 from .._guard import is_tracing
-from .._job.process_sets import ProcessSet
 from .._tensors import Tensors
 from .operators import Counts, Operator, rows_of, run_backward
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from ..._horovod.process_sets import ProcessSet, added, communicator, global_process_set, world
 from ..._native import CallOptions
 from .._guard import is_tracing, outside_graphs, refuse_tracing
-from .._job.process_sets import ProcessSet, added, communicator, global_process_set, world
 from .objects import broadcast_object
 from .rounds import collective
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet, communicator, global_process_set, world
 from ..._native import CallOptions
 from .._guard import is_tracing, scoped_name
-from .._job.process_sets import ProcessSet, communicator, global_process_set, world
 from .._tensors import Tensors, lend, snapshot, stream_for
 from . import operators
 from .allreduce import differentiable_allreduce

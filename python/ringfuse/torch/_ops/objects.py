@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._job.process_sets import ProcessSet, global_process_set, world
+from ..._horovod.process_sets import ProcessSet, global_process_set, world
 from .allgather import start_allgather
 from .broadcast import broadcast_, start_broadcast
 from .handles import Call

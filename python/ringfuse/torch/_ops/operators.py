@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet, added, communicator, world
 from ..._native import CallOptions
 from .._guard import CAN_ORDER_OPERATORS
-from .._job.process_sets import ProcessSet, added, communicator, world
 from .._tensors import Tensors
 from .rounds import collective
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions
 from .._compression import Compression, Compressor
 from .._guard import is_tracing, scoped_name
-from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._tensors import Tensors, checked, lend, stream_for
 from . import operators
 from .allgather import differentiable_allgather, own_share

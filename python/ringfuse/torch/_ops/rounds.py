@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ..._horovod.process_sets import ProcessSet, global_process_set
 from ..._native import Round
 from .._guard import Function, guard, scoped_name
-from .._job.process_sets import ProcessSet, global_process_set
 
 
 def collective(

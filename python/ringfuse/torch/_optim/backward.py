@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._horovod.process_sets import ProcessSet, added, communicator
 from ..._native import BackwardPass, GradientHook, Members
 from .._guard import refuse_tracing
-from .._job.process_sets import ProcessSet, added, communicator
 from .gradient import Gradient
 
 hooks = WeakTensorKeyDictionary()

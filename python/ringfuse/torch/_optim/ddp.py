@@ -9,10 +9,10 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Handle, ReduceOp, ReduceOptions
 from .._futures import complete, new_promise
 from .._guard import outside_graphs
-from .._job.process_sets import ProcessSet, communicator, global_process_set
 from .._ops.allgather import allgather
 from .._ops.rounds import collective
 from .._sparse import start_sparse_allreduce

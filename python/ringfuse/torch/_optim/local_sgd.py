@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._horovod.process_sets import ProcessSet, global_process_set, is_member
 from ..._native import FloatType, Period
 from .._compression import Compression, Compressor
-from .._job.process_sets import ProcessSet, global_process_set, is_member
 from .._ops.objects import broadcast_state
 from .._ops.reduction import ActiveAverage, Reduction
 from .._ops.rounds import collective

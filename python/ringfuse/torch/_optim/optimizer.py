@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._horovod.process_sets import ProcessSet, global_process_set, is_member
 from .._compression import Compression, Compressor
-from .._job.process_sets import ProcessSet, global_process_set, is_member
 from .._ops.reduction import ActiveAverage, Adasum, Average, Reduction
 from .backward import hook_of
 from .reductions import Reducer

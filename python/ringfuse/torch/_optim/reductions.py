@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.process_sets import ProcessSet
 from .._compression import Compression, Compressor
-from .._job.process_sets import ProcessSet
 from .._ops.allreduce import (
     delegate_compression,
     sparse_allreduce_async,

@@ -24,8 +24,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import program_error
+from ..._horovod.process_sets import global_process_set
 from ..._native import agree_on_sharded_step
-from .._job.process_sets import global_process_set
 from .._ops.allgather import allgather_shares_, own_share
 from .._ops.barrier import RECALL_NAME
 from .._ops.broadcast import broadcast_async_

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from ..._errors import HorovodInternalError
 from ..._native import ErrorKind, RetryPolicy
-from .._job.job import JOB, enter_generation
 from .._ops.barrier import join
+from .._ops.job import JOB, enter_generation
 from ._state import HostsUpdatedInterrupt, ObjectState
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sized
 
 import torch.utils.data
 
-from .._job.process_sets import world
+from ..._horovod.process_sets import world
 
 
 class ElasticSampler(torch.utils.data.Sampler):

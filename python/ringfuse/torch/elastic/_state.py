@@ -10,9 +10,9 @@ import torch
 
 from ..._errors import program_error
 from ..._native import confirm
-from .._job.job import JOB
 from .._ops.allgather import allgather
 from .._ops.allreduce import allreduce_
+from .._ops.job import JOB
 from .._ops.objects import broadcast_state
 from .._ops.reduction import Max
 from .._ops.rounds import collective

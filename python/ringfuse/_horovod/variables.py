@@ -13,8 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ..._log import logger, warn
-from ..._native import Settings, parse_size
+from .._log import logger, warn
+from .._native import Settings, parse_size
+from .._startup import is_set
 
 T = TypeVar("T")
 
@@ -32,10 +33,6 @@ _LEVELS = {
     "error": logging.ERROR,
     "fatal": logging.CRITICAL,
 }
-
-
-def is_set(variable: str) -> bool:
-    return bool(os.environ.get(variable, "").strip())
 
 
 def read_settings() -> Settings:

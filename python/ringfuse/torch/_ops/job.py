@@ -1,26 +1,31 @@
-"""Starting and leaving the job, and this process's place in it."""
+"""Starting and leaving the job."""
 
 from __future__ import annotations
 
-import collections
 import operator
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..._horovod import workers
+from ..._horovod.place import is_initialized, size
+from ..._horovod.process_sets import (
+    ProcessSet,
+    add_global_set,
+    add_sets_of_parent,
+    global_process_set,
+    remove_all_sets,
+    world,
+)
+from ..._horovod.variables import read_settings
 from ..._log import forward_warnings, warn
 from ..._native import Communicator, Job, describe_error
-from ..._startup import error_in_flight, start_job
-from ..._stats import Stats
-from .._ops import operators
-from .._ops.handles import drop_all_handles
+from ..._startup import error_in_flight, is_set, start_job
 from .._rendezvous import prepare_job
-from . import workers
-from .process_sets import ProcessSet, global_process_set, world
-from .set_changes import add_global_set, add_initial_set, add_sets_of_parent, remove_all_sets
-from .variables import is_set, read_settings
+from . import operators
+from .handles import drop_all_handles
+from .set_changes import add_initial_set
 
 JOB = Job()
 # The sets that `init` was given. Each generation of an elastic job adds them again, except for a
@@ -111,68 +116,6 @@ def shutdown() -> None:
     remove_all_sets("it belongs to a job that has been shut down")
     workers.publish(None)
     JOB.leave(error_in_flight())
-
-
-def is_initialized() -> bool:
-    return global_process_set._comm is not None
-
-
-def rank() -> int:
-    """This process's number in the job, from 0."""
-    return world().rank
-
-
-def size() -> int:
-    """The number of ranks in the job."""
-    return world().size
-
-
-def local_rank() -> int:
-    """This process's number among the processes on its host."""
-    hosts = world().hosts
-    return hosts[: rank()].count(hosts[rank()])
-
-
-def local_size() -> int:
-    """The number of processes on this host."""
-    hosts = world().hosts
-    return hosts.count(hosts[rank()])
-
-
-def cross_rank() -> int:
-    """The number of this host among those that have a process with this `local_rank`."""
-    return _hosts_with_local_rank().index(world().hosts[rank()])
-
-
-def cross_size() -> int:
-    """How many hosts have a process with this `local_rank`."""
-    return len(_hosts_with_local_rank())
-
-
-def _hosts_with_local_rank() -> list[int]:
-    own = local_rank()
-    return [host for host, ranks in collections.Counter(world().hosts).items() if ranks > own]
-
-
-def is_homogeneous() -> bool:
-    """Whether all hosts have the same number of ranks."""
-    return len(set(collections.Counter(world().hosts).values())) == 1
-
-
-def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Has rank 0 record the operations of all ranks in a file that opens in Perfetto."""
-    if mark_cycles:
-        warn("mark_cycles has no effect: ringfuse has no cycles")
-    world().start_timeline(os.fspath(file_path))
-
-
-def stop_timeline() -> None:
-    world().stop_timeline()
-
-
-def stats() -> Stats:
-    """This rank's counters. The other ranks take no part in this call."""
-    return world().stats()
 
 
 def shared_tensor(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:

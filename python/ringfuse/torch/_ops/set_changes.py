@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from ..._errors import program_error
-from ..._native import Communicator
-from .._ops.allgather import start_allgather
-from .._ops.rounds import collective
-from .process_sets import ProcessSet, added, global_process_set, world
+from ..._horovod.process_sets import ProcessSet, add_set, global_process_set, remove_set, world
+from .allgather import start_allgather
+from .rounds import collective
 
 
 @collective("allgather", "ringfuse.add_process_set")
@@ -23,7 +20,7 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     if process_set.mpi_comm is not None:
         raise NotImplementedError("a set from an MPI communicator can only be passed to init()")
     _check_agreement("add_process_set", process_set.ranks)
-    _add(process_set)
+    add_set(process_set)
     return process_set
 
 
@@ -34,13 +31,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not process_set.process_set_id:
         return False
     _check_agreement("remove_process_set", process_set.ranks)
-    _remove(process_set, "it has been removed")
+    remove_set(process_set, "it has been removed")
     return True
-
-
-def add_global_set(comm: Communicator) -> None:
-    global_process_set.ranks, global_process_set._comm = list(range(comm.size)), comm
-    added[0] = global_process_set
 
 
 def add_initial_set(process_set: ProcessSet) -> None:
@@ -54,24 +46,7 @@ def add_initial_set(process_set: ProcessSet) -> None:
         own = sorted(mpi_comm.allgather(world().rank)) if mpi_comm else []
         parts = _gather_ranks("init", own)
         process_set.ranks = own or next(filter(None, parts), [])
-    _add(process_set)
-
-
-def add_sets_of_parent(place: Any, process_sets: list[ProcessSet]) -> None:
-    """Lets a worker ask about its parent's job, and about the sets that were given to `init`."""
-    add_global_set(place)
-    for number, process_set in enumerate(process_sets, 1):
-        ranks = process_set.ranks
-        if place.rank in ranks:
-            process_set._comm = type(place)(ranks.index(place.rank), ranks)
-        process_set.process_set_id, added[number] = number, process_set
-
-
-def remove_all_sets(why: str) -> None:
-    """`why` goes into the error that a later use of one of the sets raises."""
-    for process_set in list(added.values()):
-        _remove(process_set, why)
-    global_process_set.process_set_id, global_process_set.ranks = 0, []
+    add_set(process_set)
 
 
 def _gather_ranks(function: str, ranks: list[int]) -> list[list[int]]:
@@ -87,22 +62,3 @@ def _check_agreement(function: str, ranks: list[int]) -> None:
         if theirs != lists[0]:
             message = f"{function}: rank 0 gave the ranks {lists[0]} but rank {rank} gave {theirs}"
             raise program_error(message)
-
-
-def _add(process_set: ProcessSet) -> None:
-    everyone, ranks = world(), process_set.ranks
-    if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= everyone.size:
-        raise ValueError(f"{ranks} is not a set of ranks from 0 to {everyone.size - 1}")
-    if any(other.ranks == ranks for other in added.values()):
-        raise ValueError(f"there is already a process set of the ranks {ranks}")
-    if everyone.rank in ranks:
-        process_set._comm = everyone.process_set(ranks)
-    process_set.process_set_id = next(number for number in itertools.count() if number not in added)
-    added[process_set.process_set_id] = process_set
-
-
-def _remove(process_set: ProcessSet, why: str) -> None:
-    assert process_set.process_set_id is not None
-    del added[process_set.process_set_id]
-    process_set._epoch += 1
-    process_set.process_set_id, process_set._comm, process_set._why_unusable = None, None, why

@@ -11,12 +11,11 @@ import functools
 import json
 import multiprocessing
 import os
+import sys
 from typing import Any, NoReturn
 
-import torch.utils.data
-
-from ..._errors import program_error
-from ..._native import Communicator
+from .._errors import program_error
+from .._native import Communicator
 
 # The variable names a file, and does not hold the place itself. A fork server keeps its environment
 # for good, whereas the place changes when an elastic job regroups.
@@ -57,7 +56,8 @@ def is_worker() -> bool:
     Any other child of `multiprocessing` that calls `init` wants to be a rank itself.
     """
     is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
-    return is_importing or torch.utils.data.get_worker_info() is not None
+    loaders = sys.modules.get("torch.utils.data")
+    return is_importing or (loaders is not None and loaders.get_worker_info() is not None)
 
 
 def parents_place() -> Any:
