@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import threading
 from pathlib import Path
+from typing import Any
 
 from ._log import forward_warnings, logger
 from ._native import (
@@ -34,6 +35,22 @@ os.register_at_fork(after_in_child=forget_parent)
 
 def is_set(variable: str) -> bool:
     return bool(os.environ.get(variable, "").strip())
+
+
+class _MpiBootstrap:
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+
+    def gather(self, own: bytes) -> bytes:
+        return b"".join(self._comm.gather(own, root=0) or [])
+
+    def broadcast(self, own: bytes) -> bytes:
+        return self._comm.bcast(own, root=0)
+
+
+def prepare_through_mpi(comm: Any) -> PreparedJob:
+    """Lets the ranks of an mpi4py communicator find rank 0."""
+    return PreparedJob.through(_MpiBootstrap(comm), comm.Get_rank(), comm.Get_size())
 
 
 def start_job(

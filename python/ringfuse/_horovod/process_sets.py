@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -74,44 +73,3 @@ def is_member(process_set: ProcessSet) -> bool:
     if process_set.process_set_id is None:
         communicator(process_set)
     return process_set.included()
-
-
-def add_global_set(comm: Communicator) -> None:
-    global_process_set.ranks, global_process_set._comm = list(range(comm.size)), comm
-    added[0] = global_process_set
-
-
-def add_sets_of_parent(place: Any, process_sets: list[ProcessSet]) -> None:
-    """Lets a worker ask about its parent's job, and about the sets that were given to `init`."""
-    add_global_set(place)
-    for number, process_set in enumerate(process_sets, 1):
-        ranks = process_set.ranks
-        if place.rank in ranks:
-            process_set._comm = type(place)(ranks.index(place.rank), ranks)
-        process_set.process_set_id, added[number] = number, process_set
-
-
-def remove_all_sets(why: str) -> None:
-    """`why` goes into the error that a later use of one of the sets raises."""
-    for process_set in list(added.values()):
-        remove_set(process_set, why)
-    global_process_set.process_set_id, global_process_set.ranks = 0, []
-
-
-def add_set(process_set: ProcessSet) -> None:
-    everyone, ranks = world(), process_set.ranks
-    if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= everyone.size:
-        raise ValueError(f"{ranks} is not a set of ranks from 0 to {everyone.size - 1}")
-    if any(other.ranks == ranks for other in added.values()):
-        raise ValueError(f"there is already a process set of the ranks {ranks}")
-    if everyone.rank in ranks:
-        process_set._comm = everyone.process_set(ranks)
-    process_set.process_set_id = next(number for number in itertools.count() if number not in added)
-    added[process_set.process_set_id] = process_set
-
-
-def remove_set(process_set: ProcessSet, why: str) -> None:
-    assert process_set.process_set_id is not None
-    del added[process_set.process_set_id]
-    process_set._epoch += 1
-    process_set.process_set_id, process_set._comm, process_set._why_unusable = None, None, why

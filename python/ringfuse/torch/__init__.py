@@ -15,6 +15,7 @@ from .._horovod.capabilities import (
     nccl_built,
     rocm_built,
 )
+from .._horovod.job import shutdown
 from .._horovod.place import (
     cross_rank,
     cross_size,
@@ -47,8 +48,7 @@ from ._ops.allreduce import (
 from ._ops.alltoall import alltoall, alltoall_async
 from ._ops.barrier import barrier, join
 from ._ops.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
-from ._ops.handles import poll, synchronize
-from ._ops.job import init, shared_tensor, shutdown
+from ._ops.job import add_process_set, init, remove_process_set, shared_tensor
 from ._ops.objects import (
     allgather_object,
     broadcast_object,
@@ -62,7 +62,7 @@ from ._ops.reducescatter import (
     reducescatter_async,
 )
 from ._ops.reduction import ActiveAverage, Adasum, Average, Max, Min, Product, Sum
-from ._ops.set_changes import add_process_set, remove_process_set
+from ._ops.waits import poll, synchronize
 from ._optim.ddp import allreduce_hook
 from ._optim.epoch import join_and_sync
 from ._optim.local_sgd import LocalSGD

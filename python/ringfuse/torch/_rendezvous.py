@@ -1,4 +1,4 @@
-"""Lets the ranks find rank 0 through an mpi4py communicator or a store of PyTorch's."""
+"""Lets the ranks find rank 0 through a store of PyTorch's."""
 
 from __future__ import annotations
 
@@ -9,17 +9,6 @@ import torch.distributed as dist
 
 from .._native import PreparedJob, launcher_size
 from .._startup import is_set
-
-
-class MpiBootstrap:
-    def __init__(self, comm: Any) -> None:
-        self._comm = comm
-
-    def gather(self, own: bytes) -> bytes:
-        return b"".join(self._comm.gather(own, root=0) or [])
-
-    def broadcast(self, own: bytes) -> bytes:
-        return self._comm.bcast(own, root=0)
 
 
 class TorchStore:
@@ -36,10 +25,8 @@ class TorchStore:
         return self._store.get(f"{key}/value") if self._store.add(key, 0) > 0 else None
 
 
-def prepare_job(mpi_comm: Any) -> PreparedJob | None:
+def prepare_job() -> PreparedJob | None:
     """Returns `None` if the library is to read the launcher's variables by itself."""
-    if mpi_comm is not None:
-        return PreparedJob.through(MpiBootstrap(mpi_comm), mpi_comm.Get_rank(), mpi_comm.Get_size())
     if _has_process_group():
         store = dist.distributed_c10d._get_default_store()
         return PreparedJob.through_store(TorchStore(store), dist.get_rank(), dist.get_world_size())

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyBytes, PyCapsule};
 use ringfuse::erased::{Location, RawTensor};
 
 use super::buffer::Buffer;
@@ -83,6 +83,21 @@ impl Array {
     fn is_plain(&self) -> bool {
         let Layout { gpu, element, .. } = &self.layout;
         self.is_contiguous() && gpu.is_none() && element.alias.is_none() && !element.is_complex
+    }
+
+    /// A copy of a plain array's memory.
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let Layout { address, element, .. } = &self.layout;
+        let len = self.layout.elements() * element.size();
+        if !self.is_plain() {
+            return Err(PyValueError::new_err("the array is not plain"));
+        } else if len == 0 {
+            return Ok(PyBytes::new(py, &[]));
+        }
+        // SAFETY: the source has vouched for so many bytes, which lie on the host.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(*address), len) };
+        Ok(PyBytes::new(py, bytes))
     }
 
     /// Whether the two arrays have a byte in common.

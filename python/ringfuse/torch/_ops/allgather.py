@@ -7,15 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Gathered
 from .._guard import is_tracing, scoped_name
 from .._tensors import Tensors, checked, from_engine, lend, stage, stream_for
 from . import operators
 from .allreduce import differentiable_allreduce
-from .autograd import attach
-from .handles import Call, Traced, register
-from .reduction import Average, Reduction
+from .reduction import Average
 from .rounds import collective
 
 # Each result, with the number of rows that came from each rank. While tracing, those are a tensor.
@@ -62,25 +61,18 @@ def differentiable_allgather(
     tensors: Tensors, name: str | None, process_set: ProcessSet
 ) -> tuple[Tensors, operators.Counts]:
     """A blocking allgather. Returns the results, and for each the rows that came from each rank."""
-    results, counts = _run(tensors, name, process_set)
-    return attach(_OPERATOR, tensors, results, counts, process_set), counts
-
-
-def _run(
-    tensors: Tensors, name: str | None, process_set: ProcessSet
-) -> tuple[Tensors, operators.Counts]:
     pairs = start_allgather(tensors, name, process_set).wait()
-    return _results(pairs), [counts for _, counts in pairs]
+    return _OPERATOR.attach(tensors, _results(pairs), [counts for _, counts in pairs], process_set)
 
 
 def _backward(
     gradients: Tensors, rows: object, counts: operators.Counts, process_set: ProcessSet
 ) -> Tensors:
-    means = differentiable_allreduce(gradients, Reduction(Average), process_set)
+    means, _ = differentiable_allreduce(gradients, None, process_set, Average)
     return [mean.split(list(each))[process_set.rank()] for mean, each in zip(means, counts)]
 
 
-_OPERATOR = operators.define("allgather", [], _run, _backward, None)
+_OPERATOR = operators.define("allgather", [], differentiable_allgather, _backward, None)
 
 
 def start_allgather(

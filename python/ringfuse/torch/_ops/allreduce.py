@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._log import warn
 from ..._native import CallOptions
@@ -26,8 +27,6 @@ from .._tensors import (
     stream_for,
 )
 from . import operators
-from .autograd import attach
-from .handles import Call, Traced, register
 from .reduction import BUILT_IN, UNSCALED, Adasum, Average, Reduction, Sum, engine_op
 from .rounds import collective
 
@@ -52,8 +51,7 @@ def allreduce(
     reduction = _reduction(average, op, prescale_factor, postscale_factor)
     if compression is Compression.none and not getattr(tensor, "requires_grad", False):
         return start_one(tensor, name, reduction, process_set, in_place=False).wait()
-    reduce = functools.partial(differentiable_allreduce, process_set=process_set, name=name)
-    return with_compression([tensor], reduction, compression, reduce)[0]
+    return with_compression(_OPERATOR, [tensor], name, reduction, compression, process_set)[0]
 
 
 @collective("allreduce", is_operator=True)
@@ -116,8 +114,7 @@ def grouped_allreduce(
 ) -> list[Tensor]:
     """`allreduce` of several tensors in one call. They may differ in type and device."""
     reduction = _reduction(average, op, prescale_factor, postscale_factor)
-    reduce = functools.partial(differentiable_allreduce, process_set=process_set, name=name)
-    return with_compression(tensors, reduction, compression, reduce)
+    return with_compression(_OPERATOR, tensors, name, reduction, compression, process_set)
 
 
 @collective("allreduce", is_operator=True)
@@ -247,27 +244,21 @@ def start_allreduce(
 
 
 def differentiable_allreduce(
-    tensors: Tensors, reduction: Reduction, process_set: ProcessSet, name: str | None = None
-) -> Tensors:
-    """A blocking allreduce whose backward pass is the same allreduce of the gradients."""
-    results = start_allreduce(tensors, name, reduction, process_set, in_place=False).wait()
-    return attach(_OPERATOR, tensors, results, [], process_set, reduction.parameters())
-
-
-def _run(
     tensors: Tensors, name: str | None, process_set: ProcessSet, *parameters: Any
 ) -> tuple[Tensors, operators.Counts]:
-    return start_allreduce(tensors, name, Reduction(*parameters), process_set, False).wait(), []
+    """Takes the `parameters` of a `Reduction`. The gradient is the same allreduce."""
+    results = start_allreduce(tensors, name, Reduction(*parameters), process_set, False).wait()
+    return _OPERATOR.attach(tensors, results, [], process_set, parameters)
 
 
 def _backward(
     gradients: Tensors, rows: object, counts: object, process_set: ProcessSet, *parameters: Any
 ) -> Tensors:
-    return differentiable_allreduce(gradients, Reduction(*parameters), process_set)
+    return differentiable_allreduce(gradients, None, process_set, *parameters)[0]
 
 
 _OPERATOR = operators.define(
-    "allreduce", Reduction.SCHEMA, _run, _backward, lambda it, *_: it.shape
+    "allreduce", Reduction.SCHEMA, differentiable_allreduce, _backward, lambda it, *_: it.shape
 )
 
 
@@ -287,18 +278,20 @@ def delegate_compression(
 
 
 def with_compression(
+    operator: operators.Operator,
     tensors: Tensors,
+    name: str | None,
     reduction: Reduction,
     compression: Compressor,
-    reduce: Callable[[Tensors, Reduction], Tensors],
+    process_set: ProcessSet,
 ) -> list[Tensor]:
-    """Runs the blocking `reduce` between the compressor's two methods."""
+    """Runs a blocking reduction between the compressor's two methods."""
     tensors = list(tensors)
     reduction, compression = delegate_compression(tensors, reduction, compression)
     if compression is Compression.none:
-        return list(reduce(tensors, reduction))
+        return list(operator.run(tensors, name, process_set, *reduction.parameters())[0])
     pairs = [compression.compress(tensor) for tensor in tensors]
-    results = reduce([tensor for tensor, _ in pairs], reduction)
+    results, _ = operator.run([it for it, _ in pairs], name, process_set, *reduction.parameters())
     return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]
 
 

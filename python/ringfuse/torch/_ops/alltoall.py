@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Gathered
 from .._guard import is_tracing, scoped_name
 from .._tensors import Tensors, checked, from_engine, lend, stream_for
 from . import operators
-from .autograd import attach
-from .handles import Call, Traced, register
 from .rounds import collective
 
 
@@ -50,7 +49,8 @@ def _differentiable(
     tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
 ) -> tuple[Tensor, Tensor]:
     result, received = _start(tensor, splits, name, process_set).wait()
-    return attach(_OPERATOR, [tensor], [result], [received], process_set, [None])[0], received
+    [result], _ = _OPERATOR.attach([tensor], [result], [received], process_set, [None])
+    return result, received
 
 
 def _run(

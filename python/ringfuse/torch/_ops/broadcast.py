@@ -5,15 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set, world
 from ..._native import CallOptions
 from .._guard import is_tracing, scoped_name
 from .._tensors import Tensors, lend, snapshot, stream_for
 from . import operators
 from .allreduce import differentiable_allreduce
-from .autograd import attach
-from .handles import Call, Traced, register
-from .reduction import Average, Reduction
+from .reduction import Average
 from .rounds import collective
 
 
@@ -25,8 +24,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The tensor of `root_rank`, which is a rank of the whole job even within a process set."""
-    result = start_broadcast(tensor, root_rank, name, process_set, in_place=False).wait()
-    return attach(_OPERATOR, [tensor], [result], [], process_set, [root_rank])[0]
+    return _differentiable([tensor], name, process_set, root_rank)[0][0]
 
 
 @collective("broadcast", is_operator=True)
@@ -62,20 +60,23 @@ def broadcast_async_(
     return register(start_broadcast(tensor, root_rank, name, process_set, True, will_wait=False))
 
 
-def _run(
+def _differentiable(
     tensors: Tensors, name: str | None, process_set: ProcessSet, root_rank: int
 ) -> tuple[Tensors, operators.Counts]:
-    return [start_broadcast(tensors[0], root_rank, name, process_set, in_place=False).wait()], []
+    result = start_broadcast(tensors[0], root_rank, name, process_set, in_place=False).wait()
+    return _OPERATOR.attach(tensors, [result], [], process_set, [root_rank])
 
 
 def _backward(
     gradients: Tensors, rows: object, counts: object, process_set: ProcessSet, root_rank: int
 ) -> Tensors:
-    [mean] = differentiable_allreduce(gradients, Reduction(Average), process_set)
+    [mean], _ = differentiable_allreduce(gradients, None, process_set, Average)
     return [mean if world().rank == root_rank else torch.zeros_like(mean)]
 
 
-_OPERATOR = operators.define("broadcast", ["int root"], _run, _backward, lambda it, *_: it.shape)
+_OPERATOR = operators.define(
+    "broadcast", ["int root"], _differentiable, _backward, lambda it, *_: it.shape
+)
 
 
 def start_broadcast(

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._horovod.process_sets import ProcessSet, global_process_set, world
-from .allgather import start_allgather
+from ..._bytes import allgather_bytes
+from ..._horovod.handles import Call
+from ..._horovod.process_sets import ProcessSet, communicator, global_process_set, world
+from .._guard import refuse_tracing, scoped_name
 from .broadcast import broadcast_, start_broadcast
-from .handles import Call
 from .rounds import collective
 
 
@@ -30,7 +31,8 @@ def broadcast_object(
     data = bytearray(_pickle(obj) if world().rank == root_rank else b"")
     length = broadcast_(torch.tensor([len(data)], device="cpu"), root_rank, name, process_set)
     data = data or bytearray(int(length))
-    start_broadcast(_as_tensor(data), root_rank, name, process_set, in_place=True).wait()
+    as_tensor = torch.frombuffer(data, dtype=torch.uint8)
+    start_broadcast(as_tensor, root_rank, name, process_set, in_place=True).wait()
     return pickle.loads(data)
 
 
@@ -39,12 +41,11 @@ def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """All ranks' objects in rank order, which travel pickled. Joined ranks are left out."""
-    own = _as_tensor(bytearray(_pickle(obj)))
-    [(gathered, counts)] = start_allgather([own], name, process_set).wait()
-    received = bytearray(len(gathered))
-    _as_tensor(received).copy_(gathered)
-    stream = io.BytesIO(received)
-    return [pickle.loads(stream.read(count)) for count in counts if count]
+    refuse_tracing("allgather_object")
+    everyone = allgather_bytes(
+        communicator(process_set), scoped_name("allgather", name), _pickle(obj)
+    )
+    return [pickle.loads(data) for data in everyone if data]
 
 
 @collective("broadcast")
@@ -164,7 +165,3 @@ def _pickle(obj: object, tensors: list[Tensor] | None = None) -> bytes:
     except (AttributeError, pickle.PicklingError):
         # A lambda or a local class has no name by which the other ranks could find it.
         return dump(importlib.import_module("cloudpickle").Pickler)
-
-
-def _as_tensor(data: bytearray) -> Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Makes the collectives of `ringfuse.torch` operators of PyTorch, so that they appear in graphs.
+"""Makes the collectives of `ringfuse.torch` operators of PyTorch, with gradients, for its graphs.
 
 Only a call that is being traced goes through its operator, since the dispatcher costs microseconds.
 In a graph every call is blocking, and the calls keep their order.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..._horovod.process_sets import ProcessSet, added, communicator, world
 from ..._native import CallOptions
-from .._guard import CAN_ORDER_OPERATORS
+from .._guard import CAN_ORDER_OPERATORS, is_tracing
 from .._tensors import Tensors
 from .rounds import collective
 
@@ -41,6 +41,31 @@ class Operator:
     # Takes an input, this rank's place in the process set, and the set's size. It is None for a
     # ragged collective, whose operator returns the counts as a last tensor.
     result_shape: Callable[[Tensor, int, int], Sequence[int]] | None
+
+    def attach(
+        self,
+        inputs: Tensors,
+        results: Tensors,
+        counts: Counts,
+        process_set: ProcessSet,
+        parameters: Sequence[Any] = (),
+    ) -> tuple[Tensors, Counts]:
+        """Lets gradients flow through a call that has ended. A traced call needs no help."""
+        if torch.is_grad_enabled() and any(it.requires_grad for it in inputs) and not is_tracing():
+            call = self, _rows_of(inputs), counts, process_set, parameters
+            results = _Attach.apply(results, call, *inputs)
+        return results, counts
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Tensors, call: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.operator, *ctx.arguments = call
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_run_backward(ctx.operator, gradients, *ctx.arguments)
 
 
 _operators: list[Operator] = []
@@ -134,7 +159,7 @@ def _register(library: Any, operator: Operator) -> None:
         gradients: Tensors, rows: list[int], counts: Tensor | None, ranks: list[int], *rest: Any
     ) -> Tensors:
         arguments = gradients, rows, [] if counts is None else counts.tolist()
-        results = run_backward(operator, *arguments, _process_set(ranks), rest)
+        results = _run_backward(operator, *arguments, _process_set(ranks), rest)
         return [each.detach().clone(memory_format=torch.contiguous_format) for each in results]
 
     def backward_fake(gradients: Tensors, rows: list[int], *_: Any) -> Tensors:
@@ -155,7 +180,7 @@ def _register(library: Any, operator: Operator) -> None:
             with torch._C._AutoDispatchBelowAutograd():
                 results = getattr(torch.ops.ringfuse, name).default(list(tensors), *arguments)
             ctx.save_for_backward(results[-1] if is_ragged else None)
-            ctx.rows, ctx.arguments = rows_of(tensors), (arguments[1], *arguments[3:])
+            ctx.rows, ctx.arguments = _rows_of(tensors), (arguments[1], *arguments[3:])
             return tuple(results)
 
         @staticmethod
@@ -169,12 +194,12 @@ def _register(library: Any, operator: Operator) -> None:
     )
 
 
-def rows_of(tensors: Tensors) -> list[int]:
+def _rows_of(tensors: Tensors) -> list[int]:
     return [tensor.shape[0] if tensor.dim() else 0 for tensor in tensors]
 
 
 @collective("backward")
-def run_backward(
+def _run_backward(
     operator: Operator,
     gradients: Tensors,
     rows: list[int],

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions
 from .._compression import Compression, Compressor
@@ -17,8 +17,6 @@ from .._tensors import Tensors, checked, lend, stream_for
 from . import operators
 from .allgather import differentiable_allgather, own_share
 from .allreduce import with_compression
-from .autograd import attach
-from .handles import Call, Traced, register
 from .reduction import ActiveAverage, Average, Reduction, Sum
 from .rounds import collective
 
@@ -34,9 +32,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's rows of the reduction. Of d rows over n ranks, the first d % n get one more."""
-    reduce = functools.partial(_differentiable, name, process_set)
     reduction = Reduction(op, prescale_factor, postscale_factor)
-    return with_compression([tensor], reduction, compression, reduce)[0]
+    return with_compression(_OPERATOR, [tensor], name, reduction, compression, process_set)[0]
 
 
 @collective("reducescatter")
@@ -64,9 +61,8 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors in one call. They may differ in type and device."""
-    reduce = functools.partial(_differentiable, name, process_set)
     reduction = Reduction(op, prescale_factor, postscale_factor)
-    return with_compression(tensors, reduction, compression, reduce)
+    return with_compression(_OPERATOR, tensors, name, reduction, compression, process_set)
 
 
 @collective("reducescatter")
@@ -84,16 +80,10 @@ def grouped_reducescatter_async(
 
 
 def _differentiable(
-    name: str | None, process_set: ProcessSet, tensors: Tensors, reduction: Reduction
-) -> Tensors:
-    shares = _start(tensors, name, reduction, process_set).wait()
-    return attach(_OPERATOR, tensors, shares, [], process_set, reduction.parameters())
-
-
-def _run(
     tensors: Tensors, name: str | None, process_set: ProcessSet, *parameters: Any
 ) -> tuple[Tensors, operators.Counts]:
-    return _start(tensors, name, Reduction(*parameters), process_set).wait(), []
+    shares = _start(tensors, name, Reduction(*parameters), process_set).wait()
+    return _OPERATOR.attach(tensors, shares, [], process_set, parameters)
 
 
 def _backward(
@@ -112,7 +102,9 @@ def _share_shape(tensor: Tensor, rank: int, size: int) -> Sequence[int]:
     return (tensor.shape[0] + size - 1 - rank) // size, *tensor.shape[1:]
 
 
-_OPERATOR = operators.define("reducescatter", Reduction.SCHEMA, _run, _backward, _share_shape)
+_OPERATOR = operators.define(
+    "reducescatter", Reduction.SCHEMA, _differentiable, _backward, _share_shape
+)
 
 
 def _fill_joined(rows: Tensor, counts: Sequence[int], length: int) -> Tensor:

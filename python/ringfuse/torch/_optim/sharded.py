@@ -29,8 +29,8 @@ from ..._native import agree_on_sharded_step
 from .._ops.allgather import allgather_shares_, own_share
 from .._ops.barrier import RECALL_NAME
 from .._ops.broadcast import broadcast_async_
-from .._ops.handles import synchronize
 from .._ops.objects import broadcast_object
+from .._ops.waits import synchronize
 from .backward import members_of
 from .reductions import Reducer
 from .steppers import ReducingStepper

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..._errors import HorovodInternalError
+from ..._horovod.job import JOB, enter_generation
 from ..._native import ErrorKind, RetryPolicy
 from .._ops.barrier import join
-from .._ops.job import JOB, enter_generation
 from ._state import HostsUpdatedInterrupt, ObjectState
 
 T = TypeVar("T")

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..._errors import program_error
+from ..._horovod.job import JOB
 from ..._native import confirm
 from .._ops.allgather import allgather
 from .._ops.allreduce import allreduce_
-from .._ops.job import JOB
 from .._ops.objects import broadcast_state
 from .._ops.reduction import Max
 from .._ops.rounds import collective

@@ -1,13 +1,12 @@
-"""The handles by which users of `ringfuse.torch` wait for their asynchronous calls."""
+"""The handles by which users wait for their asynchronous calls."""
 
 from __future__ import annotations
 
 import itertools
 from typing import Any, Union
 
-from ..._errors import program_error
-from ..._native import Handle, forget_unconfirmed
-from .._guard import outside_graphs
+from .._errors import program_error
+from .._native import Handle, forget_unconfirmed
 
 
 class Traced:
@@ -38,22 +37,14 @@ def register(call: Call) -> int:
     return number
 
 
-@outside_graphs
 def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once. After True, the name may be used again."""
     if handle not in _calls:
         raise ValueError(f"there is no handle {handle!r}, or it has been synchronized")
     call = _calls[handle]
     return isinstance(call, Traced) or call.poll()
 
 
-@outside_graphs
 def synchronize(handle: int) -> Any:
-    """Waits for an asynchronous call and returns its result. A second call returns None.
-
-    For CUDA tensors it returns once the call has been launched, and the current stream waits for
-    the result. If the call fails after that, later calls and `torch.save` raise its error.
-    """
     call = _calls.get(handle)
     if call is None:
         if isinstance(handle, int) and 0 < handle < _first_number_of_job:
