@@ -108,6 +108,28 @@ impl From<PyErr> for Failure {
     }
 }
 
+/// The error type for the library's traits that Python objects implement: what such an object has raised,
+/// or the library's own error as an exception.
+pub struct Raised(pub PyErr);
+
+impl From<ringfuse::Error> for Raised {
+    fn from(error: ringfuse::Error) -> Self {
+        Self(exception(error))
+    }
+}
+
+impl From<PyErr> for Raised {
+    fn from(error: PyErr) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Raised> for PyErr {
+    fn from(raised: Raised) -> Self {
+        raised.0
+    }
+}
+
 pub fn exception(error: ringfuse::Error) -> PyErr {
     Python::attach(|py| Failure::from(error).exception(py))
 }

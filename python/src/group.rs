@@ -113,17 +113,18 @@ impl Group {
     #[pyo3(signature = (handles, seconds = None))]
     fn wait(&self, py: Python<'_>, handles: Vec<Py<Handle>>, seconds: Option<f64>) -> PyResult<()> {
         let told = &self.shared.told;
-        if let Some(seconds) = seconds {
-            let deadline = Deadline::after(duration(seconds));
-            for call in handles.iter().map(Py::get) {
-                if !call.ends_with_earlier_by(py, deadline)? {
-                    let why = format!("the {} has timed out after {seconds} s", call.title());
-                    // A program may well look for a send or a receive in this way, and then go on.
-                    if call.is_collective() {
-                        told.set_timeout(Some(why.clone()));
-                    }
-                    return Err(Failure::Library(ErrorKind::Mismatch, why).exception(py));
+        let limit = seconds.map_or(Duration::MAX, duration);
+        let deadline = seconds.map_or(Deadline::NEVER, |_| Deadline::after(limit));
+        // No call may still be writing when the error of another is raised.
+        for call in handles.iter().map(Py::get) {
+            if !call.ends_with_earlier_by(py, deadline)? {
+                let why =
+                    format!("the {} has timed out after {} s", call.title(), limit.as_secs_f64());
+                // A program may well look for a send or a receive in this way, and then go on.
+                if call.is_collective() {
+                    told.set_timeout(Some(why.clone()));
                 }
+                return Err(Failure::Library(ErrorKind::Mismatch, why).exception(py));
             }
         }
         for call in handles.iter().map(Py::get) {

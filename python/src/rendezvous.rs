@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use ringfuse::Config;
 use ringfuse::erased::{self, Bootstrap, KeyValueStore, StoreGroup};
 
-use crate::error::exception;
+use crate::error::{Raised, exception};
 use crate::waiting::duration;
 
 /// A job whose ranks know where rank 0 is. `Job.start` connects them.
@@ -60,21 +60,6 @@ impl PreparedJob {
 #[pyfunction]
 pub fn launcher_size() -> PyResult<usize> {
     erased::launcher_size().map_err(exception)
-}
-
-/// What the Python object has raised, or the library's error as an exception.
-struct Raised(PyErr);
-
-impl From<ringfuse::Error> for Raised {
-    fn from(error: ringfuse::Error) -> Self {
-        Self(exception(error))
-    }
-}
-
-impl From<Raised> for PyErr {
-    fn from(raised: Raised) -> Self {
-        raised.0
-    }
 }
 
 struct PythonBootstrap<'a, 'py> {

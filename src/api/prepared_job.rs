@@ -36,7 +36,8 @@ impl PreparedJob {
     /// All ranks of `bootstrap` must call this together.
     pub fn through<B: Bootstrap>(config: &Config, bootstrap: &mut B) -> Result<Self, B::Error> {
         bootstrap::check_rank(bootstrap.rank(), bootstrap.size())?;
-        let (settings, _) = Settings::resolve(config, &Environment::of_process())?;
+        let (settings, _) = Settings::resolve(config, &Environment::of_process())
+            .map_err(|error| bootstrap::fail_together(bootstrap, error))?;
         Self::new(&settings, bootstrap, UserChoices { use_coordinator: true, use_secret: false })
     }
 

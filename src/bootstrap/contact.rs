@@ -59,6 +59,13 @@ pub(crate) struct UserChoices {
     pub use_secret: bool,
 }
 
+/// What a rank says in the second step.
+enum Answer {
+    Here,
+    Elsewhere,
+    Failed,
+}
+
 /// How the other ranks reach rank 0.
 #[derive(Serialize, Deserialize)]
 enum Contact {
@@ -84,13 +91,16 @@ pub(crate) fn find_rank_0<B: Bootstrap>(
         Ok(job)
     })?;
 
-    let is_elsewhere = !is_on_rank_0s_host(&job);
-    let spans_hosts = bootstrap.gather(&[u8::from(is_elsewhere)])?.contains(&1);
+    let own = if is_on_rank_0s_host(&job) { Answer::Here } else { Answer::Elsewhere };
+    let answers = bootstrap.gather(&[own as u8])?;
+    let spans_hosts = answers.contains(&(Answer::Elsewhere as u8));
     drop(probe);
 
     let mut listener = None;
     let contact = from_rank_0(bootstrap, || {
-        if choices.use_coordinator && settings.coordinator.is_some() {
+        if let Some(rank) = answers.iter().position(|&answer| answer == Answer::Failed as u8) {
+            Err(error!(Startup, "rank {rank} has failed to start, and has reported why"))
+        } else if choices.use_coordinator && settings.coordinator.is_some() {
             Ok(Contact::Coordinator)
         } else if spans_hosts {
             let (socket, contact) = open_port(settings, choices)?;
@@ -102,6 +112,18 @@ pub(crate) fn find_rank_0<B: Bootstrap>(
     })?;
     let address = contact.into_address(&job, listener, settings)?;
     Ok((job, address))
+}
+
+/// Takes the place of [`find_rank_0`] on a rank that has failed before it, so that the others fail too.
+/// Returns the error.
+pub(crate) fn fail_together<B: Bootstrap>(bootstrap: &mut B, error: Error) -> B::Error {
+    // These calls end in errors too, which would only hide the cause.
+    if from_rank_0::<String, _>(bootstrap, || Err(error.clone())).is_ok()
+        && bootstrap.gather(&[Answer::Failed as u8]).is_ok()
+    {
+        let _ = bootstrap.broadcast(&[0; MESSAGE_BYTES]);
+    }
+    error.into()
 }
 
 fn probe_address(job: &str) -> net::SocketAddr {

@@ -28,7 +28,7 @@ pub(crate) mod wait;
 pub(crate) use address::{RendezvousAddress, secret};
 pub(crate) use connect::{Connections, HeldSockets, connect};
 pub use contact::Bootstrap;
-pub(crate) use contact::{UserChoices, find_rank_0};
+pub(crate) use contact::{UserChoices, fail_together, find_rank_0};
 pub(crate) use key_value::KeyValueBootstrap;
 pub use key_value::KeyValueStore;
 pub(crate) use launcher::detect as detect_launcher;

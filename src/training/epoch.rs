@@ -7,7 +7,7 @@
 use super::status_round::say;
 use super::step::{Announcement, StepKind, StepName, Waiting};
 use crate::error::error;
-use crate::{Communicator, ReduceOp, Result};
+use crate::{Communicator, Result};
 
 /// A model or a table that [`finish_epoch`] can keep equal on all ranks: a
 /// [`Replica`](super::Replica), an [`Embedding`](super::Embedding), or the

@@ -189,6 +189,12 @@ def test_mpi4py_communicators_make_jobs_and_process_sets():
         from mpi4py import MPI
 
         rank = MPI.COMM_WORLD.rank
+        for faulty in (0, 2):
+            os.environ["RINGFUSE_STALL_TIMEOUT"] = "nonsense" if rank == faulty else ""
+            cause = "nonsense" if faulty in (0, rank) else "rank 2 has failed"
+            with pytest.raises((ValueError, hvd.HorovodInternalError), match=cause):
+                hvd.init(MPI.COMM_WORLD)
+        del os.environ["RINGFUSE_STALL_TIMEOUT"]
         part = MPI.COMM_WORLD.Split(rank % 2, rank)
         hvd.init(part)
         assert hvd.allgather_object(rank) == [[0, 2], [1]][rank % 2]

@@ -7,9 +7,27 @@ use ringfuse::training::step::{Action, FlightId, Layout, Reduction, SetId, Synch
 
 use super::members::Members;
 use super::state::{with_machine, with_state};
+use crate::error::{ErrorKind, Failure};
+use crate::waiting::SIGNAL_INTERVAL;
 
-/// Returns when the ranks of the set agree.
+/// Returns when the ranks of the set agree. One thread at a time makes the rounds of a set.
 pub fn synchronize(py: Python<'_>, rounds: &mut Synchronization, set: &Members) -> PyResult<()> {
+    let id = rounds.set();
+    let lock = with_state(py, |state| Ok(state.round_locks.entry(id).or_default().clone()))?;
+    let _turn = loop {
+        if let Some(turn) = lock.try_lock() {
+            break turn;
+        }
+        py.detach(|| drop(lock.try_lock_for(SIGNAL_INTERVAL)));
+        py.check_signals()?;
+    };
+    let set_in_rounds = |it| with_state(py, |state| Ok(state.machine.set_in_rounds(id, it)));
+    let was_in_rounds = set_in_rounds(true)?;
+    let result = make_rounds(py, rounds, set);
+    set_in_rounds(was_in_rounds).and(result)
+}
+
+fn make_rounds(py: Python<'_>, rounds: &mut Synchronization, set: &Members) -> PyResult<()> {
     let mut action = with_machine(py, |machine, gradients| rounds.start(machine, gradients))?;
     loop {
         action = match action {
@@ -34,12 +52,14 @@ pub fn synchronize(py: Python<'_>, rounds: &mut Synchronization, set: &Members) 
 pub fn start_all(py: Python<'_>, reductions: impl IntoIterator<Item = Reduction>) -> PyResult<()> {
     let mut interrupt = None;
     for reduction in reductions {
-        let wait = start(py, &reduction);
-        if let Err(error) = &wait
-            && is_interrupt(py, error)
-        {
-            interrupt = Some(error.clone_ref(py));
-        }
+        let wait = start(py, &reduction).map_err(|error| {
+            if !is_interrupt(py, &error) {
+                return error;
+            }
+            interrupt = Some(error);
+            let why = format!("a signal has interrupted the sending of {:?}", reduction.name);
+            Failure::Library(ErrorKind::Mismatch, why).exception(py)
+        });
         with_state(py, |state| Ok(state.waits.insert(reduction.flight, wait)))?;
     }
     interrupt.map_or(Ok(()), Err)
@@ -72,6 +92,7 @@ fn wait_for_all(py: Python<'_>, set: SetId, flights: Vec<FlightId>) -> PyResult<
     // The last gradient to be sent is the last to arrive, so this order blocks only once.
     for flight in flights.into_iter().rev() {
         let wait = with_state(py, |state| Ok(state.waits.remove(&flight)))?;
+        let has_started = matches!(wait, Some(Ok(_)));
         let results: PyResult<Vec<Py<PyAny>>> = match wait {
             Some(Ok(wait)) => match wait.call0(py) {
                 Err(error) if is_interrupt(py, &error) => {
@@ -82,13 +103,16 @@ fn wait_for_all(py: Python<'_>, set: SetId, flights: Vec<FlightId>) -> PyResult<
                 results => results.and_then(|results| results.extract(py)),
             },
             Some(Err(error)) => Err(error),
-            // A signal's handler has made a step of its own meanwhile, which has ended the flight.
+            // A signal's handler has made a step of its own meanwhile, which has ended the flight. Or
+            // another thread is still starting it, and will wait for it.
             None => continue,
         };
         with_machine(py, |machine, gradients| {
             let has_succeeded = results.is_ok();
             match results {
                 Ok(results) => gradients.results = results.into(),
+                // The program has given up the backward pass in which this start has failed.
+                Err(_) if !has_started && machine.is_discarded(set, flight) => {}
                 Err(error) => failure = Some(error),
             }
             machine.end_flight(set, flight, has_succeeded, gradients)

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use ringfuse::training::step::{GradientId, Layout, Receipt, Tensors, View};
 
-use crate::error::exception;
+use crate::error::Raised;
 
 /// What Python sees of a gradient that exists.
 #[pyclass(frozen, module = "ringfuse._native")]
@@ -24,21 +24,6 @@ impl GradientView {
             None => Layout::Dense,
         };
         Self(View { layout, is_changed })
-    }
-}
-
-/// An exception, which may have been an error of the machine.
-pub struct Raised(pub PyErr);
-
-impl From<ringfuse::Error> for Raised {
-    fn from(error: ringfuse::Error) -> Self {
-        Self(exception(error))
-    }
-}
-
-impl From<PyErr> for Raised {
-    fn from(error: PyErr) -> Self {
-        Self(error)
     }
 }
 

@@ -5,15 +5,16 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::{Mutex, ReentrantMutex};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use ringfuse::training::step::{FlightId, GradientId, Machine, OptimizerId, SetId};
 
-use super::gradient::{Gradients, Raised};
+use super::gradient::Gradients;
 use super::members::{Members, set_id};
+use crate::error::Raised;
 
 /// The lock is reentrant only so that a thread that comes back gets an error, and does not hang.
 static STATE: LazyLock<ReentrantMutex<RefCell<State>>> = LazyLock::new(Default::default);
@@ -41,6 +42,8 @@ pub struct State {
     pub process_sets: HashMap<SetId, Py<PyAny>>,
     /// For each reduction in flight, the function that waits for it, or why it could not be started.
     pub waits: HashMap<FlightId, PyResult<Py<PyAny>>>,
+    /// For each set, the lock of the thread that makes its status rounds.
+    pub round_locks: HashMap<SetId, Arc<ReentrantMutex<()>>>,
     /// Whether anything has been dropped since the machine last collected its garbage.
     has_garbage: bool,
 }
@@ -70,7 +73,7 @@ pub fn with_state<R>(
             Dropped::Optimizer(id) => state.machine.drop_optimizer(id),
         }
     }
-    body(&mut state).map_err(|Raised(error)| error)
+    body(&mut state).map_err(PyErr::from)
 }
 
 /// Runs `body` with the machine and the gradients.

@@ -42,6 +42,13 @@ impl Machine {
         Reduction { flight, set, optimizer, name, gradients, layout }
     }
 
+    /// Whether the program has cleared all gradients of a flight.
+    pub fn is_discarded(&self, set: SetId, flight: FlightId) -> bool {
+        let is_discarded =
+            |id| self.gradients[id].flight.as_ref().is_some_and(|it| it.is_discarded);
+        self.sets[&set].in_flight.get(&flight).is_some_and(|all| all.iter().all(is_discarded))
+    }
+
     /// Takes the end of one reduction that the driver was told to wait for.
     pub fn end_flight<T: Tensors>(
         &mut self,

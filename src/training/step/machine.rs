@@ -87,6 +87,9 @@ pub(super) struct Set {
     pub active: usize,
     /// The gradients of that round whose flights have ended.
     pub received: Vec<GradientId>,
+    /// Whether a thread is in status rounds. Another thread's backward pass then sends nothing early, since
+    /// the first would wait for a flight that the other ranks have not agreed to.
+    pub is_in_rounds: bool,
 }
 
 /// One rank's state between status rounds.
@@ -197,6 +200,11 @@ impl Machine {
         let owners: HashSet<_> = self.owners.values().flatten().collect();
         let optimizers = self.optimizers.extract_if(|id, it| it.is_gone && !owners.contains(id));
         (gradients, optimizers.map(|(id, _)| id).collect())
+    }
+
+    /// For a driver with several threads: says whether one is in status rounds. Returns the old value.
+    pub fn set_in_rounds(&mut self, set: SetId, is_in_rounds: bool) -> bool {
+        std::mem::replace(&mut self.set(set).is_in_rounds, is_in_rounds)
     }
 
     /// Says that this rank is in no process set, except those that it names to `set_members` after this.

@@ -97,6 +97,9 @@ fn send_early<T: Tensors>(
         return Ok(None);
     };
     let set = machine.optimizers[&owner].settings.set;
+    if machine.sets[&set].is_in_rounds {
+        return Ok(None);
+    }
     for &id in &gradients {
         if machine.sets[&set].matching.number(id).is_none() {
             return Ok(None);

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -19,6 +21,8 @@ hooks = WeakTensorKeyDictionary()
 # The running passes, by the id of autograd's graph task. The task's final callback keeps each
 # alive.
 _passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+# Autograd has a thread for each device.
+_passes_lock = threading.RLock()
 
 
 def members_of(process_set: ProcessSet) -> Members:
@@ -60,10 +64,11 @@ def hook_of(parameter: Tensor) -> GradientHook:
 
 def _running_pass() -> BackwardPass:
     task = torch._C._current_graph_task_id()
-    running = _passes.get(task)
-    if running is None:
-        running = _passes[task] = BackwardPass(own_sets())
-        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_end, running))
+    with _passes_lock:
+        running = _passes.get(task)
+        if running is None:
+            running = _passes[task] = BackwardPass(own_sets())
+            Variable._execution_engine.queue_callback(functools.partial(_end, running))
     return running
 
 
