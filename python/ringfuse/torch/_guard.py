@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import profiler
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -38,12 +39,12 @@ _TRACING_MODES = {"ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorM
 
 def is_tracing() -> bool:
     """Whether PyTorch is recording operators into a graph, or is running them on fake tensors."""
-    if is_in_dynamo() or torch._C._is_tracing():
+    if is_in_dynamo() or _is_tracing():
         return True
-    if torch._C._len_torch_dispatch_stack():
+    if _len_torch_dispatch_stack():
         modes = _get_current_dispatch_mode_stack()
         return any(type(mode).__name__ in _TRACING_MODES for mode in modes)
-    return torch._C._is_torch_function_mode_enabled() and _is_tracing_before_dispatch()
+    return _is_torch_function_mode_enabled() and _is_tracing_before_dispatch()
 
 
 def refuse_tracing(call: str) -> None:

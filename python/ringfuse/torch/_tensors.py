@@ -140,6 +140,8 @@ def checked(tensor: Tensor) -> Tensor:
         raise ValueError("the tensor is not dense. For a sparse one, use sparse_allreduce_async")
     if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
         raise ValueError(f"tensors on {tensor.device} are not supported, only on the CPU and CUDA")
+    if type(tensor) in _PLAIN_CLASSES:
+        return tensor.detach()
     plain = _unwrap(tensor)
     if not _is_wrapper(plain):
         return plain.detach()

@@ -220,10 +220,10 @@ def _barrier(comm: Communicator, call: CallOptions, opts: Any = None) -> Handle:
 
 def _flatten(tensors: Any) -> list[Tensor]:
     """The tensors of an argument, which may be one, a list, a list of lists, or something else."""
-    if isinstance(tensors, Tensor):
-        return [tensors]
+    if not isinstance(tensors, (list, tuple)):
+        return [tensors] if isinstance(tensors, Tensor) else []
     found = []
-    for each in tensors if isinstance(tensors, (list, tuple)) else ():
+    for each in tensors:
         found += [each] if isinstance(each, Tensor) else _flatten(each)
     return found
 
@@ -232,8 +232,8 @@ def _lists(tensors: Any) -> list[Tensors]:
     return [tensors] if tensors and isinstance(tensors[0], Tensor) else list(tensors)
 
 
-def _only(tensors: Tensor | Tensors) -> Tensor:
-    if isinstance(tensors, Tensor):
+def _only(tensors: Any) -> Tensor:
+    if not isinstance(tensors, (list, tuple)):
         return tensors
     if len(tensors) != 1:
         raise ValueError(f"ringfuse takes one tensor from each process, not {len(tensors)}")
@@ -389,7 +389,8 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
             return Work([], results, self._group)
         opts = arguments[index_of_opts] if index_of_opts < len(arguments) else keywords.get("opts")
         is_blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
-        call = CallOptions(None, is_blocking and stream is None, stream, None, title)
+        will_wait = is_blocking and stream is None
+        call = CallOptions(None, will_wait, stream, None, title)
         try:
             if is_transfer:
                 comm = self._group.communicator(stream is not None)
@@ -397,16 +398,16 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
                 is_in_backward = torch._C._current_graph_task_id() != -1
                 comm = self._group.begin_collective(stream is not None, is_in_backward)
             handle = operation(comm, call, *arguments, **keywords)
+            if (timeout := getattr(opts, "timeout", _NO_TIME)) > _NO_TIME:
+                handle.set_timeout(timeout.total_seconds())
+            if is_blocking:
+                self._group.wait([handle])
         except HorovodInternalError as error:
             raise translated(error) from None
-        if (timeout := getattr(opts, "timeout", _NO_TIME)) > _NO_TIME:
-            handle.set_timeout(timeout.total_seconds())
-        work = Work([handle], results, self._group)
-        if is_blocking:
-            work.finish()
-        elif self._coalesced is not None:
+        if self._coalesced is not None:
             self._coalesced.append(handle)
-        return work
+        # On a GPU, a blocking call has only been launched, and other streams may wait for it too.
+        return Work([] if will_wait else [handle], results, self._group)
 
     def refuse(error: BaseException, all_arguments: Sequence[Any], keywords: Any) -> None:
         self, *arguments = all_arguments

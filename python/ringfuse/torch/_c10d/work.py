@@ -46,14 +46,15 @@ class Work(dist.Work):
         If a `timeout` of its own runs out, the call goes on and the wait can be repeated.
         """
         _unclaimed.discard(self)
-        self.finish(timeout.total_seconds() if timeout and timeout > timedelta() else None)
+        self._finish(timeout.total_seconds() if timeout and timeout > timedelta() else None)
         if self._future is not None:
             self._future.wait()
         return True
 
-    def finish(self, seconds: float | None = None) -> list[Tensor]:
+    def _finish(self, seconds: float | None = None) -> list[Tensor]:
         try:
-            self._group.wait(self._handles, seconds)
+            if self._handles:
+                self._group.wait(self._handles, seconds)
         except HorovodInternalError as error:
             raise translated(error) from None
         return self._tensors
@@ -102,9 +103,9 @@ class Work(dist.Work):
         if self._future is None:
             promise, self._future = new_promise(self._tensors)
             if self.is_completed():
-                complete(promise, self.finish)
+                complete(promise, self._finish)
             else:
-                after_all = _after_calls(len(self._handles), lambda: complete(promise, self.finish))
+                after_all = _after_calls(len(self._handles), lambda: complete(promise, self._finish))
                 for handle in self._handles:
                     handle.then(after_all)
         return self._future
