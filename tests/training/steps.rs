@@ -286,3 +286,19 @@ fn a_rank_that_has_run_out_takes_the_learning_rate_of_the_others() {
         Result::<_>::Ok(flat(&model))
     }));
 }
+
+#[test]
+fn a_step_on_which_the_ranks_disagree_loses_no_gradient() {
+    job(2, |comm| {
+        let sgd = Optimizer::sgd(1.0);
+        let mut first = model(comm, "first", sgd, Strategy::new())?;
+        let mut second = model(comm, "second", sgd, Strategy::new())?;
+        let expected: Vec<f32> = first["weight"].iter().map(|weight| weight - 1.0).collect();
+        let gradients = Gradients::new().dense("weight", vec![1.0; 3]);
+        let error = [&mut first, &mut second][comm.rank()].step(comm, gradients).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        finish_epoch(comm, &mut [&mut first, &mut second])?;
+        assert_eq!((&first["weight"], &second["weight"]), (&expected[..], &expected[..]));
+        Result::<()>::Ok(())
+    });
+}

@@ -74,15 +74,19 @@ impl<F: Front> Sums<F> {
     }
 
     /// Agrees with the other ranks on the step, and returns the mean of the sums over the step's terms. It
-    /// leaves out a parameter for which no rank has a gradient. The sums are gone even after an error.
+    /// leaves out a parameter for which no rank has a gradient. If the ranks fail to agree, the sums stay.
+    /// If a reduction fails, they are gone.
     pub fn average(
         &mut self,
         comm: &Communicator,
         front: &mut F,
         step: Step,
     ) -> Result<(Indexed<F>, Totals)> {
-        let result = self.synchronize(comm, front, step);
-        self.take()?;
+        let mut has_sent = false;
+        let result = self.synchronize(comm, front, step, &mut has_sent);
+        if result.is_ok() || has_sent {
+            self.take()?;
+        }
         result
     }
 
@@ -91,6 +95,7 @@ impl<F: Front> Sums<F> {
         comm: &Communicator,
         front: &mut F,
         step: Step,
+        has_sent: &mut bool,
     ) -> Result<(Indexed<F>, Totals)> {
         let Self { machine, optimizer, strategy, held } = self;
         let members = Members { number: 0, size: comm.size(), epoch: 0 };
@@ -105,6 +110,7 @@ impl<F: Front> Sums<F> {
                     synchronization.handle_heard(machine, &heard, held)?
                 }
                 Action::Reduce { to_start, to_wait } => {
+                    *has_sent = true;
                     let divisor = synchronization.totals().terms;
                     let reduced = held.reduce(comm, front, strategy, &to_start, divisor);
                     for flight in to_wait {
