@@ -105,7 +105,9 @@ class Work(dist.Work):
             if self.is_completed():
                 complete(promise, self._finish)
             else:
-                after_all = _after_calls(len(self._handles), lambda: complete(promise, self._finish))
+                after_all = _after_calls(
+                    len(self._handles), lambda: complete(promise, self._finish)
+                )
                 for handle in self._handles:
                     handle.then(after_all)
         return self._future
