@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use proto::Rank;
 
-use super::contact::Bootstrap;
+use super::find_rank_0::Bootstrap;
 use super::wait::Deadline;
 use crate::error::{Error, Result, error};
 use crate::sys;

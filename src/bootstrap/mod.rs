@@ -2,7 +2,7 @@
 //!
 //! 1. [`launcher`] reads the variables that mpirun, srun or torchrun has set, for a
 //!    [`RendezvousConfig`]. That holds this rank's number and the address of rank 0. If the variables
-//!    give no address, [`contact`] passes one through a [`Bootstrap`]: the launcher's [`store`], MPI,
+//!    give no address, [`find_rank_0()`] passes one through a [`Bootstrap`]: the launcher's [`store`], MPI,
 //!    or a [`key_value`] store of the program.
 //! 2. In the [`rendezvous`], every rank connects to rank 0, which passes messages between them.
 //! 3. [`connect()`] uses the rendezvous to learn where each member runs, and makes the links.
@@ -12,7 +12,7 @@
 mod address;
 mod clock_sync;
 mod connect;
-mod contact;
+mod find_rank_0;
 pub(crate) mod framed;
 mod key_value;
 pub(crate) mod launcher;
@@ -27,8 +27,8 @@ pub(crate) mod wait;
 
 pub(crate) use address::{RendezvousAddress, secret};
 pub(crate) use connect::{Connections, HeldSockets, connect};
-pub use contact::Bootstrap;
-pub(crate) use contact::{UserChoices, fail_together, find_rank_0};
+pub use find_rank_0::Bootstrap;
+pub(crate) use find_rank_0::{UserChoices, fail_together, find_rank_0};
 pub(crate) use key_value::KeyValueBootstrap;
 pub use key_value::KeyValueStore;
 pub(crate) use launcher::detect as detect_launcher;

@@ -141,7 +141,7 @@ def test_a_start_takes_nothing_from_an_earlier_attempt_in_the_same_store():
         job = Job()
         comm = job.start(Settings(), PreparedJob.through_store(store, rank, 2, seconds=seconds))
         place = comm.rank, comm.size
-        job.close()
+        job.leave(None)
         return place
 
     for rank, missing in [(0, 1), (1, 0), (0, 1)]:
@@ -160,8 +160,11 @@ def test_ctrl_c_ends_the_wait_in_a_store():
             os.kill(os.getpid(), signal.SIGINT)
             return super().get(key)
 
+    # A shell has the programs that it starts in the background ignore this signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         PreparedJob.through_store(InterruptedStore(torch.distributed.HashStore()), 1, 2, seconds=60)
+    signal.signal(signal.SIGINT, before)
 
 
 def test_importing_the_package_changes_nothing_in_pytorch():

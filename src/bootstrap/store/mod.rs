@@ -18,7 +18,7 @@ use proto::Rank;
 pub(super) use self::failure::Failure;
 use self::round::{Round, from_hex, to_hex};
 use super::address::RendezvousAddress;
-use super::contact::{Bootstrap, UserChoices, find_rank_0};
+use super::find_rank_0::{Bootstrap, UserChoices, find_rank_0};
 use super::wait::Deadline;
 use crate::config::Settings;
 

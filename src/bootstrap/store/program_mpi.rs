@@ -12,7 +12,7 @@ use proto::Rank;
 
 use super::failure::Failure;
 use super::libraries;
-use crate::bootstrap::contact::Bootstrap;
+use crate::bootstrap::find_rank_0::Bootstrap;
 use crate::bootstrap::wait::Deadline;
 
 /// The value of `MPI_THREAD_SERIALIZED` in both families of libraries.

@@ -182,9 +182,7 @@ def _reduction(
         op = Average if average or average is None else Sum
     elif average is not None:
         raise ValueError("op supersedes average: give only one of them")
-    if prescale == postscale == 1.0 and op in UNSCALED:
-        return UNSCALED[op]
-    return Reduction(op, prescale, postscale)
+    return UNSCALED.get((op, prescale, postscale, 0)) or Reduction(op, prescale, postscale)
 
 
 def start_one(
@@ -223,7 +221,7 @@ def start_allreduce(
     """`pack` makes the call's result from the reduced tensors."""
     comm, inputs = process_set._comm or communicator(process_set), list(tensors)
     if is_tracing():
-        arguments = name, process_set, reduction.parameters(), will_wait, in_place
+        arguments = name, process_set, reduction.parameters, will_wait, in_place
         return Traced(pack(iter(operators.trace("allreduce", inputs, *arguments))))
     outputs = []
     if not in_place and will_wait:
@@ -247,7 +245,8 @@ def differentiable_allreduce(
     tensors: Tensors, name: str | None, process_set: ProcessSet, *parameters: Any
 ) -> tuple[Tensors, operators.Counts]:
     """Takes the `parameters` of a `Reduction`. The gradient is the same allreduce."""
-    results = start_allreduce(tensors, name, Reduction(*parameters), process_set, False).wait()
+    reduction = UNSCALED.get(parameters) or Reduction(*parameters)
+    results = start_allreduce(tensors, name, reduction, process_set, in_place=False).wait()
     return _OPERATOR.attach(tensors, results, [], process_set, parameters)
 
 
@@ -289,9 +288,9 @@ def with_compression(
     tensors = list(tensors)
     reduction, compression = delegate_compression(tensors, reduction, compression)
     if compression is Compression.none:
-        return list(operator.run(tensors, name, process_set, *reduction.parameters())[0])
+        return list(operator.run(tensors, name, process_set, *reduction.parameters)[0])
     pairs = [compression.compress(tensor) for tensor in tensors]
-    results, _ = operator.run([it for it, _ in pairs], name, process_set, *reduction.parameters())
+    results, _ = operator.run([it for it, _ in pairs], name, process_set, *reduction.parameters)
     return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]
 
 

@@ -126,7 +126,7 @@ def _start(
 ) -> Call:
     """`pack` makes the call's result from the shares."""
     if is_tracing():
-        arguments = name, process_set, reduction.parameters(), will_wait
+        arguments = name, process_set, reduction.parameters, will_wait
         return Traced(pack(iter(operators.trace("reducescatter", tensors, *arguments))))
     inputs, stream = list(map(checked, tensors)), stream_for(tensors)
     # A scalar has no rows, and the engine refuses it.

@@ -41,9 +41,7 @@ class Reduction:
         """`compression` is an index into `BUILT_IN`."""
         self.op, self.prescale, self.postscale = op, prescale, postscale
         self.compression = compression
-
-    def parameters(self) -> tuple[int, float, float, int]:
-        return self.op, self.prescale, self.postscale, self.compression
+        self.parameters = op, prescale, postscale, compression
 
     @functools.cached_property
     def options(self) -> ReduceOptions:
@@ -52,6 +50,6 @@ class Reduction:
 
 
 # Nearly every call has one of these, and need not make its own.
-UNSCALED = {op: Reduction(op) for op in _OPS}
+UNSCALED = {each.parameters: each for each in map(Reduction, _OPS)}
 for _reduction in UNSCALED.values():
     _reduction.options  # noqa: B018
