@@ -182,7 +182,9 @@ def _reduction(
         op = Average if average or average is None else Sum
     elif average is not None:
         raise ValueError("op supersedes average: give only one of them")
-    return UNSCALED.get((op, prescale, postscale, 0)) or Reduction(op, prescale, postscale)
+    if prescale == postscale == 1.0 and op in UNSCALED:
+        return UNSCALED[op]
+    return Reduction(op, prescale, postscale)
 
 
 def start_one(
@@ -245,7 +247,9 @@ def differentiable_allreduce(
     tensors: Tensors, name: str | None, process_set: ProcessSet, *parameters: Any
 ) -> tuple[Tensors, operators.Counts]:
     """Takes the `parameters` of a `Reduction`. The gradient is the same allreduce."""
-    reduction = UNSCALED.get(parameters) or Reduction(*parameters)
+    reduction = UNSCALED.get(parameters[0])
+    if reduction is None or reduction.parameters != parameters:
+        reduction = Reduction(*parameters)
     results = start_allreduce(tensors, name, reduction, process_set, in_place=False).wait()
     return _OPERATOR.attach(tensors, results, [], process_set, parameters)
 

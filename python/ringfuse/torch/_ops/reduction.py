@@ -50,6 +50,6 @@ class Reduction:
 
 
 # Nearly every call has one of these, and need not make its own.
-UNSCALED = {each.parameters: each for each in map(Reduction, _OPS)}
+UNSCALED = {op: Reduction(op) for op in _OPS}
 for _reduction in UNSCALED.values():
     _reduction.options  # noqa: B018
