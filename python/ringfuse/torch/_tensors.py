@@ -211,8 +211,9 @@ def from_engine(gathered: Gathered, like: Tensor) -> Tensor:
     if 0 in shape:
         return like.new_empty(shape)
     memory = gathered.memory
-    flat = memory if isinstance(memory, Tensor) else torch.from_dlpack(memory)
-    result = like.new_empty(0, device=flat.device).set_(flat.untyped_storage(), 0, shape)
+    if not isinstance(memory, Tensor):
+        return like.new_empty(0).set_(torch.from_dlpack(memory).untyped_storage(), 0, shape)
+    result = like.new_empty(0, device=memory.device).set_(memory.untyped_storage(), 0, shape)
     return result.to(like.device)
 
 
