@@ -81,7 +81,6 @@ pub struct CallOptions {
     /// Calls match by name, or by their order if they have none.
     name: Option<PyBackedStr>,
     /// Says that the caller waits at once, and on a GPU until the end. That is faster for small calls.
-    #[pyo3(get)]
     pub will_wait: bool,
     /// For arrays on a GPU. The stub's `Stream` says what it must offer.
     #[pyo3(get)]

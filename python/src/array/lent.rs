@@ -19,7 +19,6 @@ use super::shared;
 pub struct Array {
     pub layout: Layout,
     /// Any object that the caller wants kept alive with the memory, and given back with it.
-    #[pyo3(get)]
     pub owner: Option<Py<PyAny>>,
     _loan: Loan,
 }
