@@ -72,3 +72,9 @@ def test_an_errors_kind_survives_pickling(rank, several):
     with pytest.raises(hvd.HorovodInternalError) as caught:
         hvd.allreduce(torch.ones(rank + 1))
     assert pickle.loads(pickle.dumps(caught.value))._kind == ErrorKind.Mismatch
+
+
+@pytest.mark.parametrize("factor", [1.0, 2.0])
+def test_an_op_may_be_one_of_numpys_integers(size, factor):
+    total = hvd.allreduce(torch.ones(1), op=np.int64(hvd.Sum), prescale_factor=factor)
+    assert total.item() == factor * size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 
 from ..._native import ReduceOp, ReduceOptions, WireType
 from .._compression import Compression
@@ -24,7 +25,7 @@ _WIRE_TYPES = [None, WireType.F16, WireType.Bf16]
 
 
 def engine_op(op: int) -> ReduceOp:
-    if not isinstance(op, int) or op not in _OPS:
+    if not isinstance(op, numbers.Integral) or op not in _OPS:
         known = "Average, ActiveAverage, Sum, Adasum, Min, Max or Product"
         raise ValueError(f"op is {op!r}, and not {known}")
     return _OPS[op]
