@@ -43,7 +43,7 @@ mod _native {
         stacks::offer_stacks,
         step::{
             BackwardPass, FloatType, GradientHook, GradientView, Members, OptimizerState, Period,
-            active_reducers, agree_on_sharded_step,
+            Verification, active_reducers, agree_on_sharded_step,
         },
         warnings::Warnings,
     };

@@ -1,5 +1,6 @@
 //! The communicator: what it knows about its ranks, and how it closes.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -53,6 +54,8 @@ pub(super) struct Inner {
     /// Whether all these ranks share memory with each other.
     pub shares_memory: bool,
     pub names: Mutex<Names>,
+    /// The samplers that have divided data among these ranks since their last step.
+    samplers: Mutex<BTreeSet<String>>,
     _parent: Option<Arc<Inner>>,
     pub engine: Arc<Engine>,
 }
@@ -92,12 +95,35 @@ impl Communicator {
         let names = Mutex::new(Names::new(leave_guard.state.id));
         let leader = engine.layout.leader_of(leave_guard.state.rank);
         let shares_memory = ranks.iter().all(|rank| engine.layout.leader_of(rank) == leader);
-        Self(Arc::new(Inner { leave_guard, ranks, shares_memory, names, _parent, engine }))
+        let samplers = Mutex::default();
+        Self(Arc::new(Inner {
+            leave_guard,
+            ranks,
+            shares_memory,
+            names,
+            samplers,
+            _parent,
+            engine,
+        }))
     }
 
     /// Another handle to the same communicator.
     pub(crate) fn share(&self) -> Self {
         Self(self.0.clone())
+    }
+
+    /// A sampler does not communicate, so it leaves its description here for the next step to compare.
+    pub(crate) fn note_sampler(&self, description: String) {
+        /// A program that never steps may use any number of samplers.
+        const KEPT: usize = 64;
+        let mut samplers = self.0.samplers.lock();
+        if samplers.len() < KEPT {
+            samplers.insert(description);
+        }
+    }
+
+    pub(crate) fn take_samplers(&self) -> BTreeSet<String> {
+        std::mem::take(&mut self.0.samplers.lock())
     }
 
     /// The part of [`close`](Self::close) that does not wait.

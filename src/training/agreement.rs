@@ -62,5 +62,5 @@ fn to_json(value: &impl Serialize) -> Vec<u8> {
 
 /// A 64-bit hash that is the same in every process.
 pub(super) fn digest(bytes: &[u8]) -> u64 {
-    u64::from_le_bytes(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes"))
+    twox_hash::XxHash3_64::oneshot(bytes)
 }

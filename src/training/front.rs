@@ -57,6 +57,11 @@ pub trait Front {
     fn rates(&self) -> Vec<f64>;
     /// Sets the learning rates.
     fn set_rates(&mut self, rates: &[f64]);
+    /// The optimizer's other settings, each with its name, as far as the framework tells them. They must
+    /// never change.
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
     /// Whether the gradient has values for only some rows.
     fn is_sparse(_: &Self::Gradient) -> bool {
         false

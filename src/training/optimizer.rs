@@ -88,6 +88,18 @@ impl Optimizer {
         }
     }
 
+    /// All settings but the learning rate, each with its name.
+    pub(super) fn settings(&self) -> Vec<(&'static str, String)> {
+        vec![
+            ("the optimizer", if self.is_adam { "AdamW" } else { "SGD" }.into()),
+            ("weight_decay", self.weight_decay.to_string()),
+            ("momentum", self.momentum.to_string()),
+            ("nesterov", self.is_nesterov.to_string()),
+            ("second_beta", self.second_beta.to_string()),
+            ("epsilon", self.epsilon.to_string()),
+        ]
+    }
+
     /// Returns how many numbers of state [`update`](Self::update) needs for each weight.
     pub fn state_per_weight(&self) -> usize {
         if self.is_adam { 2 } else { usize::from(self.momentum != 0.0) }

@@ -170,6 +170,10 @@ impl Front for F32Parameters {
         self.optimizer.rate = rates[0];
     }
 
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        self.optimizer.settings()
+    }
+
     fn is_sparse(gradient: &Gradient) -> bool {
         matches!(gradient, Gradient::Sparse(_))
     }

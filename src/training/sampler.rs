@@ -24,7 +24,7 @@ impl Sampler {
         Self { len, seed: Some(0) }
     }
 
-    /// Sets the seed of the shuffle. All ranks must use the same seed.
+    /// Sets the seed of the shuffle. If the ranks use different seeds, their next step fails.
     pub const fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
@@ -36,7 +36,7 @@ impl Sampler {
 
     /// Returns this rank's samples for `epoch`. It does not communicate.
     pub fn shard(&self, comm: &Communicator, epoch: u64) -> Vec<usize> {
-        self.order(epoch).into_iter().skip(comm.rank()).step_by(comm.size()).collect()
+        self.order(comm, epoch).into_iter().skip(comm.rank()).step_by(comm.size()).collect()
     }
 
     /// Returns this rank's batches for the rest of an epoch, for a job whose size may change. It
@@ -58,7 +58,7 @@ impl Sampler {
         batch_size: usize,
     ) -> impl Iterator<Item = (Vec<usize>, usize)> + use<> {
         assert!(batch_size > 0, "a batch needs at least one sample");
-        let (order, rank, size) = (self.order(epoch), comm.rank(), comm.size());
+        let (order, rank, size) = (self.order(comm, epoch), comm.rank(), comm.size());
         let step = batch_size.saturating_mul(size);
         (done..order.len()).step_by(step).map(move |start| {
             let end = order.len().min(start.saturating_add(step));
@@ -66,7 +66,9 @@ impl Sampler {
         })
     }
 
-    fn order(&self, epoch: u64) -> Vec<usize> {
+    fn order(&self, comm: &Communicator, epoch: u64) -> Vec<usize> {
+        let how = self.seed.map_or("in_order()".into(), |seed| format!("seed({seed})"));
+        comm.note_sampler(format!("Sampler::new({}).{how}", self.len));
         let mut order: Vec<usize> = (0..self.len).collect();
         if let Some(seed) = self.seed {
             let stream = splitmix64(splitmix64(seed) ^ epoch);

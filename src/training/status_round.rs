@@ -1,6 +1,6 @@
 //! Carries the statements of the [step's state machine](super::step) over a communicator.
 
-use super::step::{GATHER_NAME, Heard, SUM_NAME, Statement};
+use super::step::{Description, GATHER_NAME, Heard, Remedies, SUM_NAME, Statement};
 use crate::{Communicator, ReduceOp, Result};
 
 /// Blocks until all ranks that have not joined have made their statements.
@@ -13,4 +13,9 @@ pub(super) fn say(comm: &Communicator, statement: &Statement) -> Result<Heard> {
     }
     let all = comm.allgather(GATHER_NAME, statement.bytes())?;
     Ok(Heard::gathered(all.as_slice(), all.counts(), 0..comm.size()))
+}
+
+/// Fails on all ranks unless their descriptions are equal.
+pub(super) fn compare(comm: &Communicator, own: &Description, remedies: Remedies) -> Result<()> {
+    Description::check(&say(comm, &own.statement())?, remedies)
 }

@@ -20,6 +20,7 @@ pub struct Strategy {
     pub(super) is_sharded: bool,
     pub(super) overlaps: bool,
     pub(super) is_quantized: bool,
+    pub(super) is_verified: bool,
 }
 
 impl Default for Strategy {
@@ -40,6 +41,7 @@ impl Strategy {
             is_sharded: false,
             overlaps: false,
             is_quantized: false,
+            is_verified: true,
         }
     }
 
@@ -106,6 +108,22 @@ impl Strategy {
     #[doc(alias("quantize", "int8", "error_feedback"))]
     pub const fn outer_8_bit(self) -> Self {
         Self { is_quantized: true, ..self }
+    }
+
+    /// Lets the ranks' weights differ, which is otherwise an error. It is for ranks whose hardware rounds
+    /// the optimizer's step differently.
+    pub const fn unverified(self) -> Self {
+        Self { is_verified: false, ..self }
+    }
+
+    /// The settings in which the ranks could differ without an error from a collective.
+    pub(super) fn settings(&self) -> Vec<(&'static str, String)> {
+        vec![
+            ("local_sgd", self.period.is_some().to_string()),
+            ("outer_rate", self.outer.rate.to_string()),
+            ("outer_momentum", self.outer.momentum.to_string()),
+            ("outer_overlap", self.overlaps.to_string()),
+        ]
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -263,3 +263,24 @@ fn a_large_variable_and_a_small_one_are_sharded_together() {
         Result::Ok(())
     });
 }
+
+/// A batch norm's statistics are such variables without a gradient.
+#[test]
+fn a_flipped_bit_is_found_within_100_steps_but_a_variable_without_gradients_may_differ() {
+    let error = same_on_all_ranks(job(3, |comm| {
+        let mut variables = variables(comm)?;
+        let mut optimizer =
+            DistributedOptimizer::<SGD>::new(comm, "model", &variables, 0.0, Strategy::new())?;
+        variables.set_one("unused", Tensor::full(comm.rank() as f32, (3, 3), &Device::Cpu)?)?;
+        let mut steps = |variables: &VarMap| {
+            (0..100).try_for_each(|step| optimizer.backward_step(comm, &loss(variables, &[step])?))
+        };
+        steps(&variables)?;
+        let mut values: Vec<f32> = get(&variables, "b").flatten_all()?.to_vec1()?;
+        values[4] = f32::from_bits(values[4].to_bits() ^ u32::from(comm.rank() == 1));
+        variables.set_one("b", Tensor::from_vec(values, (3, 3), &Device::Cpu)?)?;
+        Result::Ok(steps(&variables).unwrap_err().to_string())
+    }));
+    let difference = "\"model/b\" has one value on ranks 0, 2, and another on rank 1. No other";
+    support::assert_mentions(error, &[difference]);
+}

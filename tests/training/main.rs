@@ -10,6 +10,7 @@ mod local_sgd_types;
 mod sharded;
 mod simulation;
 mod steps;
+mod verification;
 
 use ringfuse::Communicator;
 

@@ -115,6 +115,7 @@ impl<M: Module> DistributedOptimizer<M> {
         }
         self.0.front.parameters = new;
         self.0.front.trainer.set(module);
+        self.0.note_new_weights();
         Ok(())
     }
 

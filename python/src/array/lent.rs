@@ -5,6 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule};
 use ringfuse::erased::{Location, RawTensor};
+use twox_hash::XxHash3_64;
 
 use super::buffer::Buffer;
 use super::dlpack::Imported;
@@ -84,19 +85,14 @@ impl Array {
         self.is_contiguous() && gpu.is_none() && element.alias.is_none() && !element.is_complex
     }
 
-    /// A copy of a plain array's memory.
+    /// A copy of the memory of a contiguous array on the host.
     fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let Layout { address, element, .. } = &self.layout;
-        let len = self.layout.elements() * element.size();
-        if !self.is_plain() {
-            return Err(PyValueError::new_err("the array is not plain"));
-        } else if len == 0 {
-            return Ok(PyBytes::new(py, &[]));
-        }
-        // SAFETY: the source has vouched for so many bytes, which lie on the host.
-        let bytes =
-            unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(*address), len) };
-        Ok(PyBytes::new(py, bytes))
+        Ok(PyBytes::new(py, self.bytes()?))
+    }
+
+    /// A hash of that memory, which is the same in every process.
+    fn digest(&self) -> PyResult<u64> {
+        Ok(XxHash3_64::oneshot(self.bytes()?))
     }
 
     /// Whether the two arrays have a byte in common.
@@ -106,6 +102,18 @@ impl Array {
 }
 
 impl Array {
+    fn bytes(&self) -> PyResult<&[u8]> {
+        let Layout { address, element, gpu, .. } = &self.layout;
+        let len = self.layout.elements() * element.size();
+        if !self.is_contiguous() || gpu.is_some() {
+            return Err(PyValueError::new_err("the array is not contiguous, or not on the host"));
+        } else if len == 0 {
+            return Ok(&[]);
+        }
+        // SAFETY: the source has vouched for so many bytes, which lie on the host.
+        Ok(unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(*address), len) })
+    }
+
     pub fn borrow(source: &Bound<'_, PyAny>) -> PyResult<Self> {
         let from_capsule = |capsule| {
             let tensor = Imported::take(capsule)?;

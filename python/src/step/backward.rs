@@ -24,8 +24,16 @@ impl GradientHook {
         })
     }
 
-    fn before_accumulation(&self, py: Python<'_>) -> PyResult<()> {
-        with_machine(py, |machine, gradients| machine.before_accumulation(self.0, gradients))
+    /// `task` is autograd's number for the backward pass.
+    fn before_accumulation(&self, py: Python<'_>, task: i64) -> PyResult<()> {
+        with_state(py, |state| {
+            let is_new_pass = state.latest_task.replace(task) != Some(task);
+            let (machine, mut gradients) = state.split(py);
+            if is_new_pass {
+                machine.look_for_changes(&mut gradients)?;
+            }
+            machine.before_accumulation(self.0, &mut gradients)
+        })
     }
 
     /// Sends the gradients that are ready.
@@ -69,10 +77,20 @@ impl BackwardPass {
         })
     }
 
+    /// The reducers of the optimizers that the pass has reached.
+    fn reducers(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        with_state(py, |state| {
+            let pass = self.pass.lock();
+            let reducers = pass.optimizers().filter_map(|id| state.reducers.get(&id));
+            Ok(reducers.map(|reducer| reducer.clone_ref(py)).collect())
+        })
+    }
+
     /// Counts the pass. Returns whether it has gradients to `reduce` with other ranks.
     fn end(&self, py: Python<'_>) -> PyResult<bool> {
-        with_state(py, |state| {
-            let due = std::mem::take(&mut *self.pass.lock()).end(&mut state.machine);
+        with_machine(py, |machine, gradients| {
+            let pass = std::mem::take(&mut *self.pass.lock());
+            let due = pass.end(machine, gradients)?;
             let is_due = !due.is_empty();
             *self.due.lock() = due;
             Ok(is_due)

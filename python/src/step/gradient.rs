@@ -65,6 +65,10 @@ impl Tensors for Gradients<'_, '_> {
         Ok(self.call(id, intern!(self.py, "is_frozen"), ())?.is_truthy()?)
     }
 
+    fn is_zero(&mut self, id: GradientId) -> Result<bool, Raised> {
+        Ok(self.call(id, intern!(self.py, "is_zero"), ())?.is_truthy()?)
+    }
+
     fn note_version(&mut self, id: GradientId) -> Result<(), Raised> {
         self.call(id, intern!(self.py, "note_version"), ()).map(drop)
     }

@@ -11,7 +11,9 @@ mod local_sgd;
 mod members;
 mod optimizer;
 mod recall;
+mod settings;
 mod state;
+mod verification;
 
 pub use self::backward::{BackwardPass, GradientHook};
 pub use self::gradient::GradientView;
@@ -19,3 +21,4 @@ pub use self::local_sgd::{FloatType, Period};
 pub use self::members::Members;
 pub use self::optimizer::{OptimizerState, active_reducers};
 pub use self::recall::agree_on_sharded_step;
+pub use self::verification::Verification;

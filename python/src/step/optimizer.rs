@@ -8,6 +8,7 @@ use super::backward::GradientHook;
 use super::driver::synchronize;
 use super::members::Members;
 use super::state::{Dropped, with_machine, with_state};
+use super::verification::{Replica, Verification};
 use crate::options::ReduceOp;
 
 type Hooks<'py> = Vec<Bound<'py, GradientHook>>;
@@ -86,13 +87,24 @@ impl OptimizerState {
         })
     }
 
-    /// Returns when all ranks have the same gradients for the optimizer's parameters.
-    fn synchronize(&self, py: Python<'_>, set: &Members) -> PyResult<()> {
+    /// Returns when all ranks have the same gradients for the optimizer's parameters, and have verified
+    /// their replicas.
+    fn synchronize(
+        &self,
+        set: &Members,
+        verification: &Verification,
+        replica: Replica<'_>,
+    ) -> PyResult<()> {
+        let py = replica.py();
+        let fingerprint = verification.fingerprint(set, &replica)?;
+        let looks_for_hidden_changes = verification.is_first_step();
+        let step = Step { fingerprint, looks_for_hidden_changes, ..Step::default() };
         let mut rounds = with_state(py, |state| {
             state.follow(py, set)?;
-            Ok(Synchronization::of_step(&state.machine, self.0, Step::default()))
+            Ok(Synchronization::of_step(&state.machine, self.0, step))
         })?;
-        synchronize(py, &mut rounds, set)
+        synchronize(py, &mut rounds, set)?;
+        verification.conclude(set, &replica, rounds.totals().do_fingerprints_differ)
     }
 
     fn after_step(&self, py: Python<'_>) -> PyResult<()> {

@@ -44,6 +44,8 @@ pub struct State {
     pub waits: HashMap<FlightId, PyResult<Py<PyAny>>>,
     /// For each set, the lock of the thread that makes its status rounds.
     pub round_locks: HashMap<SetId, Arc<ReentrantMutex<()>>>,
+    /// Autograd's number for the backward pass that has last come to a parameter.
+    pub latest_task: Option<i64>,
     /// Whether anything has been dropped since the machine last collected its garbage.
     has_garbage: bool,
 }

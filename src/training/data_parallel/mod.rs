@@ -5,8 +5,10 @@
 
 mod saving;
 mod sums;
+mod verification;
 
 use self::sums::Sums;
+use self::verification::Verification;
 use super::Strategy;
 use super::front::{Front, Parameter};
 use super::local_sgd::{LocalSgd, Period};
@@ -25,6 +27,7 @@ pub struct DataParallel<F: Front> {
     rank: usize,
     size: usize,
     sums: Sums<F>,
+    verification: Verification,
     /// Both are `None` unless the strategy is local SGD.
     local_sgd: Option<LocalSgd>,
     period: Option<Period>,
@@ -50,6 +53,7 @@ impl<F: Front> DataParallel<F> {
             rank: comm.rank(),
             size: comm.size(),
             sums: Sums::new(name, &parameters, strategy),
+            verification: Verification::new(name, &parameters, &front, &strategy),
             local_sgd: local_sgd.transpose()?,
             period,
             steps: [0],
@@ -77,6 +81,9 @@ impl<F: Front> DataParallel<F> {
     /// due.
     pub fn step(&mut self, comm: &Communicator, gradients: Vec<Option<F::Gradient>>) -> Result<()> {
         self.check_communicator(comm)?;
+        for (index, _) in gradients.iter().enumerate().filter(|(_, it)| it.is_some()) {
+            self.verification.note_gradient(index);
+        }
         let is_due = self.sums.add(gradients)?;
         if let Some(local_sgd) = &mut self.local_sgd {
             local_sgd.poll(comm)?;
@@ -146,7 +153,14 @@ impl<F: Front> DataParallel<F> {
         Ok(())
     }
 
+    /// Says that the weights have been replaced, so that the next step compares them all.
+    pub fn note_new_weights(&mut self) {
+        self.verification.rotation.restart();
+    }
+
+    /// Goes on from weights that have been loaded or broadcast.
     fn drop_unsent_work(&mut self) -> Result<()> {
+        self.note_new_weights();
         if let Some(period) = &mut self.period {
             period.restart();
         }
@@ -156,22 +170,27 @@ impl<F: Front> DataParallel<F> {
     /// Makes a step together with the other ranks. A rank that `has_run_out` is in `finish_epoch`.
     fn step_together(&mut self, comm: &Communicator, has_run_out: bool) -> Result<()> {
         self.local_step()?;
-        let mut step = Step {
+        let samplers = comm.take_samplers();
+        let step = Step {
             name: Some(self.name.clone()),
             has_run_out,
+            terms: self.period.map_or(self.sums.batches(), |period| period.has_begun().into()),
+            rates: if self.period.is_some() { Vec::new() } else { self.front.rates() },
+            fingerprint: self.fingerprint(&samplers)?,
+            looks_for_hidden_changes: false,
             needs_all_ranks: self.strategy.needs_all_ranks(),
-            ..Step::default()
         };
+        let (means, totals) = self.sums.average(comm, &mut self.front, step)?;
+        means.iter().for_each(|&(index, _)| self.verification.note_gradient(index));
+        if totals.do_fingerprints_differ {
+            self.compare(comm, samplers)?;
+        }
+        self.verification.rotation.count_steps(self.strategy.period.unwrap_or(1));
         if let (Some(local_sgd), Some(period)) = (&mut self.local_sgd, &mut self.period) {
-            step.terms = period.has_begun().into();
-            let (_, totals) = self.sums.average(comm, &mut self.front, step)?;
             period.restart();
             self.steps[0] += local_sgd.end_period(comm, &mut self.front, totals.terms)?;
             return Ok(());
         }
-        step.terms = self.sums.batches();
-        step.rates = self.front.rates();
-        let (means, totals) = self.sums.average(comm, &mut self.front, step)?;
         if let Some(rates) = totals.rates {
             self.front.set_rates(&rates);
         }

@@ -8,11 +8,11 @@ mod rows;
 use std::collections::BTreeMap;
 
 use self::rows::{Counters, LAST_LOOKUP, LOOKUPS, Rows, UPDATES};
-use super::agreement::check_same_shapes;
 use super::checkpoint::Key;
 use super::epoch::{Participant, Sealed, announce};
 use super::sampler::splitmix64;
-use super::step::StepKind;
+use super::status_round;
+use super::step::{Description, Remedies, StepKind};
 use super::{Checkpoint, Optimizer, SparseRows, StoredCheckpoint};
 use crate::error::error;
 use crate::{Communicator, ReduceOp, Result, Shaped};
@@ -77,6 +77,18 @@ impl EmbeddingOptions {
     pub const fn initial(self, seed: u64, scale: f32) -> Self {
         Self { seed, scale, ..self }
     }
+
+    fn settings(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let own = [
+            ("the width", self.width.to_string()),
+            ("the number of parts", self.parts.to_string()),
+            ("the learning rate", self.optimizer.rate.to_string()),
+            ("admit_after", self.admit_after.to_string()),
+            ("evict_after", self.evict_after.to_string()),
+            ("initial", format!("({}, {})", self.seed, self.scale)),
+        ];
+        own.into_iter().chain(self.optimizer.settings())
+    }
 }
 
 /// An embedding table with `u64` keys, whose parts lie on different ranks.
@@ -109,8 +121,10 @@ impl Embedding {
                 "{name:?}: a table has a width of 1 to {MAX_WIDTH} and 1 to {MAX_PARTS} parts, not {width} and {parts}"
             ));
         }
-        let sizes = [("width".into(), vec![width]), ("parts".into(), vec![parts])];
-        check_same_shapes(comm, name, sizes.into())?;
+        let settings = options.settings().map(|(it, value)| (format!("{it} of {name:?}"), value));
+        let own = Description { settings: settings.collect(), ..Description::default() };
+        let remedies = Remedies { settings: "Give all ranks the same options", weights: "" };
+        status_round::compare(comm, &own, remedies)?;
         let part = |number| {
             let widths = [width, width * optimizer.state_per_weight()];
             let admitted = Rows::new(format!("{name}/{number}/admitted"), widths);

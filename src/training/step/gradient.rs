@@ -18,6 +18,13 @@ pub(super) struct Gradient {
     pub is_in_step: bool,
     /// Whether the front has noted the version of a reduced tensor.
     has_version: bool,
+    /// Whether the tensor was still the one of the last step when the present backward pass began.
+    is_as_applied: bool,
+    /// Whether the front has noted the version of a local tensor, which waits for more backward passes.
+    has_local_version: bool,
+    /// Whether the program has changed that tensor. One process would have changed the ranks' mean, and
+    /// no reduction can make up for that.
+    pub is_changed_early: bool,
     /// See [`Tensors::scale`].
     share: f64,
     has_excess: bool,
@@ -45,6 +52,9 @@ impl Gradient {
             reductions: 0,
             is_in_step: false,
             has_version: false,
+            is_as_applied: false,
+            has_local_version: false,
+            is_changed_early: false,
             share: 1.0,
             has_excess: false,
             flight: None,
@@ -130,6 +140,7 @@ impl Gradient {
     pub fn begin_flight(&mut self, layout: Layout) {
         self.flight = Some(Flight { layout, is_discarded: false, is_taken_off: false });
         self.is_pending = false;
+        self.has_local_version = false;
     }
 
     /// After a backward pass has failed, the program may clear a gradient that is in flight.
@@ -144,6 +155,7 @@ impl Gradient {
 
     /// `share` is `None` if the reduction has failed, which leaves the gradient local.
     pub fn end_flight(&mut self, share: Option<f64>) -> Receipt {
+        self.is_changed_early = false;
         if self.flight.take().is_none_or(|flight| flight.is_discarded) {
             return Receipt::Discard;
         }
@@ -158,6 +170,32 @@ impl Gradient {
         tensors.note_version(self.id)?;
         self.has_version = true;
         Ok(())
+    }
+
+    pub fn look_for_changes<T: Tensors>(&mut self, tensors: &mut T) -> Result<(), T::Error> {
+        if self.has_local_version && tensors.look(self.id)?.is_some_and(|view| view.is_changed) {
+            // A program may clear its gradients without telling the optimizer.
+            self.is_changed_early = !tensors.is_zero(self.id)?;
+        }
+        // With a share of 1 it does no harm to take a reduced gradient for a local one.
+        let matters = self.share != 1.0 && self.has_version && !self.is_in_step && !self.is_pending;
+        self.is_as_applied = matters && tensors.look(self.id)?.is_some_and(|view| !view.is_changed);
+        Ok(())
+    }
+
+    /// Says that a backward pass has reached the gradient's optimizer.
+    pub fn begin_pass(&mut self) {
+        self.is_in_step |= std::mem::take(&mut self.is_as_applied);
+    }
+
+    /// Says that a backward pass has ended. It may have added to the gradient and have `kept_it_local`.
+    pub fn end_pass<T: Tensors>(
+        &mut self,
+        kept_it_local: bool,
+        tensors: &mut T,
+    ) -> Result<(), T::Error> {
+        self.has_local_version |= kept_it_local && self.flight.is_none();
+        if self.has_local_version { tensors.note_version(self.id) } else { Ok(()) }
     }
 
     /// Says that an optimizer has stepped with the gradient, and may have changed it in doing so.
@@ -179,6 +217,9 @@ impl Gradient {
     pub fn start_step(&mut self) {
         self.reductions = 0;
         self.is_in_step = false;
+        self.is_as_applied = false;
+        self.has_local_version = false;
+        self.is_changed_early = false;
     }
 
     pub fn forget(&mut self) {

@@ -67,6 +67,8 @@ pub(super) struct Optimizer {
     /// The backward passes that have ended since the last step, or since the gradients were cleared.
     pub passes: u64,
     pub is_gone: bool,
+    /// Whether the program has been seen to change reduced gradients without changing their versions.
+    pub hides_changes: bool,
     has_stepped: bool,
     /// Whether a new optimizer has taken over from this one, which has not been used since.
     is_replaced: bool,
@@ -103,6 +105,8 @@ pub struct Machine {
     gradients_added: usize,
     optimizers_added: usize,
     pub(super) flights_begun: u64,
+    /// Whether autograd has added to a gradient since the last backward pass or step has ended.
+    pub(super) is_accumulating: bool,
 }
 
 /// # What the program makes and drops
@@ -126,6 +130,7 @@ impl Machine {
             groups: HashMap::default(),
             passes: 0,
             is_gone: false,
+            hides_changes: false,
             has_stepped: false,
             is_replaced: false,
         };
@@ -272,6 +277,18 @@ impl Machine {
         &mut self.optimizer(id).settings
     }
 
+    /// Finds out what the program has done to the gradients since the last backward pass or step. A driver
+    /// calls this before each pass.
+    ///
+    /// Gradients may be views that share one version. So this cannot be left to each gradient's own turn
+    /// in the pass, by when autograd may have raised that version.
+    pub fn look_for_changes<T: Tensors>(&mut self, tensors: &mut T) -> Result<(), T::Error> {
+        if self.is_accumulating {
+            return Ok(());
+        }
+        self.gradients.values_mut().try_for_each(|gradient| gradient.look_for_changes(tensors))
+    }
+
     /// Says that autograd is about to add to the gradient.
     pub fn before_accumulation<T: Tensors>(
         &mut self,
@@ -302,6 +319,7 @@ impl Machine {
         let optimizer = self.optimizer(id);
         optimizer.passes = 0;
         optimizer.has_stepped = true;
+        self.is_accumulating = false;
         self.for_each_gradient(id, |gradient| gradient.mark_applied(tensors))
     }
 
@@ -322,7 +340,7 @@ impl Machine {
         self.sets.get_mut(&id).expect("a set is never removed")
     }
 
-    fn optimizer(&mut self, id: OptimizerId) -> &mut Optimizer {
+    pub(super) fn optimizer(&mut self, id: OptimizerId) -> &mut Optimizer {
         self.optimizers.get_mut(&id).expect("an optimizer is kept while the program has it")
     }
 

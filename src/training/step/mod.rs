@@ -16,15 +16,18 @@
 //! | [`Pass`] | One backward pass, which sends gradients while it runs |
 //! | [`Synchronization`] | The status rounds of one backward pass or step. It tells its driver each [`Action`] |
 //! | [`Statement`], [`Heard`] | What a rank says in a round, and what all ranks have said |
+//! | [`Rotation`], [`Description`] | How the ranks verify that their weights and settings are equal |
 //! | [`Tensors`] | The little that the machine asks of a front's tensors |
 //!
 //! This module serves the fronts that are released together with this crate. It is not stable.
 
+mod description;
 mod flights;
 mod gradient;
 mod machine;
 mod matching;
 mod pass;
+mod rotation;
 mod shards;
 mod statement;
 mod status;
@@ -33,10 +36,13 @@ mod synchronization;
 mod tensors;
 mod turns;
 
+pub use self::description::{Description, Fingerprint, Remedies};
 pub use self::flights::Reduction;
 pub use self::machine::{FlightId, Machine, Members, OptimizerId, SetId, Settings, Weighting};
 pub use self::pass::{DueSets, Pass};
+pub use self::rotation::{Due, Rotation};
 pub use self::shards::ShardedStep;
+pub(super) use self::statement::digest_of;
 pub use self::statement::{GATHER_NAME, Heard, SUM_NAME, Statement};
 pub use self::status::{StepKind, StepName, Totals};
 pub use self::synchronization::{Action, Step, Synchronization};

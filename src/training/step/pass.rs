@@ -27,10 +27,16 @@ impl Pass {
         gradient: GradientId,
         tensors: &mut T,
     ) -> Result<Option<Reduction>, T::Error> {
+        machine.is_accumulating = true;
         machine.gradient(gradient).after_accumulation(tensors)?;
         let Some(owner) = machine.active_owner(gradient) else { return Ok(None) };
         self.computed.insert(gradient);
-        self.optimizers.insert(owner);
+        if self.optimizers.insert(owner) {
+            machine.for_each_gradient(owner, |gradient| {
+                gradient.begin_pass();
+                Ok::<_, T::Error>(())
+            })?;
+        }
         let ready = self.ready_with(machine, gradient, tensors)?;
         send_early(machine, std::mem::replace(&mut self.latest, ready), tensors)
     }
@@ -41,27 +47,53 @@ impl Pass {
         self.optimizers.extend(inner.optimizers);
     }
 
+    /// The optimizers that own the gradients to which the pass has added.
+    pub fn optimizers(&self) -> impl Iterator<Item = OptimizerId> {
+        self.optimizers.iter().copied()
+    }
+
     /// Counts the pass, and returns the process sets on which it now needs status rounds.
-    pub fn end(mut self, machine: &mut Machine) -> DueSets {
-        let mut due = DueSets::default();
+    pub fn end<T: Tensors>(
+        mut self,
+        machine: &mut Machine,
+        tensors: &mut T,
+    ) -> Result<DueSets, T::Error> {
         self.optimizers.retain(|id| machine.optimizers.contains_key(id));
+        let (due, accumulating) = self.count(machine);
+        let is_kept_local =
+            |id: &GradientId| machine.owner(*id).is_some_and(|it| accumulating.contains(&it));
+        self.computed.retain(|id| !accumulating.is_empty() && is_kept_local(id));
+        machine.is_accumulating = false;
+        for (id, gradient) in &mut machine.gradients {
+            gradient.end_pass(self.computed.contains(id), tensors)?;
+        }
+        Ok(due)
+    }
+
+    /// Also returns the optimizers that need more passes before they send anything.
+    fn count(&self, machine: &mut Machine) -> (DueSets, Vec<OptimizerId>) {
+        let (mut due, mut accumulating) = (DueSets::default(), Vec::new());
         // A model whose optimizers are all gone is this rank's own again. Otherwise an optimizer that is
         // gone counts like any other, because another rank may have kept it.
         if self.optimizers.iter().all(|id| machine.optimizers[id].is_gone) {
-            return due;
+            return (due, accumulating);
         }
         let mut reached = BTreeSet::new();
-        for id in self.optimizers {
+        for &id in &self.optimizers {
             let set = machine.optimizers[&id].settings.set;
             if reached.insert(set) {
                 machine.set(set).passes += 1;
             }
-            if machine.count_pass(id) && machine.has_peers(&machine.optimizers[&id]) {
-                due.optimizers.entry(set).or_default().push(id);
-                due.announced |= machine.sets[&set].members.map_or(0, |it| bit_of(it.number));
+            match (machine.count_pass(id), machine.has_peers(&machine.optimizers[&id])) {
+                (_, false) => {}
+                (false, true) => accumulating.push(id),
+                (true, true) => {
+                    due.optimizers.entry(set).or_default().push(id);
+                    due.announced |= machine.sets[&set].members.map_or(0, |it| bit_of(it.number));
+                }
             }
         }
-        due
+        (due, accumulating)
     }
 
     /// The gradients that become ready to send with this one: none, itself, or its group.

@@ -33,7 +33,7 @@ impl ShardedStep<'_> {
                 Mismatch,
                 "ranks {first} and {other} differ in a sharded optimizer. All ranks must have the same \
                  parameters in the same order and memory format, and must step or consolidate together \
-                 with gradients for the same parameters"
+                 with gradients for the same parameters, after the same changes to the optimizer's state"
             ));
         }
         let has_joined_ranks = said.active < self.ranks.len();

@@ -1,4 +1,4 @@
-//! How the ranks tell each other something: a status, their parameters' names, or a checksum.
+//! How the ranks tell each other something, such as a status, their parameters' names, or a checksum.
 //!
 //! Mostly all ranks say the same. So they first sum a digest of what they say, in one small allreduce
 //! whose size does not grow with the job. Only if the sum shows a difference do they gather it all.
@@ -22,6 +22,8 @@ pub(super) enum Topic {
     Names,
     Checksum,
     ShardedStep,
+    Fingerprint,
+    Description,
 }
 
 /// What this rank says in one round.
@@ -139,7 +141,7 @@ pub(super) fn differing<V: PartialEq>(
 }
 
 /// A 64-bit hash that is the same in every process.
-pub(super) fn digest_of(value: &impl Serialize) -> u64 {
+pub(crate) fn digest_of(value: &impl Serialize) -> u64 {
     digest(&encode(value))
 }
 

@@ -51,6 +51,8 @@ pub(super) struct Status {
     pub discarded: Vec<usize>,
     /// Whether autograd has added to a gradient that was already in flight.
     pub has_more: bool,
+    /// Whether the program has changed one of the `layouts` before its reduction.
+    pub has_changed_local: bool,
 }
 
 /// Why a rank is in a status round.
@@ -81,12 +83,15 @@ pub(super) struct StepStatus {
     /// How many terms the rank adds to the step's mean.
     pub terms: u64,
     pub rates: Vec<f64>,
+    pub fingerprint: u64,
     /// Those of the optimizer's parameters that have a gradient. `None` if none has.
     pub present: Option<u64>,
     /// How many reductions have gone into each of those. `None` if there has been none at all.
     pub reductions: Option<u64>,
     /// Whether the program has changed a gradient since this step's last reduction.
     pub is_changed: bool,
+    /// Whether the program may have changed a gradient in a way that leaves no trace in its version.
+    pub may_hide_changes: bool,
     /// Whether nothing has been sent for this step, and every gradient that exists is to be sent now.
     pub is_all_local: bool,
 }
@@ -100,6 +105,8 @@ pub struct Totals {
     pub terms: u64,
     /// The learning rates for all ranks to use. `None` if each keeps its own.
     pub rates: Option<Vec<f64>>,
+    /// Whether the ranks must compare their [`Description`](super::Description)s before they step.
+    pub do_fingerprints_differ: bool,
 }
 
 /// Whether ranks that have nothing left to send have the same gradients.
@@ -122,6 +129,7 @@ impl Status {
             has_unlisted_dense: false,
             discarded: Vec::new(),
             has_more: false,
+            has_changed_local: false,
         }
     }
 
@@ -190,15 +198,37 @@ impl Said<Status> {
         sparse.map(|(number, _)| number).collect()
     }
 
+    /// Fails if the ranks that have batches differ in a learning rate.
+    pub fn totals(&self) -> Result<Totals> {
+        let fingerprints = self.steps().map(|(rank, step)| (rank, step.fingerprint));
+        Ok(Totals {
+            ranks: self.active,
+            terms: self.sum(|status| status.step().map_or(0, |step| step.terms)),
+            rates: self.rates()?.map(<[f64]>::to_vec),
+            do_fingerprints_differ: differing(fingerprints).is_some(),
+        })
+    }
+
     /// A rank that has run out of batches misses the changes that the loop makes to the learning rates.
-    /// So all ranks take the rates of those that have batches. If none has, they take the rates of those
-    /// that contribute to the step.
-    pub fn totals(&self) -> Totals {
-        let steps = self.steps().map(|(_, step)| step);
-        let rates = greatest_rates(steps.clone().filter(|step| !step.has_run_out))
-            .or_else(|| greatest_rates(steps.filter(|step| step.terms > 0)));
-        let terms = self.sum(|status| status.step().map_or(0, |step| step.terms));
-        Totals { ranks: self.active, terms, rates }
+    /// So it takes the rates of the ranks that have batches. If none has, all take those of the rank that
+    /// has come furthest in its loop.
+    fn rates(&self) -> Result<Option<&[f64]>> {
+        let mut with_batches = self.steps().filter(|(_, step)| !step.has_run_out);
+        let Some((first, ours)) = with_batches.next() else {
+            let contributing = self.steps().map(|(_, step)| step).filter(|step| step.terms > 0);
+            return Ok(contributing.max_by_key(|step| step.terms).map(|step| &step.rates[..]));
+        };
+        for (other, theirs) in with_batches {
+            let mut pairs = ours.rates.iter().zip(&theirs.rates);
+            if let Some((ours, theirs)) = pairs.find(|(a, b)| a.to_bits() != b.to_bits()) {
+                return Err(error!(
+                    Mismatch,
+                    "the learning rate is {ours} on rank {first}, and {theirs} on rank {other}. Compute \
+                     it from the model's `steps()`, which all ranks count alike"
+                ));
+            }
+        }
+        Ok(Some(&ours.rates))
     }
 
     /// Fails if the reductions that have followed this round have mixed what does not belong together.
@@ -208,6 +238,14 @@ impl Said<Status> {
                 Mismatch,
                 "a backward pass has failed on only some ranks, or at different points, and its \
                  gradients have reached the other ranks. Call zero_grad() on all ranks"
+            ));
+        }
+        if let Some((rank, _)) = self.by_rank().find(|(_, status)| status.has_changed_local) {
+            return Err(error!(
+                Mismatch,
+                "rank {rank} has changed its gradients, by clipping for example, before they were \
+                 reduced. That happens after fewer backward passes than backward_passes_per_step. Call \
+                 optimizer.synchronize() before the change"
             ));
         }
         let is_late = self.has_gradients_to_send() && !self.are_all_stepping();
@@ -260,24 +298,19 @@ impl Said<Status> {
             return Ok(Equality::Different);
         }
         // Some writes leave no trace in a tensor's version. A step with no reduction may well have had one.
-        let is_suspect = ours.reductions.is_none() || self.steps().any(|(_, it)| it.is_changed);
+        let is_suspect = ours.reductions.is_none()
+            || self.steps().any(|(_, it)| it.is_changed || it.may_hide_changes);
         let has_something_to_compare = self.active > 1 && ours.present.is_some();
         Ok(if is_suspect && has_something_to_compare { Equality::Unknown } else { Equality::Equal })
+    }
+
+    /// Whether gradients that differ have been changed since their reduction, and no version shows it.
+    pub fn are_changes_hidden(&self) -> bool {
+        self.steps().all(|(_, step)| step.reductions.is_some() && !step.is_changed)
     }
 
     /// Whether gradients that differ are new ones, and not changes of gradients that this step has reduced.
     pub fn are_gradients_new(&self) -> bool {
         self.steps().all(|(_, step)| step.reductions.is_none() && !step.is_changed)
     }
-}
-
-/// `None` if there are no steps, or if the result would not be finite.
-fn greatest_rates<'a>(mut steps: impl Iterator<Item = &'a StepStatus>) -> Option<Vec<f64>> {
-    let mut greatest = steps.next()?.rates.clone();
-    for step in steps {
-        for (greatest, &rate) in greatest.iter_mut().zip(&step.rates) {
-            *greatest = greatest.max(rate);
-        }
-    }
-    greatest.iter().all(|rate| rate.is_finite()).then_some(greatest)
 }

@@ -15,6 +15,7 @@ pub(super) struct Survey {
     has_unlisted_dense: bool,
     discarded: BTreeSet<usize>,
     has_more: bool,
+    has_changed_local: bool,
     /// The gradients that the rank is in the round for.
     parameters: BTreeSet<usize>,
     /// Those that exist, each with the number of reductions that have gone into it.
@@ -32,6 +33,7 @@ impl Survey {
         gradients: &[GradientId],
         tensors: &mut T,
     ) -> Result<Self, T::Error> {
+        machine.look_for_changes(tensors)?;
         let mut survey = Self::default();
         let in_flight: Vec<_> = machine.sets[&set].in_flight.values().flatten().copied().collect();
         for id in in_flight {
@@ -39,6 +41,7 @@ impl Survey {
             let gradient = machine.gradient(id);
             gradient.check_if_discarded(tensors.look(id)?);
             survey.has_more |= gradient.is_pending;
+            survey.has_changed_local |= gradient.is_changed_early;
             survey.has_other_than_local = true;
             if let (Some(number), Some(flight)) = (number, &gradient.flight) {
                 survey.layouts.insert(number, flight.layout);
@@ -74,6 +77,7 @@ impl Survey {
         if let Some(layout) = layout {
             self.layouts.insert(number, machine.wanted_layout(id, layout));
         }
+        self.has_changed_local |= gradient.is_changed_early;
         self.has_unlisted_dense |= layout.is_none() && view.layout == Layout::Dense;
         self.present.insert(number, gradient.reductions);
         // What autograd has added since the reduction is no change by the program.
@@ -122,6 +126,7 @@ impl Survey {
             has_unlisted_dense: self.has_unlisted_dense,
             discarded: self.discarded.into_iter().collect(),
             has_more: self.has_more,
+            has_changed_local: self.has_changed_local,
         }
     }
 }

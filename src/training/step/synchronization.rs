@@ -26,6 +26,11 @@ pub struct Step {
     pub terms: u64,
     /// This rank's learning rates, for a front that lets the ranks agree on them.
     pub rates: Vec<f64>,
+    /// See [`Rotation::fingerprint`](super::Rotation::fingerprint).
+    pub fingerprint: u64,
+    /// Whether to compare the ranks' gradients even if no version shows a change. If they differ, the
+    /// program writes to them unseen, and all later steps of the optimizer compare them too.
+    pub looks_for_hidden_changes: bool,
     /// Whether each rank has a part in the step that no other can take over, so that none may have joined.
     pub needs_all_ranks: bool,
 }
@@ -204,7 +209,7 @@ impl Synchronization {
             machine.set(self.set).passes = 0;
             statuses.check_same_step()?;
             self.check_no_rank_is_missing(machine, statuses.active)?;
-            self.totals = statuses.totals();
+            self.totals = statuses.totals()?;
         }
         let has_asked_for_layouts = !std::mem::take(&mut self.unsure).is_empty();
         if !has_asked_for_layouts {
@@ -322,6 +327,9 @@ impl Synchronization {
         statuses: &Said<Status>,
         tensors: &mut T,
     ) -> Result<Action, T::Error> {
+        if let Goal::Step(optimizer, _) = self.goal {
+            machine.optimizer(optimizer).hides_changes |= statuses.are_changes_hidden();
+        }
         let are_new = statuses.are_gradients_new();
         for id in self.gradients(machine) {
             let gradient = machine.gradient(id);
@@ -367,11 +375,14 @@ impl Synchronization {
         let passes = self.passes(machine);
         Ok(match &self.goal {
             &Goal::Backward { later_sets, .. } => survey.of_backward(passes, later_sets),
-            Goal::Step(_, step) => survey.of_step(StepStatus {
+            Goal::Step(optimizer, step) => survey.of_step(StepStatus {
                 name: step.name.as_deref().map(|name| StepName::new(name, StepKind::Update)),
                 has_run_out: step.has_run_out,
                 terms: step.terms,
                 rates: step.rates.clone(),
+                fingerprint: step.fingerprint,
+                may_hide_changes: step.looks_for_hidden_changes
+                    || machine.optimizers[optimizer].hides_changes,
                 ..StepStatus::default()
             }),
         })

@@ -58,6 +58,11 @@ pub trait Tensors {
         Ok(false)
     }
 
+    /// Whether the gradient holds only zeros.
+    fn is_zero(&mut self, _: GradientId) -> Result<bool, Self::Error> {
+        Ok(false)
+    }
+
     /// Makes the gradient as it is now the one with which [`View::is_changed`] compares.
     fn note_version(&mut self, _: GradientId) -> Result<(), Self::Error> {
         Ok(())

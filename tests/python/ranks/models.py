@@ -1,5 +1,8 @@
 """A small model, and the one process that its training on several ranks must equal."""
 
+import contextlib
+import importlib
+
 import torch
 from torch import nn
 from torch.optim import SGD
@@ -41,6 +44,13 @@ def pair(make, **options):
 
 def sgd(parameters):
     return SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def compiled_autograd(compiler=lambda graph: graph):
+    """By default it runs the captured graph as it is. Old releases keep their plain autograd."""
+    if torch.__version__ < "2.6":
+        return contextlib.nullcontext()
+    return importlib.import_module("torch._dynamo.compiled_autograd")._enable(compiler)
 
 
 def scaler_for(model):

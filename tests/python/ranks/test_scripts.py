@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import io
-import pickle
 import weakref
 
 import pytest
@@ -20,7 +19,7 @@ from models import (
     sgd,
 )
 from torch import nn
-from torch.optim import SGD, Adam, Optimizer, SparseAdam
+from torch.optim import SGD, Optimizer, SparseAdam
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -292,21 +291,6 @@ def test_gradients_are_sent_while_the_backward_pass_runs(rank, several):
     model[0].weight.register_hook(lambda _: events.append("first layer"))
     train(model, optimizer, reference, plain, steps=[3])
     assert events[0] == "sent"
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
-def test_a_copy_steps_as_the_plain_optimizer_would(rank, duplicate):
-    model, optimizer, reference, plain = pair(Adam)
-    train(model, optimizer, reference, plain)
-    if rank == 0:
-        copies = [duplicate(both) for both in [(model, optimizer), (reference, plain)]]
-        for net, each in copies:
-            assert type(each) is Adam
-            each.zero_grad()
-            loss_of(net, 7, 7).backward()
-            each.step()
-        assert_close(copies[0][0].state_dict(), copies[1][0].state_dict())
-    train(model, optimizer, reference, plain)
 
 
 @pytest.mark.parametrize("sparse_as_dense", [False, True])

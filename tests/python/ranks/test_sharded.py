@@ -69,9 +69,9 @@ def test_each_rank_keeps_only_its_share_of_the_state(rank, size):
     optimizer = hvd.DistributedOptimizer(adam(weights), shard=True)
     sum(each.sum() for each in weights).backward()
     optimizer.step()
-    kept = [optimizer._ringfuse.split_state[each]["exp_avg"] for each in weights]
+    kept = [optimizer.state[each]["exp_avg"].plain for each in weights]
     sizes = [each.untyped_storage().nbytes() // 4 for each in kept]
-    assert not optimizer.state and sizes == [600 // size, int(rank == 0), 72 // size]
+    assert sizes == [600 // size, int(rank == 0), 72 // size]
     assert_close(weights, [torch.full_like(each, 0.95) for each in weights])
 
 
@@ -224,3 +224,62 @@ def test_a_transposed_parameter_with_a_fused_optimizer():
         weight.sin().sum().backward()
         optimizer.step()
     assert_close(ours, plain)
+
+
+def zero_moments(optimizer):
+    for state in optimizer.state.values():
+        state["exp_avg"].zero_()
+
+
+def move_state(optimizer):
+    for state in optimizer.state.values():
+        state.update({key: it.to(it.device, copy=True) for key, it in state.items()})
+
+
+@pytest.mark.parametrize("change", [lambda it: it.state.clear(), zero_moments, move_state])
+def test_a_change_of_the_state_has_the_effect_that_it_has_unsharded(change):
+    model, optimizer, reference, plain = both = pair(adam, shard=True)
+    step_both(*both, range(2))
+    change(optimizer), change(plain)
+    step_both(*both, range(2, 4))
+    assert_like(model, reference)
+
+
+@pytest.mark.parametrize("use", [torch.norm, copy.deepcopy, lambda it: it[0], lambda it: it.shape])
+def test_a_use_that_needs_the_whole_state_is_an_error(use):
+    model, optimizer, _, _ = both = pair(adam, shard=True)
+    step_both(*both, [0])
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        use(optimizer.state[model[0].bias]["exp_avg"])
+
+
+def test_another_memory_format_does_not_mix_up_the_state():
+    model, _, _, _ = both = pair(adam, shard=True)
+    step_both(*both, [0])
+    model[0].weight.data = model[0].weight.data.t().contiguous().t()
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        step_both(*both, [1])
+
+
+@pytest.mark.parametrize("change", [lambda it: it.state.clear(), zero_moments])
+def test_a_change_of_the_state_on_one_rank_is_an_error(rank, several, change):
+    both = pair(adam, shard=True)
+    step_both(*both, [0])
+    if rank == 0:
+        change(both[1])
+    with pytest.raises(hvd.HorovodInternalError, match="the same changes to the optimizer's state"):
+        step_both(*both, [1])
+
+
+def test_a_joined_rank_follows_what_the_others_do_to_the_weights_and_the_state(rank):
+    model, optimizer, reference, plain = pair(adam, shard=True, op=hvd.ActiveAverage)
+    for net, each in [(model, optimizer), (reference, plain)]:
+        for step in range(4 if rank == 0 or net is reference else 0):
+            each.zero_grad()
+            loss_of(net, step, 0).backward()
+            net[0].weight.data.clamp_(-0.1, 0.1)
+            if step == 2:
+                each.state.clear()
+            each.step()
+    hvd.join()
+    assert_like(model, reference)

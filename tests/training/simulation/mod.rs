@@ -167,14 +167,19 @@ fn ranks_that_disagree_never_step_on_different_gradients() {
             (steps, error)
         });
         assert!(results.iter().all(|it| *it == results[0]), "seed {seed}: {results:#?}");
-        let phrases =
-            ["different optimizers", "which backward passes", "more backward passes", "only some"];
+        let phrases = [
+            "different optimizers",
+            "which backward passes",
+            "more backward passes",
+            "only some",
+            "before they were",
+        ];
         endings.insert(results[0].1.as_ref().map(|(kind, message)| {
             assert_eq!(*kind, ErrorKind::Mismatch);
             phrases.into_iter().find(|phrase| message.contains(phrase)).expect(message)
         }));
     }
-    assert_eq!(endings.len(), 5, "the programs have reached only {endings:?}");
+    assert_eq!(endings.len(), 6, "the programs have reached only {endings:?}");
 }
 
 #[test]
@@ -195,8 +200,14 @@ fn ranks_that_have_run_out_take_part_in_every_step_with_what_they_have_accumulat
             // The rate that a rank has is the number of its batches so far.
             let mut step = async |rank: &mut Rank<'_>, model: usize, terms, rate, has_run_out| {
                 let name = Some(NAMES[model].into());
-                let step =
-                    Step { name, has_run_out, terms, rates: vec![rate], needs_all_ranks: true };
+                let step = Step {
+                    name,
+                    has_run_out,
+                    terms,
+                    rates: vec![rate],
+                    needs_all_ranks: true,
+                    ..Step::default()
+                };
                 let totals = rank.synchronize(model, step).await?;
                 steps[model].push((totals, rank.apply(model)?));
                 rank.clear(model)
@@ -230,7 +241,15 @@ fn ranks_that_have_run_out_take_part_in_every_step_with_what_they_have_accumulat
                 let passes = batches.iter().filter_map(|own| own.chunks(accumulation).nth(step));
                 let rate = most.min((step + 1) * accumulation) as f64;
                 let terms = passes.clone().flatten().count() as u64;
-                assert_eq!(*totals, Totals { ranks: size, terms, rates: Some(vec![rate]) });
+                assert_eq!(
+                    *totals,
+                    Totals {
+                        ranks: size,
+                        terms,
+                        rates: Some(vec![rate]),
+                        do_fingerprints_differ: false
+                    }
+                );
                 assert_close(
                     seed,
                     gradients,

@@ -179,6 +179,7 @@ impl<'a> Rank<'a> {
     /// Adds to the gradients in this order. A pass that `fails` never gets to its end.
     pub async fn backward(&mut self, terms: &[(usize, Value)], fails: bool) -> Result<()> {
         let mut pass = Pass::default();
+        self.machine.look_for_changes(&mut self.parameters)?;
         for &(index, term) in terms {
             self.machine.before_accumulation(GradientId(index), &mut self.parameters)?;
             let parameter = &mut self.parameters.all[index];
@@ -194,7 +195,7 @@ impl<'a> Rank<'a> {
         if fails {
             return Ok(());
         }
-        let mut due = pass.end(&mut self.machine);
+        let mut due = pass.end(&mut self.machine, &mut self.parameters)?;
         if let Some(mut rounds) = due.next(&self.machine, None) {
             self.drive(&mut rounds, true).await?;
             assert!(due.next(&self.machine, Some(&rounds)).is_none());

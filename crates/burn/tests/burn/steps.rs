@@ -307,3 +307,16 @@ fn a_module_that_cannot_be_trained_is_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn a_module_that_only_one_rank_replaces_fails_the_next_step() {
+    let error = same_on_all_ranks(job(2, |comm| {
+        let mut optimizer = distribute(&comm, adamw(), Strategy::new())?;
+        train(&comm, &mut optimizer, 0..4)?;
+        if comm.rank() == 1 {
+            optimizer.map_module(|old| Ok(Network { hidden: Network::new(1).hidden, ..old }))?;
+        }
+        Ok(train(&comm, &mut optimizer, 4..5).unwrap_err().to_string())
+    }));
+    assert_mentions(error, &["/hidden.", "one value on rank 0, and another on rank 1"]);
+}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Variable
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -21,6 +23,8 @@ hooks = WeakTensorKeyDictionary()
 # The running passes, by the id of autograd's graph task. The task's final callback keeps each
 # alive.
 _passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+# For each pass of compiled autograd, the hooks that it has yet to call.
+_awaited: weakref.WeakKeyDictionary[BackwardPass, set[GradientHook]] = weakref.WeakKeyDictionary()
 # Autograd has a thread for each device.
 _passes_lock = threading.RLock()
 
@@ -38,17 +42,25 @@ def hook_of(parameter: Tensor) -> GradientHook:
     """The parameter's one hook, which autograd calls from the first call of this on."""
     if parameter in hooks:
         return hooks[parameter]
-    hook = hooks[parameter] = GradientHook(Gradient(parameter))
+    gradient = Gradient(parameter)
+    hook = hooks[parameter] = GradientHook(gradient)
 
     @unserializable_hook
     @torch._disable_dynamo
     def before(_: Tensor) -> None:
-        hook.before_accumulation()
+        gradient.was_absent = gradient.grad() is None
+        hook.before_accumulation(torch._C._current_graph_task_id())
 
     @unserializable_hook
     @torch._disable_dynamo
-    def after(_: Tensor) -> None:
-        hook.after_accumulation(_running_pass())
+    def after(own: Tensor) -> None:
+        if gradient.was_absent and (grad := own.grad) is not None:
+            gradient.made_by_autograd = weakref.ref(grad)
+        # Compiled autograd runs its graph in place of autograd's nodes.
+        if torch._C._current_autograd_node() is None:
+            _after_compiled_accumulation(hook, own, after)
+        else:
+            hook.after_accumulation(_running_pass())
 
     # A lazy module's parameter refuses these calls, but keeps its hooks once it has a shape.
     with torch._C.DisableTorchFunction():
@@ -84,6 +96,38 @@ def _end(ended: BackwardPass) -> None:
     caller = torch._C._current_autograd_node()
     following = [node for node, _ in caller.next_functions if node] if caller else []
     handles = [node.register_prehook(absorb) for node in following]
-    if not following and ended.end():
+    if not following:
+        _reduce(ended)
+
+
+def _reduce(ended: BackwardPass) -> None:
+    # A script may have put a parameter into `param_groups`, whose gradient it is about to clip.
+    for reducer in ended.reducers():
+        if stepper := reducer.stepper():
+            stepper.follow_parameters()
+    if ended.end():
         refuse_tracing("the backward pass of a DistributedOptimizer")
         ended.reduce()
+
+
+def _after_compiled_accumulation(hook: GradientHook, parameter: Any, own: object) -> None:
+    """Compiled autograd drops final callbacks, so its pass ends at the last of our parameters."""
+    if list(parameter._post_accumulate_grad_hooks.values())[-1] is not own:
+        raise RuntimeError(
+            "under compiled autograd, a hook from register_post_accumulate_grad_hook must be "
+            "registered before the parameter is first given to a DistributedOptimizer"
+        )
+    running = _running_pass()
+    if running not in _awaited:
+        _awaited[running] = {hooks[each] for each in list(hooks) if _will_accumulate(each)}
+    hook.after_accumulation(running)
+    _awaited[running].discard(hook)
+    if not _awaited[running]:
+        _reduce(running)
+
+
+def _will_accumulate(parameter: Any) -> bool:
+    if is_lazy(parameter) or not (parameter.is_leaf and parameter.requires_grad):
+        return False
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]

@@ -1,32 +1,71 @@
-"""A checksum of gradients, by which ranks find out whether they still have the same ones."""
+"""A checksum of tensors, by which ranks find out whether they have the same values."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ..._native import Array
+from .._tensors import lend_plain
 
 # A prime, so that the same element of two rows rarely lands in the same column.
 _COLUMNS = 1021
+# A tensor with fewer words than this costs less to copy than its own kernels cost to launch.
+_SHORT = 16 * _COLUMNS
 _WORDS = {1: torch.int8, 2: torch.int16}
 
 
-def checksum(grads: list[Tensor]) -> int:
-    """Sums the bits as integers, so the result does not depend on the order of the additions."""
-    parts = [part for grad in grads for part in _dense_parts(grad.detach())]
-    sums = [_column_sums(part).to(parts[0].device, torch.int32) for part in parts]
-    return hash(tuple(_column_sums(torch.cat(sums)).tolist())) if sums else 0
+def checksum(tensors: list[Tensor]) -> int:
+    """This waits for the tensors that are on a GPU."""
+    on_host, wait_for_gpus = start_checksum(tensors)
+    return hash((on_host, wait_for_gpus()))
 
 
-def _dense_parts(grad: Tensor) -> list[Tensor]:
-    if not grad.is_sparse:
-        return [grad]
-    merged = grad.coalesce()
-    return [merged.indices(), merged.values()]
+def start_checksum(tensors: list[Tensor]) -> tuple[int, Callable[[], int]]:
+    """The checksum of the tensors on the host, and a function that waits for that of the others."""
+    digests, on_gpus = [], []
+    for tensor in tensors:
+        if tensor.is_cpu and (array := lend_plain(tensor)):
+            digests.append(array.digest())
+        elif tensor.is_cpu:
+            digests += [Array(to_dlpack(part)).digest() for part in words_of(tensor)]
+        else:
+            on_gpus += words_of(tensor)
+    return hash(tuple(digests)), _start_on_gpus(on_gpus) if on_gpus else lambda: 0
 
 
-def _column_sums(tensor: Tensor) -> Tensor:
-    word = _WORDS.get(tensor.element_size(), torch.int32)
-    words = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
-    words = words.view(word) if len(words) else words.new_empty(0, dtype=word)
+def _start_on_gpus(parts: list[Tensor]) -> Callable[[], int]:
+    sums = column_sums(parts).to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(parts[0].device).record_event()
+
+    def wait() -> int:
+        copied.synchronize()
+        return Array(to_dlpack(sums)).digest()
+
+    return wait
+
+
+def words_of(tensor: Tensor) -> list[Tensor]:
+    """The tensor's bits as flat integers. A sparse tensor has two parts."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        merged = tensor.coalesce()
+        return words_of(merged.indices()) + words_of(merged.values())
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
+    return [flat.view(_WORDS.get(flat.element_size(), torch.int32))] if len(flat) else []
+
+
+def column_sums(parts: list[Tensor]) -> Tensor:
+    """Integers wrap, so the result does not depend on the order in which a GPU adds them."""
+    rows = [row.to(parts[0].device, torch.int32) for part in parts for row in _fold(part)]
+    return torch.cat(_fold(torch.cat(rows)))
+
+
+def _fold(words: Tensor) -> list[Tensor]:
+    if len(words) < _SHORT:
+        return [words]
     whole = len(words) - len(words) % _COLUMNS
-    return torch.cat([words[:whole].view(-1, _COLUMNS).sum(0, dtype=word), words[whole:]])
+    return [words[:whole].view(-1, _COLUMNS).sum(0, dtype=words.dtype), words[whole:]]

@@ -22,6 +22,9 @@ class Gradient:
         self.parameter: Callable[[], Any] = TensorWeakRef(parameter)
         # The tensor that is in flight, which nothing but the engine may touch.
         self.sent: Tensor | None = None
+        # Whether autograd has found no gradient to add to, and the tensor that it has then made.
+        self.was_absent = False
+        self.made_by_autograd: Callable[[], Tensor | None] = lambda: None
         self._excess: Tensor | None = None
         # The reduced tensor, and its version. PyTorch raises a version at each change in place.
         self._reduced: Callable[[], Tensor | None] = lambda: None
@@ -38,6 +41,10 @@ class Gradient:
 
     def is_frozen(self) -> bool:
         return not getattr(self.parameter(), "requires_grad", False)
+
+    def is_zero(self) -> bool:
+        grad = self.grad()
+        return not (grad._values() if grad.is_sparse else grad).any()
 
     def note_version(self) -> None:
         if (grad := self.grad()) is not None:
@@ -67,8 +74,10 @@ class Gradient:
             return
         result, grad = sent if result is None else result, parameter.grad
         if grad is not None and grad is not sent:
-            parameter.grad = result * share + grad
-        elif grad is not result:
+            # The tensor that was sent may be the script's own, such as a view of one flat buffer.
+            is_plain = not any(each.is_sparse or each.requires_grad for each in (result, grad))
+            result = result.mul_(share).add_(grad) if is_plain else result * share + grad
+        if grad is not result:
             parameter.grad = result
 
     @staticmethod

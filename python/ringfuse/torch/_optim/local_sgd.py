@@ -61,7 +61,7 @@ class LocalStepper(Stepper):
         self, plain: Optimizer, reducer: Reducer, period: Period, name: str | None
     ) -> None:
         self.is_member = is_member(reducer.process_set)
-        super().__init__(plain, reducer, {})
+        super().__init__(plain, reducer, {}, True)
         self.period, self._name = period, name
         self.load(None)
 

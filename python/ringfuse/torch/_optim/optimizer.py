@@ -36,6 +36,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     *,
     shard: bool = False,
+    verify: bool = True,
 ) -> Any:
     """An instance of the optimizer's class whose gradients are reduced when `backward` returns.
 
@@ -43,6 +44,8 @@ def DistributedOptimizer(
     `groups` is a number of groups, or lists of parameters, whose gradients travel together. With
     `op=Adasum` each rank steps alone, and the changes of the weights are combined. With
     `shard=True` each rank keeps the state for only its share of the weights, and steps only those.
+
+    A step fails if the ranks' weights or settings have come to differ, unless `verify=False`.
     """
     check_is_plain(optimizer)
     if shard:
@@ -60,7 +63,8 @@ def DistributedOptimizer(
     if is_member(process_set):
         kind = AdasumStepper if op == Adasum else ShardedStepper if shard else ReducingStepper
     reduction = Reduction(op, 1 / gradient_predivide_factor, gradient_predivide_factor)
-    stepper = kind(optimizer, Reducer(process_set, reduction, compression, sparse_as_dense), names)
+    reducer = Reducer(process_set, reduction, compression, sparse_as_dense)
+    stepper = kind(optimizer, reducer, names, verify)
     stepper.state.passes_per_step = backward_passes_per_step
     for group in lists:
         stepper.state.add_group(list(map(hook_of, group)))
@@ -95,7 +99,7 @@ class _Sharded(_Distributed):
 
     @property
     def _is_state_split(self) -> bool:
-        return bool(getattr(self._ringfuse, "split_state", None))
+        return isinstance(self._ringfuse, ShardedStepper) and self._ringfuse.is_split()
 
     def consolidate_state_dict(self) -> None:
         """Gives every rank the whole state, until the next step. All ranks call this."""

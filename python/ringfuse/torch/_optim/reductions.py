@@ -19,7 +19,9 @@ from .._ops.allreduce import (
 )
 from .._ops.reduction import Reduction
 from .._ops.rounds import collective
+from .._tensors import Tensors
 from .gradient import Gradient
+from .sharing import is_shared
 
 Wait = Callable[[], list[Tensor]]
 
@@ -40,9 +42,9 @@ class Reducer:
         self, gradients: list[Any], sparse_dimensions: int | None, name: str, process_set: Any
     ) -> Wait:
         """Starts one collective for a sparse gradient, or for any number of dense ones."""
-        grads = [_take(gradient, sparse_dimensions) for gradient in gradients]
+        grads, sent = zip(*[_take(gradient, sparse_dimensions) for gradient in gradients])
         if sparse_dimensions is None:
-            return self.start_dense(grads, [], name, process_set)
+            return self.start_dense(sent, [], name, process_set, into=grads)
         [grad] = grads
         if not self.sparse_as_dense:
             wait = sparse_allreduce_async(grad, name, self.reduction.op, process_set)
@@ -61,9 +63,18 @@ class Reducer:
         return finish
 
     def start_dense(
-        self, tensors: list[Tensor], extra: list[Tensor], name: str, process_set: ProcessSet
+        self,
+        tensors: Tensors,
+        extra: Tensors,
+        name: str,
+        process_set: ProcessSet,
+        into: Tensors | None = None,
     ) -> Wait:
-        """Reduces all tensors in place. A compressor written in Python does not see `extra`."""
+        """Reduces all tensors in place, and perhaps copies the results `into` others.
+
+        A compressor written in Python does not see `extra`.
+        """
+        targets = list(into or tensors)
         reduction, compression = delegate_compression(tensors, self.reduction, self.compression)
         sent, contexts = zip(*map(compression.compress, tensors))
         if len(sent) + len(extra) == 1:
@@ -73,24 +84,35 @@ class Reducer:
 
         def finish() -> list[Tensor]:
             call.wait()
-            for tensor, reduced, context in zip(tensors, sent, contexts):
+            for tensor, reduced, context in zip(targets, sent, contexts):
                 result = compression.decompress(reduced, context)
                 if result is not tensor:
                     tensor.detach().copy_(result)
-            return tensors
+            return targets
 
         return finish
 
 
-def _take(gradient: Gradient, sparse_dimensions: int | None) -> Tensor:
-    """The tensor to send, in the agreed layout. It is zeros if this rank has no gradient."""
+def _take(gradient: Gradient, sparse_dimensions: int | None) -> tuple[Tensor, Tensor]:
+    """The gradient in the agreed layout, and the tensor to send, which is mostly the same one.
+
+    The gradient is zeros if this rank has none. A reduction overwrites what it sends, so that must
+    be memory which nothing else holds.
+    """
     parameter = gradient.parameter()
     if parameter.grad is None:
         parameter.grad = _zeros(parameter, sparse_dimensions)
     elif sparse_dimensions is None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
-    gradient.sent = parameter.grad
-    return gradient.sent
+    grad = sent = parameter.grad
+    if is_shared(grad):
+        sent = grad.clone()
+        # Autograd may have given the same memory to other gradients, and may still be reading it.
+        # A script's own tensor, such as a view of one flat buffer, must get the result.
+        if gradient.made_by_autograd() is grad:
+            grad = parameter.grad = sent
+    gradient.sent = grad
+    return grad, sent
 
 
 def _zeros(parameter: Tensor, sparse_dimensions: int | None) -> Tensor:

@@ -3,9 +3,10 @@
 Gradients are reduced in full as usual, so clipping and a GradScaler need nothing special. Each rank
 then steps only its shares, and an allgather gives all ranks the new weights.
 
-The state is either *split* or *whole*. Split state lies in the stepper, and the optimizer's `state`
-is empty. Whole state lies in the optimizer's `state`, where `load_state_dict` and `consolidate` put
-it. Each step first splits whatever is whole, so the number of ranks may have changed meanwhile.
+The state lies in the optimizer's `state`, so a script can clear it or replace parts of it as usual.
+A tensor there with a value for each weight is either *whole* or a `Share`. `load_state_dict` and
+`consolidate` leave whole tensors. Each step first splits whatever is whole, so the number of ranks
+may have changed meanwhile.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ from .._ops.objects import broadcast_object
 from .._ops.waits import synchronize
 from .backward import members_of
 from .reductions import Reducer
+from .share import Cut, History, Share
 from .steppers import ReducingStepper
 from .wrapper import Closure, PlainStep
 
@@ -65,10 +67,11 @@ class _Step(NamedTuple):
 
 
 class ShardedStepper(ReducingStepper):
-    def __init__(self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str]) -> None:
-        super().__init__(plain, reducer, names)
-        self.split_state: dict[Tensor, dict[str, Any]] = {}
-        # A script may save and load through the plain optimizer too. That must not keep this alive.
+    def __init__(
+        self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str], is_verified: bool
+    ) -> None:
+        super().__init__(plain, reducer, names, is_verified)
+        # A script may save through the plain optimizer too. That must not keep this alive.
         ours = weakref.ref(self)
         if self.process_set is global_process_set:
             _recallable.append(ours)
@@ -77,22 +80,21 @@ class ShardedStepper(ReducingStepper):
             if stepper := ours():
                 stepper.check_is_whole()
 
-        def after_loading(_: object) -> None:
-            if stepper := ours():
-                stepper.split_state.clear()
-
         plain.register_state_dict_pre_hook(before_saving)
-        plain.register_load_state_dict_post_hook(after_loading)
 
     @property
     def key(self) -> str:
         described = repr([(self._names.get(it), it.shape, it.stride()) for it in self.parameters])
         return f"sharded {type(self.plain).__name__} {zlib.crc32(described.encode()):08x}"
 
+    def is_split(self) -> bool:
+        states = self.plain.state.values()
+        return any(isinstance(value, Share) for state in states for value in state.values())
+
     def check_is_whole(self) -> None:
-        if self.split_state and len(self.process_set.ranks) == 1:
+        if self.is_split() and len(self.process_set.ranks) == 1:
             self.consolidate()
-        if self.split_state:
+        if self.is_split():
             raise RuntimeError(
                 "this rank has only its share of the optimizer's state. Call "
                 "optimizer.consolidate_state_dict() on all ranks before you save or copy it"
@@ -142,29 +144,46 @@ class ShardedStepper(ReducingStepper):
     @torch._disable_dynamo
     def _on_all_ranks(self, step: _Step | None) -> None:
         """Makes the step, or for None consolidates the state. Joined ranks take part too."""
-        description = repr((self.key, step and step.has_gradient))
+        outlines = [_outline(self.plain.state.get(each, {})) for each in self.parameters]
+        description = repr((self.key, step and step.has_gradient, outlines))
         is_global = self.process_set is global_process_set
         root = agree_on_sharded_step(members_of(self.process_set), description, is_global)
         if root is not None:
             place = [each() for each in _recallable].index(self)
-            task = functools.partial(_take_part, self.key, place, step, root)
+            states = [_without_shares(self.plain.state.get(each, {})) for each in self.parameters]
+            task = functools.partial(_take_part, self.key, place, step, states, root)
             broadcast_object(task, root, RECALL_NAME)
         self.run(step, root, is_recalled=False)
+
+    def adopt(self, states: list[dict[str, Any]], root: int) -> None:
+        """A joined rank has missed what the script has done to the state on the active ranks."""
+        for parameter, theirs in zip(self.parameters, states):
+            ours = self.plain.state.pop(parameter, {})
+            for key, value in theirs.items():
+                if isinstance(value, History):
+                    if getattr(value := ours.get(key), "history", None) != theirs[key]:
+                        raise program_error(
+                            f"rank {root} has changed {key!r} in the state of the {self.key} while "
+                            "this rank had joined. Change it between epochs, or consolidate first"
+                        )
+                elif isinstance(value, Tensor):
+                    value = value.to(parameter.device) if value.device.type != "cpu" else value
+                self.plain.state[parameter][key] = value
 
     @torch.no_grad()
     def run(self, step: _Step | None, root: int | None, is_recalled: bool) -> None:
         """`root` is an active rank if any rank has been recalled."""
         self.claim_parameters()
-        self._split()
         if step is None:
             self._gather_state()
             return
         stepped = [each for each, has in zip(self.parameters, step.has_gradient) if has]
         grads = {each: torch.empty_like(each) if is_recalled else each.grad for each in stepped}
         if root is not None:
-            # The active ranks may have clipped or unscaled the gradients since their reduction.
-            named = {f"ringfuse.sharded gradient {at}": it for at, it in enumerate(grads.values())}
-            for handle in [broadcast_async_(grad, root, name) for name, grad in named.items()]:
+            # The active ranks may have clipped the gradients, or clamped or loaded the weights.
+            named = enumerate([*grads.values(), *map(Tensor.detach, stepped)])
+            handles = [broadcast_async_(it, root, f"ringfuse.recall {at}") for at, it in named]
+            for handle in handles:
                 synchronize(handle)
         self._step_shares(step, grads)
         if stepped:
@@ -177,7 +196,7 @@ class ShardedStepper(ReducingStepper):
         state: Any = collections.defaultdict(dict)
         for parameter, share in shares.items():
             share.grad = self._share(grads[parameter], parameter)
-            state[share] = self.split_state.setdefault(parameter, {})
+            state[share] = self._own_state(parameter)
         groups = [
             {**options, "params": [shares[each] for each in group["params"] if each in shares]}
             for options, group in zip(step.options, self.plain.param_groups)
@@ -186,42 +205,79 @@ class ShardedStepper(ReducingStepper):
         inner = object.__new__(type(self.plain))
         vars(inner).update(vars(self.plain), state=state, param_groups=groups, **scaler)
         inspect.unwrap(type(inner).step)(inner)
+        for parameter, share in shares.items():
+            self._keep_state(parameter, state[share])
 
     def _share(self, tensor: Tensor, parameter: Tensor) -> Tensor:
         return own_share(_flat(tensor, parameter), self.process_set)
 
-    def _split(self) -> None:
-        while self.plain.state:
-            parameter, state = self.plain.state.popitem()
-            if state:
-                self.split_state[parameter] = {
-                    key: self._share(value, parameter).clone() if _is_split(key, value) else value
-                    for key, value in state.items()
-                }
+    def _cut(self, parameter: Tensor) -> Cut:
+        strides = None if parameter.is_contiguous() else parameter.stride()
+        return Cut(parameter.shape, strides, len(self.process_set.ranks))
+
+    def _own_state(self, parameter: Tensor) -> dict[str, Any]:
+        """The parameter's state, with plain tensors that hold this rank's shares."""
+        own, cut = dict(self.plain.state.get(parameter, {})), self._cut(parameter)
+        for key, value in own.items():
+            if isinstance(value, Share):
+                own[key] = _checked(key, value, cut)
+            elif _is_per_weight(key, value, parameter):
+                own[key] = self._share(value, parameter).clone()
+        return own
+
+    def _keep_state(self, parameter: Tensor, own: dict[str, Any]) -> None:
+        for key, value in own.items():
+            state = self.plain.state[parameter]
+            old = state.get(key)
+            if value is old or (isinstance(old, Share) and value is old.plain):
+                continue
+            is_share = isinstance(value, Tensor) and key not in _SCALARS
+            state[key] = Share.of(value, self._cut(parameter), History()) if is_share else value
 
     def _gather_state(self) -> None:
-        whole = {
-            each: {**self.split_state[each]} for each in self.parameters if each in self.split_state
-        }
-        tensors = []
-        for parameter, state in whole.items():
-            for key in sorted(key for key in state if _is_split(key, state[key])):
-                share, state[key] = state[key], torch.empty_like(parameter, dtype=state[key].dtype)
-                self._share(state[key], parameter).copy_(share)
-                tensors.append(_flat(state[key], parameter))
-        if tensors:
-            allgather_shares_(tensors, "ringfuse.sharded state", self.process_set)
-        self.plain.state.update(whole)
-        self.split_state.clear()
+        wholes = []
+        for parameter in self.parameters:
+            state = self.plain.state.get(parameter, {})
+            for key in sorted(key for key in state if isinstance(state[key], Share)):
+                share = _checked(key, state[key], self._cut(parameter))
+                whole = torch.empty_like(parameter, dtype=share.dtype, device=share.device)
+                self._share(whole, parameter).copy_(share)
+                wholes.append((state, key, whole, _flat(whole, parameter)))
+        if wholes:
+            flat = [each for *_, each in wholes]
+            allgather_shares_(flat, "ringfuse.sharded state", self.process_set)
+        for state, key, whole, _ in wholes:
+            state[key] = whole
 
 
-def _take_part(key: str, place: int, step: _Step | None, root: int) -> None:
+def _take_part(
+    key: str, place: int, step: _Step | None, states: list[dict[str, Any]], root: int
+) -> None:
     """What a recalled rank does. In an elastic job it may have made fewer steppers than `root`."""
     alike = {at: it for at, each in enumerate(_recallable) if (it := each()) and it.key == key}
     stepper = alike.get(place if len(alike) != 1 else next(iter(alike)))
     if stepper is None:
         raise program_error(f"rank {root} uses the {key}, which this rank does not have")
+    stepper.adopt(states, root)
     stepper.run(step, root, is_recalled=True)
+
+
+def _outline(state: dict[str, Any]) -> list[tuple[str, int | None]]:
+    """What the ranks can compare of a state whose values differ by design."""
+    return [(key, it.history.checksum if type(it) is Share else None) for key, it in state.items()]
+
+
+def _without_shares(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: it.history if isinstance(it, Share) else it for key, it in state.items()}
+
+
+def _checked(key: str, share: Share, cut: Cut) -> Tensor:
+    if share.cut != cut:
+        raise RuntimeError(
+            f"{key!r} in the optimizer's state was split for {share.cut}, but is now needed for "
+            f"{cut}. Call optimizer.consolidate_state_dict() on all ranks before such a change"
+        )
+    return share.plain
 
 
 def _flat(tensor: Tensor, parameter: Tensor) -> Tensor:
@@ -234,5 +290,12 @@ def _flat(tensor: Tensor, parameter: Tensor) -> Tensor:
     return tensor.detach().permute(order).reshape(-1)
 
 
-def _is_split(key: str, value: object) -> bool:
-    return isinstance(value, Tensor) and key not in _SCALARS
+def _is_per_weight(key: str, value: object, parameter: Tensor) -> bool:
+    if not isinstance(value, Tensor) or key in _SCALARS:
+        return False
+    if value.shape != parameter.shape:
+        raise ValueError(
+            f"shard=True cannot split {key!r} in the optimizer's state, whose shape "
+            f"{list(value.shape)} is not its parameter's {list(parameter.shape)}"
+        )
+    return True

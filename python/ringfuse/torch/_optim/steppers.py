@@ -10,6 +10,7 @@ from .._guard import refuse_tracing
 from .._ops.allreduce import allreduce, grouped_allreduce
 from .._ops.reduction import Adasum, Max
 from .backward import members_of
+from .unwrapped import NOT_THE_WRAPPER, refuse_step
 from .wrapper import Closure, PlainStep, Stepper
 
 
@@ -24,12 +25,21 @@ class ReducingStepper(Stepper):
     def synchronize(self) -> None:
         refuse_tracing("the step of a DistributedOptimizer")
         self.claim_parameters()
-        self.state.synchronize(members_of(self.process_set))
+        self.replica.before_step()
+        self.state.synchronize(
+            members_of(self.process_set), self.replica.verification, self.replica
+        )
+
+    def before_plain_step(self) -> None:
+        self.synchronize()
+        self._after_step()
 
     def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
-        if closure is None and not self.is_skipping:
+        if self.is_skipping:
+            self.verify()
+        elif closure is None:
             self.synchronize()
-        elif closure is not None and not self.is_skipping:
+        else:
             closure = self._with_reduction(closure)
         result = plain_step(closure)
         self._after_step()
@@ -38,6 +48,7 @@ class ReducingStepper(Stepper):
     @torch._disable_dynamo
     def _after_step(self) -> None:
         self.state.after_step()
+        self.replica.after_steps(1)
 
     def _with_reduction(self, closure: Closure) -> Closure:
         def evaluate() -> Any:
@@ -53,6 +64,9 @@ class ReducingStepper(Stepper):
 
 
 class AdasumStepper(Stepper):
+    def before_plain_step(self) -> None:
+        refuse_step(NOT_THE_WRAPPER)
+
     def before_scaler(self) -> None:
         """Makes a scaler skip the step on all ranks if a gradient has overflowed on any."""
         grads = [each.grad for each in self.parameters if each.grad is not None]
@@ -64,6 +78,7 @@ class AdasumStepper(Stepper):
     def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
         """Combines the changes that each rank's own step has made to the weights."""
         self.claim_parameters()
+        self.verify()
         weights = [each.detach() for each in self.parameters if each.requires_grad]
         before = [weight.clone() for weight in weights]
         result = plain_step(closure)
@@ -76,4 +91,5 @@ class AdasumStepper(Stepper):
         )
         for weight, old, change in zip(weights, before, changes):
             torch.add(old, change, out=weight)
+        self.replica.after_steps(1)
         return result

@@ -15,8 +15,10 @@ from torch.optim import Optimizer, SparseAdam
 
 from ..._native import OptimizerState
 from .._ops.reduction import engine_op
-from .backward import hook_of
+from .backward import hook_of, members_of
 from .reductions import Reducer
+from .replica import Replica
+from .unwrapped import NOT_THE_WRAPPER, reduce_to_copy, refuse_step, set_step_guard
 
 Closure = Callable[[], Any]
 # The plain optimizer's step, with all its arguments but the closure.
@@ -28,11 +30,14 @@ class Stepper:
 
     reduces_gradients = False
 
-    def __init__(self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str]) -> None:
+    def __init__(
+        self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str], is_verified: bool
+    ) -> None:
         self.plain, self.reducer, self._names = plain, reducer, names
+        self.replica = Replica(plain, is_verified)
         self.process_set = reducer.process_set
         self.parameters: list[Tensor] = []
-        self.is_skipping = False
+        self.is_skipping = self.has_stepped = False
         # What a scheduler has put in the place of the distributed optimizer's `step`.
         self.replaced_step: Any = None
         # An optimizer that forwards to another has that one as an attribute.
@@ -44,13 +49,27 @@ class Stepper:
         self.claim_parameters()
 
     def claim_parameters(self) -> None:
-        """Makes the optimizer the owner of its parameters, which the program may have changed."""
+        """Makes the optimizer the owner of its parameters."""
+        self.follow_parameters()
+        self.state.claim()
+
+    def follow_parameters(self) -> None:
+        """The program may have changed the optimizer's lists of parameters."""
         given = [each for group in self.plain.param_groups for each in group["params"]]
         if len(given) != len(self.parameters) or not all(map(operator.is_, given, self.parameters)):
             names = [self._names.get(it, f"parameter {index}") for index, it in enumerate(given)]
             self.state.set_parameters(list(map(hook_of, given)), names)
+            self.replica.set_parameters(given, names)
             self.parameters = given
-        self.state.claim()
+
+    @torch._disable_dynamo
+    def verify(self) -> None:
+        """Compares the ranks' replicas, unless `synchronize` has done so for this step."""
+        self.replica.before_step()
+        self.replica.verification.verify(members_of(self.process_set), self.replica)
+
+    def before_plain_step(self) -> None:
+        """Runs if the script steps the plain optimizer, and has never stepped the wrapper."""
 
     def before_scaler(self) -> None:
         """Runs before a GradScaler reads the gradients."""
@@ -108,7 +127,11 @@ class Wrapper:
             first = (closure,) if closure is not None or arguments else ()
             return step(*first, *arguments, **options)
 
-        return self._ringfuse.step(plain_step, closure)
+        stepper = self._ringfuse
+        if not stepper.has_stepped:
+            stepper.has_stepped = True
+            set_step_guard(stepper.plain, None)
+        return stepper.step(plain_step, closure)
 
     @torch._disable_dynamo
     def zero_grad(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -123,10 +146,10 @@ class Wrapper:
     def load_state_dict(self: Any, *arguments: Any, **options: Any) -> None:
         super().load_state_dict(*arguments, **options)  # type: ignore[misc]
         self._ringfuse.claim_parameters()
+        self._ringfuse.replica.verification.restart()
 
     def __reduce_ex__(self, _: Any) -> Any:
-        """A copy or a pickle of this optimizer is one of the plain optimizer."""
-        return operator.getitem, ((self._ringfuse.plain,), 0)
+        return reduce_to_copy(self._ringfuse.plain)
 
 
 def check_is_plain(optimizer: object) -> None:
@@ -142,7 +165,17 @@ def wrap(wrapper: Any, stepper: Stepper) -> Any:
     result: Any = object.__new__(_subclass(wrapper, plain_class))
     object.__setattr__(result, "__dict__", vars(stepper.plain))
     _steppers[result] = stepper
+    set_step_guard(stepper.plain, functools.partial(_before_plain_step, weakref.ref(stepper)))
     return result
+
+
+@torch._disable_dynamo
+def _before_plain_step(ours: Callable[[], Stepper | None]) -> None:
+    """The script may have dropped the distributed optimizer, by not assigning it."""
+    if stepper := ours():
+        stepper.before_plain_step()
+    else:
+        refuse_step(NOT_THE_WRAPPER)
 
 
 @functools.cache
