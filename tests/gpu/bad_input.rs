@@ -74,7 +74,7 @@ fn unusable_drivers_libraries_and_settings_give_plain_errors() {
             "old driver" => double::set("driver version", 11_040),
             "stub" => double::set("stub", 1),
             "old nccl" => double::set("nccl version", 2_17_01),
-            "direct nccl" => double::set("nccl version", 2_22_03),
+            "direct nccl" => double::set("nccl version", 2_21_05),
             "no such device" => devices.push(8),
             "no devices" => devices.clear(),
             _ => {}

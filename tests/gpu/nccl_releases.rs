@@ -59,23 +59,38 @@ fn all_communicators_are_aborted_whatever_the_second_one_is_doing() {
 }
 
 #[test]
-fn a_release_that_can_hang_or_corrupt_data_causes_one_warning() {
+fn a_release_that_can_hang_is_refused_on_all_ranks_with_the_remedy() {
     let job = Job::new(|| {
-        let (gpu, comm) = (Gpu::new(0), ringfuse::init()?);
-        (0..2).try_for_each(|_| comm.allreduce("x", &mut gpu.store(&[1]), ReduceOp::Sum))
+        let (gpu, comm) = (Gpu::new(process_index()), ringfuse::init()?);
+        if comm.rank() == 1 {
+            double::set("nccl version", 2_22_03);
+        }
+        let error = comm.allreduce("x", &mut gpu.store(&[1]), ReduceOp::Sum).unwrap_err();
+        assert_mentions(error, &["NCCL 2.22.3", "NCCL_RUNTIME_CONNECT=0"]);
+        assert_eq!(double::get("communicators"), 0);
+        comm.allreduce("on the host", &mut [1], ReduceOp::Sum)
+    });
+    job.on_double().inspect(|job| drop(job.as_release(2_30_07).run_ok(2)));
+}
+
+#[test]
+fn a_release_whose_allreduce_can_corrupt_data_gives_right_sums() {
+    let job = Job::new(|| {
+        let (gpu, comm) = (Gpu::new(process_index()), ringfuse::init()?);
+        let (own, large) = (comm.rank() as u32 + 1, 1 << 20);
+        let mut group = [7, large, 100].map(|len| gpu.store(&vec![own; len]));
+        comm.grouped_allreduce("staged and direct", &mut group, ReduceOp::Sum)?;
+        assert!(group.iter().all(|sum| Gpu::load(sum) == vec![6; sum.len()]));
+        let (input, mut output) = (gpu.store(&[f64::from(own); 5]), gpu.store(&[0.0; 5]));
+        comm.allreduce_into("apart", &input, &mut output, ReduceOp::Average)?;
+        assert_eq!([&input, &output].map(Gpu::load), [[f64::from(own); 5], [2.0; 5]]);
+        if comm.rank() > 0 {
+            let mut widened = gpu.store(&[u64::from(own) * 3; 5]);
+            comm.allreduce("rank 0 has joined", &mut widened, ReduceOp::Average)?;
+            assert_eq!(Gpu::load(&widened), [5; 5]);
+        }
+        comm.join().map(drop)
     });
     let Some(job) = job.on_double() else { return };
-    for (job, remedy) in [
-        (job.as_release(2_18_01), Some("2.18.3")),
-        (
-            job.as_release(2_22_03).variable("NCCL_RUNTIME_CONNECT", ""),
-            Some("NCCL_RUNTIME_CONNECT=0"),
-        ),
-        (job.as_release(2_22_03), None),
-        (job.as_release(2_25_01), None),
-    ] {
-        let stderr = job.run_ok(1).remove(0).stderr;
-        assert_eq!(stderr.matches("warning").count(), remedy.iter().len(), "{stderr}");
-        assert_mentions(stderr, remedy.as_slice());
-    }
+    assert!(job.as_release(2_18_01).run_ok(3).iter().all(|it| !it.stderr.contains("warning")));
 }

@@ -1,5 +1,8 @@
 //! The faults of NCCL's releases that ringfuse cannot work around. They come from NCCL's release notes
 //! and source.
+//!
+//! Where a variable of NCCL avoids a fault, the user must set it. A library cannot, because `setenv`
+//! races with other threads, and because NCCL may have read the variable already.
 
 use nccl_sys::Version;
 
@@ -8,7 +11,8 @@ use crate::config::Environment;
 pub(crate) struct KnownFault {
     /// What can happen, and the remedy.
     pub text: String,
-    /// Whether it can give a hang or a wrong result. The other faults end in an error from NCCL.
+    /// Whether it can give a hang or a wrong result, so that the release is refused. The other faults
+    /// end in an error from NCCL.
     pub is_silent: bool,
 }
 
@@ -16,10 +20,6 @@ pub(crate) struct KnownFault {
 pub(crate) fn known_fault(version: Version, environment: &Environment) -> Option<KnownFault> {
     let is_off = |name| environment.get(name) == Some("0");
     let (is_silent, text) = match version.0 {
-        ..2_18_03 => (
-            true,
-            "can corrupt data on hosts with a network card for each GPU. Upgrade to 2.18.3 or later",
-        ),
         2_22_00..2_23_00 if !is_off("NCCL_RUNTIME_CONNECT") => (
             true,
             "connects inside a call that cannot be aborted, so a rank that dies then can leave the \

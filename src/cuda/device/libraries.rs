@@ -7,7 +7,6 @@ use cudarc::driver::{CudaContext, sys};
 use super::known_faults::known_fault;
 use super::nccl_wrapper::Nccl;
 use crate::config::Environment;
-use crate::telemetry::warn;
 
 /// The driver of CUDA 11.8 is the first that can load `kernels.ptx`.
 const OLDEST_DRIVER: i32 = 11_080;
@@ -48,12 +47,10 @@ pub(crate) fn count() -> Result<usize, String> {
 pub(crate) fn load_nccl(nccl_library: Option<&Path>) -> Result<Nccl, String> {
     count()?;
     let nccl = open_nccl(nccl_library)?;
-    if let Some(fault) =
-        known_fault(nccl.version(), &Environment::of_process()).filter(|it| it.is_silent)
-    {
-        warn(&fault.text);
+    match known_fault(nccl.version(), &Environment::of_process()) {
+        Some(fault) if fault.is_silent => Err(fault.text),
+        _ => Ok(nccl),
     }
-    Ok(nccl)
 }
 
 /// This needs no driver.

@@ -70,6 +70,12 @@ impl Nccl {
         self.0.version() < Version(2_23_00)
     }
 
+    /// Whether `ncclAllReduce` can corrupt data. Before 2.18.3 the algorithms Tree and CollNet can, and
+    /// no other function uses them.
+    pub fn has_faulty_allreduce(&self) -> bool {
+        self.0.version() < Version(2_18_03)
+    }
+
     /// Whether communicators can be aborted while more than one of them has kernels or a group in
     /// progress. Before 2.22, an abort waits for the kernels of the communicators that come after it.
     /// From 2.22 to 2.26, it hangs if another communicator's group is still running in the background.

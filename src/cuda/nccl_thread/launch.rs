@@ -39,7 +39,7 @@ impl NcclThread {
             }
             let address = device.fusion_buffer.address();
             let bytes = device.fusion_buffer.bytes;
-            plans.push(plan(batch, rank, &addresses, FusionBuffer { address, bytes }));
+            plans.push(plan(batch, rank, &addresses, FusionBuffer { address, bytes }, self.nccl));
         }
 
         // The flag is set before the wait below, which is the last check that the engine is still

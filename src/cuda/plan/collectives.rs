@@ -14,7 +14,7 @@ use super::fusion_buffer::{FusionBuffer, Segment, Window};
 use super::wire_format::WireFormat;
 use crate::collective::row_share;
 use crate::cuda::device::kernel_args::Pass;
-use crate::cuda::device::nccl_wrapper::{NcclCall, NcclFunction};
+use crate::cuda::device::nccl_wrapper::{Nccl, NcclCall, NcclFunction};
 
 /// A tensor of at least this size gets an NCCL call of its own, which saves copying it twice.
 const DIRECT_BYTES: usize = 4 << 20;
@@ -53,6 +53,7 @@ pub(crate) fn plan(
     rank: Rank,
     addresses: &[Addresses],
     buffer: FusionBuffer,
+    nccl: Nccl,
 ) -> Vec<Step> {
     let mut addresses = addresses.iter().copied();
     let kind = batch.items[0].signature().0;
@@ -81,6 +82,11 @@ pub(crate) fn plan(
         let planner = Planner { batch, tensors, ranks, rank, me, buffer, wire, direct };
         steps.extend(match *kind {
             _ if wire.bitwise.is_some() => planner.bitwise(kind),
+            Kind::Allreduce(_) if nccl.has_faulty_allreduce() => planner
+                .allreduce()
+                .into_iter()
+                .flat_map(|it| reduce_and_broadcast(it, wire))
+                .collect(),
             Kind::Allreduce(_) => planner.allreduce(),
             Kind::Reducescatter(_) => planner.reducescatter(),
             Kind::Allgather => planner.allgather(),
@@ -431,6 +437,23 @@ impl Planner<'_> {
         }
         steps
     }
+}
+
+/// Replaces a step's calls of `ncclAllReduce`. That takes two steps, because the calls of one group may
+/// run at the same time.
+fn reduce_and_broadcast(Step { before, calls, after }: Step, wire: WireFormat) -> [Step; 2] {
+    let reduce =
+        |call: &NcclCall| NcclCall { function: NcclFunction::Reduce(wire.reducer, 0), ..*call };
+    let broadcast = |&NcclCall { to, count, .. }: &NcclCall| NcclCall {
+        function: NcclFunction::Broadcast(0),
+        from: to,
+        to,
+        count: count * wire.value_size(),
+    };
+    [
+        Step { before, calls: calls.iter().map(reduce).collect(), after: Vec::new() },
+        Step { before: Vec::new(), calls: calls.iter().map(broadcast).collect(), after },
+    ]
 }
 
 /// The address and size of each part, if parts of these sizes lie end to end from `start`.

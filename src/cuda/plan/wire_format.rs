@@ -110,7 +110,12 @@ impl WireFormat {
 
     /// How many values NCCL sees for `elements` elements. In `Halves`, each element is two values.
     pub fn count(&self, elements: usize) -> usize {
-        elements * self.size().div_ceil(8)
+        elements * (self.size() / self.value_size())
+    }
+
+    /// The bytes of one value that NCCL sees.
+    pub fn value_size(&self) -> usize {
+        self.size().min(8)
     }
 }
 

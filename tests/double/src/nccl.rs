@@ -106,6 +106,7 @@ functions! {
     }
 
     fn ncclAllReduce(send: usize, receive: usize, count: usize, dtype: u32, op: u32, comm: Handle, stream: usize) -> u32 {
+        releases::on_allreduce();
         issue(comm, stream, Signature { count, kind: kind::ALL_REDUCE, dtype, op, peer: 0 }, send, receive)
     }
     fn ncclReduceScatter(send: usize, receive: usize, count: usize, dtype: u32, op: u32, comm: Handle, stream: usize) -> u32 {

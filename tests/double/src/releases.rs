@@ -35,6 +35,12 @@ pub fn runs_collectives_in_background() -> bool {
     version() >= 2_23_00
 }
 
+/// Before 2.18.3, the algorithms Tree and CollNet can corrupt data, as that release's notes say. Only an
+/// allreduce uses them. See `ncclTopoTuneModel` in `tuning.cc`.
+pub fn on_allreduce() {
+    require(version() >= 2_18_03, "this NCCL's allreduce can corrupt data");
+}
+
 /// Before 2.22, an abort frees its memory at once, even inside a group. See `ncclCommAbort` in `init.cc`.
 pub fn groups_aborts() -> bool {
     version() >= 2_22_00
