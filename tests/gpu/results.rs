@@ -42,6 +42,46 @@ fn extreme_values_mean_what_they_do_on_the_host() {
     .run_ok(3);
 }
 
+/// Checks each way of reducing tensors in which all ranks have the same `values`.
+fn assert_reduces_to_itself<T: Value>(
+    (comm, gpu): (&Communicator, &Gpu),
+    values: &[T],
+    options: ReduceOptions,
+) -> Result<()> {
+    let mut all = gpu.store(values);
+    comm.allreduce("x", &mut all, options)?;
+    assert_eq!(Gpu::load(&all), values, "{options:?}");
+    comm.reduce("x", &mut all, options, 1)?;
+    assert_eq!(Gpu::load(&all), values, "{options:?}");
+    let share = comm.reducescatter("x", &gpu.store(&values.repeat(comm.size())), options)?;
+    assert_eq!(Gpu::load(share.get_ref()), values, "{options:?}");
+    Ok(())
+}
+
+#[test]
+fn an_average_or_a_scaled_sum_keeps_every_value_of_f16() {
+    Job::new(|| {
+        let on = (&ringfuse::init()?, &Gpu::new(process_index()));
+        let finite = (1..=u16::MAX).map(f16::from_bits).filter(|value| value.is_finite());
+        let halves: Vec<_> = finite.collect();
+        let floats: Vec<_> = halves.iter().map(|value| value.to_f32()).collect();
+        let doubles: Vec<_> = halves.iter().map(|value| value.to_f64()).collect();
+        let [average, sum] = [ReduceOp::Average, ReduceOp::Sum].map(ReduceOptions::new);
+        for options in [
+            average,
+            average.prescale(0.125).postscale(8.0),
+            sum.prescale(0.25),
+            sum.postscale(0.25),
+        ] {
+            assert_reduces_to_itself(on, &halves, options)?;
+            assert_reduces_to_itself(on, &floats, options.compression(Compression::F16))?;
+        }
+        assert_reduces_to_itself(on, &doubles, average.compression(Compression::F16))?;
+        assert_reduces_to_itself(on, &[bf16::MIN_POSITIVE, bf16::MAX], average)
+    })
+    .run_ok(4);
+}
+
 #[test]
 fn tensors_beyond_the_fusion_buffer_are_exact_with_and_without_a_joined_rank() {
     Job::new(|| {
