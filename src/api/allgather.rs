@@ -37,8 +37,8 @@ impl Communicator {
         name: &str,
         buffer: B,
     ) -> Pending<Gathered<B::Owned>, B> {
-        self.start(call(name), buffer, read, |mut all, it| {
-            Gathered::of_result((all.remove(0), &it))
+        self.start_owning(call(name), buffer, read, |mut all, it| {
+            Gathered::of_result((all.remove(0), &*it))
         })
     }
 
@@ -102,8 +102,8 @@ impl Communicator {
         name: &str,
         buffers: Vec<B>,
     ) -> Pending<Vec<Gathered<B::Owned>>, Vec<B>> {
-        self.start(call(name), buffers, read_all, |outputs, inputs| {
-            outputs.into_iter().zip(&inputs).map(Gathered::of_result).collect()
+        self.start_owning(call(name), buffers, read_all, |outputs, inputs| {
+            outputs.into_iter().zip(&*inputs).map(Gathered::of_result).collect()
         })
     }
 }

@@ -47,7 +47,9 @@ impl Communicator {
         splits: Option<&[usize]>,
     ) -> Pending<Gathered<B::Owned>, B> {
         let call = call(name, splits);
-        self.start(call, buffer, read, |mut all, it| Gathered::of_result((all.remove(0), &it)))
+        self.start_owning(call, buffer, read, |mut all, it| {
+            Gathered::of_result((all.remove(0), &*it))
+        })
     }
 
     /// An [`alltoall`](Self::alltoall) that writes the rows to the start of `output`. It returns how

@@ -8,6 +8,7 @@ use proto::{Descriptor, Name, RankArgs, RankSet, Request};
 use super::communicator::LeaveGuard;
 use super::pending::CallGuards;
 use super::{Communicator, Pending};
+use crate::buffer::Owned;
 use crate::engine::{Completion, Operation, Reply};
 use crate::error::{Result, error};
 
@@ -198,7 +199,7 @@ impl Communicator {
         finish: impl FnOnce(Reply) -> T + Send + Sync + 'static,
     ) -> Pending<T, ()> {
         let (driver, state) = (self.engine().driver.clone(), self.state());
-        let completion = Completion::new(Mutex::new(Some(())));
+        let completion = Completion::new(Mutex::new(Some(Owned::new(()))));
         let operation = Operation {
             completion: Some(completion.clone()),
             on_finish: Some(Box::new(on_finish)),
@@ -213,7 +214,7 @@ impl Communicator {
             )
         });
         let guards = guards.map(|()| CallGuards::default());
-        Pending::new(completion, driver, guards, |reply, (), _| finish(reply))
+        Pending::new(completion, driver, guards, |reply, _, _| finish(reply))
     }
 
     fn notify<T>(&self, pending: T) -> T {

@@ -15,8 +15,8 @@ pub use super::pending::Progress;
 pub use super::prepared_job::{PreparedJob, StoreGroup, launcher_size};
 use super::{Communicator, Pending};
 pub use crate::bootstrap::{Bootstrap, KeyValueStore};
-use crate::buffer::Shared;
 pub use crate::buffer::{Location, Output, RawTensor, RawTensors, Storage, overlapping};
+use crate::buffer::{Owned, Shared};
 pub use crate::collective::row_share;
 use crate::engine::{Completion, Operation};
 use crate::error::Result;
@@ -51,7 +51,7 @@ pub fn submit<O: Send + 'static>(
     owner: O,
     will_wait: bool,
 ) -> Result<Pending<Vec<Output>, O>> {
-    let completion = Completion::new(Mutex::new(Some(owner)));
+    let completion = Completion::new(Mutex::new(Some(Owned::new(owner))));
     // SAFETY: the tensors are borrowed forever, or came from `RawTensor::new`, whose contract lasts
     // until the end of the call.
     let guards = unsafe { comm.submit(call, tensors, completion.clone(), will_wait) }?;
@@ -66,7 +66,7 @@ pub fn barrier<O: Send + 'static>(
     owner: O,
     will_wait: bool,
 ) -> Result<Pending<Vec<Output>, O>> {
-    let completion = Completion::new(Mutex::new(Some(owner)));
+    let completion = Completion::new(Mutex::new(Some(Owned::new(owner))));
     let state = comm.state();
     let name = if is_unnamed { Name::Unnamed } else { Name::Barrier };
     let request =
@@ -78,7 +78,7 @@ pub fn barrier<O: Send + 'static>(
 
 fn handle_of<O>(
     comm: &Communicator,
-    completion: Arc<Completion<Mutex<Option<O>>>>,
+    completion: Arc<Completion<Mutex<Option<Owned<O>>>>>,
     guards: CallGuards,
     will_wait: bool,
 ) -> Pending<Vec<Output>, O> {

@@ -43,8 +43,8 @@ impl Communicator {
         buffer: B,
         root: usize,
     ) -> Pending<Option<Gathered<B::Owned>>, B> {
-        self.start(call(name, root), buffer, read, |mut all, input| {
-            all.pop().map(|output| Gathered::of_result((output, &input)))
+        self.start_owning(call(name, root), buffer, read, |mut all, input| {
+            all.pop().map(|output| Gathered::of_result((output, &*input)))
         })
     }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::names::NameGuard;
+use crate::buffer::Owned;
 use crate::engine::{Completion, DeviceLaunch, Driver, Reply, is_in_callback};
 use crate::error::{Error, Result};
 
@@ -36,7 +37,7 @@ use crate::error::{Error, Result};
 #[must_use = "the operation runs anyway, but its result and its error are lost"]
 #[doc(alias = "Work", alias = "Request", alias = "Handle")]
 pub struct Pending<T, B = T> {
-    completion: Arc<Completion<Mutex<Option<B>>>>,
+    completion: Arc<Completion<Mutex<Option<Owned<B>>>>>,
     driver: Arc<Driver>,
     guards: CallGuards,
     /// `None` once the result has been taken.
@@ -44,7 +45,7 @@ pub struct Pending<T, B = T> {
 }
 
 /// Makes the result. The last argument says whether a device is still working on the buffer.
-type Finish<T, B> = Box<dyn FnOnce(Reply, B, bool) -> T + Send + Sync>;
+type Finish<T, B> = Box<dyn FnOnce(Reply, Owned<B>, bool) -> T + Send + Sync>;
 
 /// What a caller keeps of an operation until it has the result.
 #[derive(Default)]
@@ -69,10 +70,10 @@ impl CallGuards {
 impl<T, B> Pending<T, B> {
     /// If the submission has failed, the handle is done at once with that error.
     pub(super) fn new(
-        completion: Arc<Completion<Mutex<Option<B>>>>,
+        completion: Arc<Completion<Mutex<Option<Owned<B>>>>>,
         driver: Arc<Driver>,
         guards: Result<CallGuards>,
-        finish: impl FnOnce(Reply, B, bool) -> T + Send + Sync + 'static,
+        finish: impl FnOnce(Reply, Owned<B>, bool) -> T + Send + Sync + 'static,
     ) -> Self {
         let guards = guards.unwrap_or_else(|error| {
             completion.complete(Err(error));
@@ -90,14 +91,18 @@ impl<T, B> Pending<T, B> {
     /// Blocks until the operation has ended.
     #[doc(alias = "synchronize")]
     pub fn wait(self) -> Result<T> {
-        self.wait_or_recover().map_err(|(error, _)| error)
+        self.wait_for_end().map_err(|(error, _)| error)
     }
 
     /// Like [`wait`](Self::wait), but gives the buffer back with an error.
     ///
     /// After an error that fails only this operation, the buffer is unchanged. After an error that
     /// ends the job, any part of a buffer that takes a result may have been overwritten.
-    pub fn wait_or_recover(mut self) -> Result<T, (Error, B)> {
+    pub fn wait_or_recover(self) -> Result<T, (Error, B)> {
+        self.wait_for_end().map_err(|(error, buffer)| (error, buffer.into_inner()))
+    }
+
+    fn wait_for_end(mut self) -> Result<T, (Error, Owned<B>)> {
         // The thread is inside the engine, so it would wait for itself. The engine catches the panic.
         assert!(
             self.is_done() || !is_in_callback(),
@@ -150,7 +155,11 @@ impl<T, B> Pending<T, B> {
 
     /// The operation must be done, or else the buffer's streams must be waiting for it. Before that, the
     /// engine may be using the buffer.
-    fn take_result(&mut self, result: Result<Reply>, is_in_flight: bool) -> Result<T, (Error, B)> {
+    fn take_result(
+        &mut self,
+        result: Result<Reply>,
+        is_in_flight: bool,
+    ) -> Result<T, (Error, Owned<B>)> {
         let _context = self.guards.launch.as_ref().map(|launch| launch.payload.keep_context());
         let result = std::mem::take(&mut self.guards).end(result);
         let (finish, buffer) = self

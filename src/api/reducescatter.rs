@@ -42,8 +42,8 @@ impl Communicator {
         buffer: B,
         op: impl Into<ReduceOptions>,
     ) -> Pending<Shaped<B::Owned>, B> {
-        self.start(call(name, op), buffer, read, |mut all, input| {
-            Shaped::of_result((all.remove(0), &input))
+        self.start_owning(call(name, op), buffer, read, |mut all, input| {
+            Shaped::of_result((all.remove(0), &*input))
         })
     }
 
@@ -93,8 +93,8 @@ impl Communicator {
         buffers: Vec<B>,
         op: impl Into<ReduceOptions>,
     ) -> Pending<Vec<Shaped<B::Owned>>, Vec<B>> {
-        self.start(call(name, op), buffers, read_all, |outputs, inputs| {
-            outputs.into_iter().zip(&inputs).map(Shaped::of_result).collect()
+        self.start_owning(call(name, op), buffers, read_all, |outputs, inputs| {
+            outputs.into_iter().zip(&*inputs).map(Shaped::of_result).collect()
         })
     }
 }

@@ -15,7 +15,7 @@ use super::call::{Call, UNNAMED, known_result_bytes};
 use super::names::NameGuard;
 use super::pending::CallGuards;
 use super::{Communicator, Pending};
-use crate::buffer::{Buffer, BufferMut, Location, Output, RawTensor, RawTensors, Regions};
+use crate::buffer::{Buffer, BufferMut, Location, Output, Owned, RawTensor, RawTensors, Regions};
 use crate::collective::AllValues;
 use crate::config::small_allreduce::INLINE_VALUES_BYTES;
 use crate::engine::{Completion, DeviceLaunch, Operation, Reply, UnnegotiatedCall, is_in_callback};
@@ -270,19 +270,35 @@ impl Communicator {
         locate: impl Fn(&mut B) -> RawTensors<'_> + Send + Sync + 'static,
         finish: impl FnOnce(Vec<Output>, B) -> T + Send + Sync + 'static,
     ) -> Pending<T, B> {
+        self.start_owning(call, buffers, locate, |outputs, it| finish(outputs, it.into_inner()))
+    }
+
+    /// [`start`](Self::start) for a call whose result does not include its buffers.
+    pub(super) fn start_owning<B: Send + 'static, T: 'static>(
+        &self,
+        call: Call<'_>,
+        buffers: B,
+        locate: impl Fn(&mut B) -> RawTensors<'_> + Send + Sync + 'static,
+        finish: impl FnOnce(Vec<Output>, Owned<B>) -> T + Send + Sync + 'static,
+    ) -> Pending<T, B> {
         let completion = Completion::new(Mutex::new(None));
         let driver = &self.engine().driver;
+        let mut payload = completion.payload.lock();
+        let buffers = payload.insert(Owned::new(buffers));
+        let tensors = locate(buffers);
+        let reclaimer = tensors
+            .iter()
+            .find(|it| it.regions.input.is_on_device())
+            .and_then(|it| self.engine().device_backend()?.reclaimer(it.regions.input.location()));
         // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
         // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
         // buffers before the completion is done.
-        let guards = unsafe {
-            self.submit(
-                call,
-                locate(completion.payload.lock().insert(buffers)),
-                completion.clone(),
-                false,
-            )
-        };
+        let guards = unsafe { self.submit(call, tensors, completion.clone(), false) };
+        if let Some(reclaimer) = reclaimer {
+            // The elements are on a device, so this borrow does not reach them.
+            buffers.set_reclaimer(reclaimer);
+        }
+        drop(payload);
         driver.notify();
         Pending::new(completion, driver.clone(), guards, move |reply, mut buffers, is_in_flight| {
             if is_in_flight {

@@ -6,6 +6,7 @@
 mod element;
 mod foreign;
 mod gathered;
+mod owned;
 mod raw_tensor;
 mod region;
 mod shaped;
@@ -17,6 +18,7 @@ mod traits;
 pub use self::element::{Element, Sealed};
 pub use self::foreign::Foreign;
 pub use self::gathered::Gathered;
+pub(crate) use self::owned::{Owned, Reclaimer};
 pub(crate) use self::raw_tensor::overlapping_in;
 pub use self::raw_tensor::{RawTensor, RawTensors, overlapping};
 pub use self::region::Location;

@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 
 use proto::{Layout, MemberId, Policy};
 
+use super::device::Stream;
 use super::device::nccl_wrapper::Nccl;
 use super::executor::GpuExecutor;
-use super::nccl_thread::{LaunchLock, NcclThreadHandle};
+use super::nccl_thread::{IdleReclaimer, LaunchLock, NcclThreadHandle};
 use super::plan::FusionBuffer;
 use super::stream_sync::StreamSync;
 use crate::bootstrap::RendezvousConfig;
-use crate::buffer::Regions;
+use crate::buffer::{Location, Reclaimer, Regions};
 use crate::config::Settings;
 use crate::engine::{DeviceBackend, DeviceExecutor, DeviceOperands};
 use crate::error::error;
@@ -27,6 +28,7 @@ pub(crate) struct Backend {
     /// NCCL is loaded by the first call that needs it, so that a job of host tensors needs no GPU.
     nccl: OnceLock<Result<Nccl, String>>,
     pub(super) launch_lock: Arc<LaunchLock>,
+    reclaimer: Arc<IdleReclaimer>,
 }
 
 impl Backend {
@@ -65,6 +67,11 @@ impl DeviceBackend for Backend {
         Ok(Arc::new(StreamSync::new(tensors, result_bytes, served)?))
     }
 
+    fn reclaimer(&self, location: &Location) -> Option<Arc<dyn Reclaimer>> {
+        let Location::Device(stream) = location else { return None };
+        self.reclaimer.for_memory_on(&Stream(stream.clone().downcast().ok()?))
+    }
+
     fn executor(
         self: Arc<Self>,
         layout: Arc<Layout>,
@@ -76,8 +83,15 @@ impl DeviceBackend for Backend {
         let fusion_bytes = FusionBuffer::bytes_for(policy.fusion_threshold, layout.size());
         let start_thread = move || {
             let nccl = self.nccl().map_err(|why| error!(Device, "{why}"))?;
-            let lock = self.launch_lock.clone();
-            NcclThreadHandle::start(nccl, ranks.clone(), fusion_bytes, lock, notifier.clone())
+            let (lock, reclaimer) = (self.launch_lock.clone(), self.reclaimer.clone());
+            NcclThreadHandle::start(
+                nccl,
+                ranks.clone(),
+                fusion_bytes,
+                lock,
+                reclaimer,
+                notifier.clone(),
+            )
         };
         Box::new(GpuExecutor {
             layout,

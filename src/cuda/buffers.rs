@@ -10,7 +10,7 @@ use cudarc::driver::{
 };
 
 use super::device::{Allocation, ContextGuard};
-use crate::buffer::{Buffer, Element, Location, RawTensor, Readable, Storage, Writable};
+use crate::buffer::{Buffer, Element, Location, Owned, RawTensor, Readable, Storage, Writable};
 
 /// Device memory that another framework owns, used without a copy.
 pub struct Foreign<T> {
@@ -26,7 +26,9 @@ impl<T: Element> Foreign<T> {
     /// `CUstream`, convert it with `CudaContext::wrap_borrowed_stream`.
     ///
     /// `owner` is dropped together with the buffer. It can therefore keep the memory alive while an
-    /// operation is in flight, even if the operation's handle has been dropped.
+    /// operation is in flight, even if the operation's handle has been dropped. If the device has a
+    /// memory pool, dropping `owner` must not wait for the whole device, as `cudaFree` does, because
+    /// that can happen during a launch.
     ///
     /// # Safety
     ///
@@ -74,7 +76,8 @@ pub fn wrap_result<T: Element>(storage: Storage, stream: &Arc<CudaStream>) -> Cu
     let Storage::Device(memory) = storage else {
         unreachable!("the result of a GPU input is on the GPU")
     };
-    memory.downcast::<Allocation>().expect("this backend has allocated it").into_slice(stream)
+    let memory = memory.downcast::<Owned<Allocation>>().expect("this backend has allocated it");
+    memory.into_inner().into_slice(stream)
 }
 
 impl<T: Element> Buffer for Foreign<T> {

@@ -91,7 +91,7 @@ impl StreamSync {
         if allocator.is_none() && streams[0].0.context().has_async_alloc() {
             for (index, (tensor, &bytes)) in addresses.iter_mut().zip(result_bytes).enumerate() {
                 if let Addresses { output: output @ None, .. } = tensor {
-                    let (address, memory) = Allocation::for_result(&streams[0], bytes)
+                    let (address, memory) = Allocation::for_result(&streams[0], bytes, None)
                         .map_err(|why| why.to_string())?;
                     *output = Some(address);
                     results.push((index, memory));

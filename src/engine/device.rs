@@ -10,7 +10,7 @@ use super::DeviceOperands;
 use super::executor::Executor;
 use super::inbox::Inbox;
 use super::outbox::DeviceCopier;
-use crate::buffer::Regions;
+use crate::buffer::{Location, Reclaimer, Regions};
 use crate::error::{Error, Result};
 use crate::transport::Notifier;
 
@@ -25,6 +25,9 @@ pub(crate) trait DeviceBackend: Any + Send + Sync {
         result_bytes: &[usize],
         served: Option<usize>,
     ) -> Result<Arc<dyn DeviceOperands>, String>;
+
+    /// Who must free memory at this location, if a free at the wrong time could deadlock.
+    fn reclaimer(&self, location: &Location) -> Option<Arc<dyn Reclaimer>>;
 
     /// Makes the executor of member `me`. It must use `notifier` whenever it has news for the engine.
     fn executor(

@@ -1,14 +1,15 @@
 //! What the library launches, allocates and frees, and when.
 
+use std::any::Any;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use ringfuse::cuda::Foreign;
 use ringfuse::cuda::cudarc::driver::{CudaSlice, DevicePtr};
-use ringfuse::{Communicator, Config, ReduceOp, cuda};
+use ringfuse::{Communicator, Config, Pending, ReduceOp, cuda};
 use support::model::Memory;
 
-use crate::harness::{Gpu, Job, double, process_index};
+use crate::harness::{Gpu, Job, double, process_index, variant};
 
 /// How much `work` adds to each of these counters of the double.
 fn counter_increases<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
@@ -124,6 +125,76 @@ pub fn free_in_mid_launch(is_guarded: bool) -> ringfuse::Result<()> {
 #[test]
 fn a_call_that_waits_for_the_device_is_safe_between_launches() {
     Job::new(|| free_in_mid_launch(true)).on_double().inspect(|job| drop(job.run_ok(1)));
+}
+
+/// Each case gives up device memory while a batch has been launched on only the first of two devices.
+#[test]
+fn memory_that_a_handle_does_not_return_is_freed_between_launches() {
+    let job = Job::new(|| {
+        extern "C" fn hook() {
+            double::set("half launched", 1);
+            double::wait_until("go on", 1);
+        }
+        double::set("no pools", 1);
+        let (gpus, comms) = (Gpu::all(2), cuda::init(0..2)?);
+        let [last, inputs] = [(); 2].map(|()| [0, 1].map(|rank| gpus[rank].store(&[1, 2])));
+        let case = variant();
+        type Ending = Box<dyn FnOnce() -> Option<Box<dyn Any>>>;
+        fn ending<T: 'static, B: 'static>(pending: Pending<T, B>) -> Ending {
+            Box::new(move || match &variant()[..] {
+                "dropped" => None,
+                "on stream" => Some(Box::new(pending.wait_on_stream().unwrap())),
+                case => {
+                    let result = pending.wait();
+                    assert_eq!(result.is_err(), matches!(case, "mismatch" | "refused"));
+                    Some(Box::new(result))
+                }
+            })
+        }
+        let submit = |(comm, input): (&Communicator, CudaSlice<i32>)| match &case[..] {
+            "gather" => ending(comm.gather_async("x", input, 0)),
+            "alltoall" => ending(comm.alltoall_async("x", input, None)),
+            "reducescatter" => ending(comm.reducescatter_async("x", input, ReduceOp::Sum)),
+            "grouped allgather" => ending(comm.grouped_allgather_async("x", vec![input])),
+            "grouped reducescatter" => {
+                ending(comm.grouped_reducescatter_async("x", vec![input], ReduceOp::Sum))
+            }
+            "mismatch" => ending(comm.broadcast_async("x", input, comm.rank())),
+            "refused" => ending(comm.broadcast_async("x", input, 2)),
+            _ => ending(comm.allgather_async("x", input)),
+        };
+        let endings: Vec<_> = comms.iter().zip(inputs).map(submit).collect();
+        let barriers: Vec<_> = comms.iter().map(Communicator::barrier_async).collect();
+        barriers.into_iter().try_for_each(Pending::wait)?;
+
+        double::set_hook(hook);
+        let sum = |(comm, it): (&Communicator, _)| comm.allreduce_async("y", it, ReduceOp::Sum);
+        let sums: Vec<_> = comms.iter().zip(last).map(sum).collect();
+        double::wait_until("half launched", 1);
+        let frees = double::get("frees");
+        let _results: Vec<_> = endings.into_iter().map(|end| end()).collect();
+        assert_eq!(double::get("frees"), frees);
+        double::set("go on", 1);
+        let sums = sums.into_iter().map(Pending::wait).collect::<ringfuse::Result<Vec<_>>>()?;
+        double::wait_until("frees", frees + if case == "dropped" { 4 } else { 2 });
+        assert!(sums.iter().all(|sum| Gpu::load(sum) == [2, 4]));
+        Ok(())
+    });
+    let Some(job) = job.on_double() else { return };
+    for case in [
+        "allgather",
+        "gather",
+        "alltoall",
+        "reducescatter",
+        "grouped allgather",
+        "grouped reducescatter",
+        "on stream",
+        "dropped",
+        "mismatch",
+        "refused",
+    ] {
+        job.variant(case).run_ok(1);
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DriverError, result, sys};
 
+use crate::buffer::{Owned, Reclaimer};
 use crate::error::{Error, Result, error};
 
 /// This is a function because an `impl From<DriverError> for Error` would be public.
@@ -82,9 +83,18 @@ impl Allocation {
         }
     }
 
-    pub fn for_result(stream: &Stream, bytes: usize) -> Result<ResultMemory> {
+    /// The owner is an `Owned<Allocation>`.
+    pub fn for_result(
+        stream: &Stream,
+        bytes: usize,
+        reclaimer: Option<Arc<dyn Reclaimer>>,
+    ) -> Result<ResultMemory> {
         let memory = Self::new(stream, bytes)
             .map_err(|why| error!(Device, "cannot allocate a result: {why}"))?;
+        let mut memory = Owned::new(memory);
+        if let Some(reclaimer) = reclaimer {
+            memory.set_reclaimer(reclaimer);
+        }
         Ok((memory.address(), Box::new(memory)))
     }
 

@@ -10,6 +10,7 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use proto::Rank;
 
 use super::messages::{FromNcclThread, ToNcclThread};
+use super::reclaimer::IdleReclaimer;
 use super::state::{GpuState, LaunchLock, NcclThread, Received};
 use crate::cuda::device::nccl_wrapper::Nccl;
 use crate::error::{Result, error};
@@ -22,7 +23,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Dropping the handle aborts the remaining NCCL communicators and ends the thread.
 pub(crate) struct NcclThreadHandle {
     /// `None` only while the handle is being dropped.
-    sender: Option<Sender<ToNcclThread>>,
+    sender: Option<Arc<Sender<ToNcclThread>>>,
     receiver: Receiver<FromNcclThread>,
     launch_lock: Arc<LaunchLock>,
 }
@@ -34,9 +35,12 @@ impl NcclThreadHandle {
         local_ranks: Range<Rank>,
         fusion_bytes: usize,
         launch_lock: Arc<LaunchLock>,
+        reclaimer: Arc<IdleReclaimer>,
         notifier: Notifier,
     ) -> Result<Self> {
         let (to_thread, receiver) = unbounded();
+        let to_thread = Arc::new(to_thread);
+        reclaimer.0.get_or_init(|| Arc::downgrade(&to_thread));
         let (to_engine, from_thread) = unbounded();
         let lock = launch_lock.clone();
         let send = Box::new(move |message| {
@@ -49,6 +53,7 @@ impl NcclThreadHandle {
                 local_ranks,
                 fusion_bytes,
                 launch_lock,
+                reclaimer,
                 receiver,
                 received: Received::default(),
                 gpus: GpuState::default(),

@@ -15,9 +15,11 @@ mod handle;
 mod launch;
 mod main_loop;
 mod messages;
+mod reclaimer;
 mod results;
 mod state;
 
 pub(super) use self::handle::NcclThreadHandle;
 pub(super) use self::messages::{FromNcclThread, Task, ToNcclThread};
+pub(super) use self::reclaimer::IdleReclaimer;
 pub(super) use self::state::LaunchLock;

@@ -55,6 +55,8 @@ impl NcclThread {
             }
         }
         self.wait_until_idle()?;
-        sizes.into_iter().map(|bytes| Allocation::for_result(stream, bytes)).collect()
+        let reclaimer = self.reclaimer.for_memory_on(stream);
+        let allocate = |bytes| Allocation::for_result(stream, bytes, reclaimer.clone());
+        sizes.into_iter().map(allocate).collect()
     }
 }

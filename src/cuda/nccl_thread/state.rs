@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use proto::{NcclCommId, Rank};
 
 use super::messages::{FromNcclThread, Task, ToNcclThread};
+use super::reclaimer::IdleReclaimer;
 use crate::cuda::device::nccl_wrapper::{LocalComm, Nccl};
 use crate::cuda::device::{Event, RankDevice};
 use crate::cuda::stream_sync::StreamSync;
@@ -35,6 +36,7 @@ pub(super) struct NcclThread {
     pub local_ranks: Range<Rank>,
     pub fusion_bytes: usize,
     pub launch_lock: Arc<LaunchLock>,
+    pub reclaimer: Arc<IdleReclaimer>,
     pub receiver: Receiver<ToNcclThread>,
     pub received: Received,
     pub gpus: GpuState,

@@ -38,6 +38,7 @@ pub static HOOK: Mutex<Option<extern "C" fn()>> = Mutex::new(None);
 /// - `nccl kernels`, `nccl kernels started` and `nccl kernels ended`: a group has one kernel on each device.
 /// - `background groups`: the groups that NCCL has begun to run on a thread of its own.
 /// - `communicators`, `destroyed` and `aborts`: the communicators that were created, destroyed and aborted.
+/// - `frees`: the calls of `cuMemFree` that have begun.
 /// - `library resources`: the times that ringfuse's NCCL thread has allocated, freed or loaded something.
 /// - `order 0`, `order 1` and so on: a digest of the NCCL calls on that device, in their order.
 pub fn get(name: &str) -> u64 {

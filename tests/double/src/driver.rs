@@ -178,6 +178,7 @@ functions! {
         address.write(memory::allocate(len, current_device()));
     }
     fn cuMemFree_v2(address: usize) {
+        count("frees");
         synchronise_peers("cuMemFree");
         memory::free(address);
     }
