@@ -29,8 +29,8 @@ mod _native {
     use crate::{
         array::Array,
         call::{
-            Gathered, Handle, Round, Staged, confirm, forget_unconfirmed, overlapping,
-            set_round_owed, wait_until_written,
+            Gathered, Handle, Round, Staged, confirm, confirm_readable, forget_unconfirmed,
+            overlapping, set_round_owed, wait_until_written,
         },
         communicator::{Communicator, Joined},
         error::{ErrorKind, describe_error},

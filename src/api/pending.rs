@@ -138,6 +138,11 @@ impl<T, B> Pending<T, B> {
         self.driver.wait(&self.completion, Instant::now().checked_add(timeout));
     }
 
+    #[cfg(feature = "cuda")]
+    pub(crate) fn device_operands(&self) -> Option<&dyn crate::engine::DeviceOperands> {
+        self.guards.launch.as_ref().map(|launch| &*launch.payload)
+    }
+
     /// Takes the result as soon as the operation is on a device's stream.
     pub(crate) fn wait_for_launch(mut self) -> Result<T> {
         if let Some(launch) = &self.guards.launch {

@@ -45,6 +45,7 @@ mod backend;
 mod buffers;
 mod device;
 mod executor;
+mod local_end;
 mod nccl_thread;
 mod plan;
 mod stream_sync;
@@ -63,3 +64,5 @@ pub use self::buffers::wrap_result;
 pub use self::device::kernel_args;
 #[cfg(feature = "cli")]
 pub(crate) use self::device::{STUB_DRIVER, card_ids, known_fault, open_nccl};
+#[doc(hidden)]
+pub use self::local_end::LocalEnd;

@@ -8,7 +8,7 @@
 //! default stream means a different stream on each thread.
 
 use std::any::Any;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -136,6 +136,11 @@ impl StreamSync {
             outputs[tensor].storage = Some(Storage::Device(memory));
         }
         *self.launched.lock() = Some((done, outputs));
+    }
+
+    /// The event that follows the batch's last kernel, from the launch until the results are taken.
+    pub fn end_of_batch(&self) -> Weak<Event> {
+        self.launched.lock().as_ref().map(|(done, _)| Arc::downgrade(done)).unwrap_or_default()
     }
 
     /// The results of an operation that has ended. There are none if the caller has taken them already.

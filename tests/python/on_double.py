@@ -5,7 +5,7 @@ import ctypes as c
 
 from ringfuse._horovod.process_sets import world
 from ringfuse._native import CallOptions, ReduceOp, ReduceOptions
-from ringfuse.torch._tensors import confirm_before_saving
+from ringfuse.torch._saving import confirm_before_saving
 
 
 class DLManagedTensor(c.Structure):

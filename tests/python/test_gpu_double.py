@@ -11,12 +11,13 @@ from launching import HERE, finish, run, start
 import ringfuse.torch as hvd
 
 
-def run_on_double(ranks):
+def run_on_double(ranks, **variables):
     double = os.environ.get("TEST_GPU_DOUBLE") or pytest.skip("it needs TEST_GPU_DOUBLE")
     path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
     # PyTorch loads the real NCCL, which the loader would otherwise find by its name.
     nccl = f"{double}/libnccl.so.2"
-    return run(2, ranks, LD_LIBRARY_PATH=double, RINGFUSE_NCCL_LIBRARY=nccl, PYTHONPATH=path)
+    variables.update(LD_LIBRARY_PATH=double, RINGFUSE_NCCL_LIBRARY=nccl, PYTHONPATH=path)
+    return run(2, ranks, **variables)
 
 
 def test_results_lie_in_the_callers_memory_and_the_job_closes_before_cuda_does():
@@ -118,6 +119,53 @@ def test_a_wait_leaves_the_kernel_running_and_saving_waits_for_it_or_raises_its_
             hvd.shutdown()
 
     run_on_double(ranks)
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy", "pickle", "safetensors"])
+def test_an_operation_that_fails_after_its_wait_leaves_the_old_file(library, tmp_path):
+    if library == "safetensors":
+        pytest.importorskip("safetensors")
+
+    def ranks():
+        import pathlib
+        import pickle
+
+        import numpy as np
+        from on_double import Gpu
+        from torch import save as save_with_torch
+
+        def save(tensor):
+            if os.environ["LIBRARY"] == "torch":
+                save_with_torch(tensor, path)
+            elif os.environ["LIBRARY"] == "numpy":
+                np.save(path, tensor)
+            elif os.environ["LIBRARY"] == "pickle":
+                path.write_bytes(pickle.dumps(tensor.numpy()))
+            else:
+                from safetensors.torch import save_file
+
+                save_file({"weight": tensor}, path)
+
+        hvd.init()
+        gpu, path = Gpu(), pathlib.Path(os.environ["FOLDER"], f"{hvd.rank()}.npy")
+        memory = gpu.store([1])
+        gpu.submit("allreduce", memory, is_blocking=False).wait()
+        save(torch.tensor(memory.load()))
+        old = path.read_bytes()
+
+        gpu.set("spin", 1)
+        gpu.submit("allreduce", memory, is_blocking=False).wait()
+        # The kernel spins until after this, so a conversion that waited for it would hang.
+        assert torch.ones(1).numpy().tolist() == [1]
+        hvd.allreduce(torch.ones(1), name="both have launched")
+        gpu.set("fault", hvd.rank())
+        gpu.set("spin", 0)
+        undefined = torch.tensor(memory.load())
+        with pytest.raises(hvd.HorovodInternalError, match="on the GPU of rank 1"):
+            save(undefined)
+        assert path.read_bytes() == old
+
+    run_on_double(ranks, LIBRARY=library, FOLDER=str(tmp_path))
 
 
 def test_the_bundles_comparison_with_torch_distributed_runs_on_the_host(tmp_path):

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from .._native import Array, Gathered, Staged, confirm, overlapping, wait_until_written
+from .._native import Array, Gathered, Staged, overlapping, wait_until_written
+from ._saving import confirm_before_saving
 
 Tensors = Sequence[Tensor]
 Shape = Sequence[int]
@@ -260,13 +261,3 @@ class Stream:
         # The operation may still be running. PyTorch must not reuse its memory for another stream.
         for tensor in owners:
             tensor.record_stream(self._stream)
-
-
-@functools.cache
-def confirm_before_saving() -> None:
-    """Sees to it that nothing is saved which a failed operation on a GPU may have written.
-
-    `torch.save` and `pickle` ask each registered package where a storage lies, in the order of
-    these numbers, and PyTorch's own begin at 10. Two packages cannot have the same number.
-    """
-    torch.serialization.register_package(-7464, lambda storage: confirm(), lambda *_: None)

@@ -34,7 +34,7 @@ pub use self::start::{Calls, Timeouts};
 pub use self::stream::stop_allocators;
 pub use self::told::Told;
 pub use self::turns::ADVICE;
-pub use self::unconfirmed::{confirm, forget_unconfirmed};
+pub use self::unconfirmed::{confirm, confirm_readable, forget_unconfirmed};
 
 /// Waits for the calls in flight that write to these arrays.
 #[pyfunction]

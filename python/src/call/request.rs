@@ -2,13 +2,14 @@
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use ringfuse::cuda::LocalEnd;
 use ringfuse::erased::{self, Call, Kind, Output, Progress, RawTensors, Storage};
 use ringfuse::{Communicator, Pending, UNNAMED};
 
 use super::operands::{Loaded, Operands, Role};
 use super::round::Match;
 use super::stream::Stream;
-use super::unconfirmed;
+use super::unconfirmed::{self, Unconfirmed};
 use crate::array::{Array, Bytes};
 use crate::error::{Failure, describe_error};
 use crate::options::{CallOptions, Parts};
@@ -210,8 +211,10 @@ impl Request {
         let device = stream.keep_device()?;
         let outputs = if ends_at_launch {
             let end = erased::progress_to_end(&pending);
-            let outputs = py.detach(|| erased::wait_on_stream(pending))?;
-            unconfirmed::add(end);
+            let (local_end, outputs) =
+                py.detach(|| (LocalEnd::of(&pending), erased::wait_on_stream(pending)));
+            let outputs = outputs?;
+            unconfirmed::add(Unconfirmed { end, local_end });
             outputs
         } else {
             pending.wait()?

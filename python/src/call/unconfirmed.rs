@@ -4,36 +4,58 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use ringfuse::cuda::LocalEnd;
 use ringfuse::erased::Progress;
 
 use crate::error::exception;
 use crate::waiting::{Deadline, wait_until};
 
-/// The oldest comes first. One that has failed stays. The lock is taken only under the GIL.
-static UNCONFIRMED: Mutex<VecDeque<Progress>> = Mutex::new(VecDeque::new());
+#[derive(Clone)]
+pub struct Unconfirmed {
+    pub end: Progress,
+    pub local_end: LocalEnd,
+}
 
-pub fn add(operation: Progress) {
+/// The oldest comes first. One that has failed stays. The lock is taken only under the GIL.
+static UNCONFIRMED: Mutex<VecDeque<Unconfirmed>> = Mutex::new(VecDeque::new());
+
+pub fn add(operation: Unconfirmed) {
     let mut operations = UNCONFIRMED.lock();
     operations.push_back(operation);
     drop_confirmed(&mut operations);
 }
 
-fn drop_confirmed(operations: &mut VecDeque<Progress>) {
-    while operations.pop_front_if(|it| it.outcome() == Some(Ok(()))).is_some() {}
+fn drop_confirmed(operations: &mut VecDeque<Unconfirmed>) {
+    while operations.pop_front_if(|it| it.end.outcome() == Some(Ok(()))).is_some() {}
 }
 
 /// Waits until these operations have ended on all ranks, and raises the error of one that has failed.
 #[pyfunction]
 pub fn confirm(py: Python<'_>) -> PyResult<()> {
+    confirm_if(py, |_| true)
+}
+
+/// Does what [`confirm`] does for the operations on which a value in host memory can depend by now. It
+/// never waits for a kernel of this rank.
+#[pyfunction]
+pub fn confirm_readable(py: Python<'_>) -> PyResult<()> {
+    confirm_if(py, |it| it.end.is_done() || it.local_end.is_reached())
+}
+
+fn confirm_if(py: Python<'_>, matters: fn(&Unconfirmed) -> bool) -> PyResult<()> {
     // It is a copy, so that other threads cannot prolong the wait by adding operations.
-    let operations = {
+    let mut operations = {
         let mut operations = UNCONFIRMED.lock();
         drop_confirmed(&mut operations);
         operations.clone()
     };
-    for operation in &operations {
-        wait_until(py, Deadline::NEVER, || operation.is_done(), |time| operation.wait(time))?;
-        operation.outcome().transpose().map_err(exception)?;
+    if !operations.is_empty() {
+        // Another thread's call may be holding the driver's lock.
+        py.detach(|| operations.retain(matters));
+    }
+    for Unconfirmed { end, .. } in &operations {
+        wait_until(py, Deadline::NEVER, || end.is_done(), |time| end.wait(time))?;
+        end.outcome().transpose().map_err(exception)?;
     }
     Ok(())
 }
