@@ -8,7 +8,7 @@
 //! default stream means a different stream on each thread.
 
 use std::any::Any;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -91,7 +91,7 @@ impl StreamSync {
         if allocator.is_none() && streams[0].0.context().has_async_alloc() {
             for (index, (tensor, &bytes)) in addresses.iter_mut().zip(result_bytes).enumerate() {
                 if let Addresses { output: output @ None, .. } = tensor {
-                    let (address, memory) = Allocation::for_result(&streams[0], bytes)
+                    let (address, memory) = Allocation::for_result(&streams[0], bytes, None)
                         .map_err(|why| why.to_string())?;
                     *output = Some(address);
                     results.push((index, memory));
@@ -136,6 +136,11 @@ impl StreamSync {
             outputs[tensor].storage = Some(Storage::Device(memory));
         }
         *self.launched.lock() = Some((done, outputs));
+    }
+
+    /// The event that follows the batch's last kernel, from the launch until the results are taken.
+    pub fn end_of_batch(&self) -> Weak<Event> {
+        self.launched.lock().as_ref().map(|(done, _)| Arc::downgrade(done)).unwrap_or_default()
     }
 
     /// The results of an operation that has ended. There are none if the caller has taken them already.
