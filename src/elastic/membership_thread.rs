@@ -22,7 +22,7 @@ use super::consensus::{Consensus, Generation, Rules};
 use super::net::{Discovery, PeerNet};
 use crate::bootstrap::{Deadline, block_on};
 use crate::config::Settings;
-use crate::engine::{Clock, Driver, Engine};
+use crate::engine::{Clock, Driver, Engine, Held, JobScope};
 use crate::error::{Error, Result, error};
 use crate::telemetry::{LauncherClient, LauncherReport, WarningQueue};
 use crate::transport::Socket;
@@ -52,6 +52,7 @@ pub(super) struct Shared {
     pub is_founder: AtomicBool,
     /// How many generations have had other members than the generation before.
     pub member_changes: AtomicU64,
+    held: Held,
     commands: SegQueue<Command>,
     /// A byte on this socket wakes the thread.
     wake: UnixStream,
@@ -63,6 +64,7 @@ impl Shared {
             has_newcomers: AtomicBool::new(false),
             is_founder: AtomicBool::new(false),
             member_changes: AtomicU64::default(),
+            held: Held::default(),
             commands: SegQueue::new(),
             wake,
         }
@@ -278,10 +280,13 @@ impl MembershipThread {
         }
         let cancel = Arc::new(OnceLock::new());
         let shared = self.shared.clone();
+        let id = format!("{:x}", generation.id.job.0);
+        let job = JobScope { id, generation: number, held: shared.held.clone() };
         let rendezvous = self.discovery.rendezvous(&generation, rank, cancel.clone());
         let thread =
             std::thread::Builder::new().name("ringfuse-start".to_owned()).spawn(move || {
                 let engine = crate::api::start_engine(rendezvous, &settings, Vec::new());
+                let engine = engine.inspect(|engine| engine.set_job(job));
                 shared.send(Command::EngineStarted(number, engine));
             });
         self.starting = Some((thread.map_err(system_error)?, cancel));

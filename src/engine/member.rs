@@ -13,7 +13,7 @@ use proto::{Layout, Policy, Rank};
 use super::event_loop::{EventLoop, SharedState};
 use super::failure_origin::FailureOrigin;
 use super::inbox::{self, Inbox};
-use super::{DeviceBackend, Driver, SetState};
+use super::{DeviceBackend, Driver, Held, JobScope, SetState};
 use crate::bootstrap::{self, RankKind, RendezvousConfig};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result, error};
@@ -37,6 +37,7 @@ pub(crate) struct Engine {
     timeline_switch: Mutex<()>,
     thread: Mutex<Option<JoinHandle<()>>>,
     closed_cleanly: Arc<AtomicBool>,
+    job: Mutex<JobScope>,
 }
 
 impl Engine {
@@ -53,6 +54,7 @@ impl Engine {
         let connections = bootstrap::connect(rendezvous, devices.len().max(1), settings)?;
         let layout = connections.layout.clone();
         let heap = connections.heap.clone();
+        let job = JobScope { id: connections.job_id.clone(), generation: 0, held: Held::default() };
         let ranks = layout.members()[connections.me].ranks.clone();
         let rank = ranks.start;
         let network_transport = connections.network_transport;
@@ -95,6 +97,7 @@ impl Engine {
             timeline_switch: Mutex::new(()),
             thread: Mutex::new(Some(thread.map_err(cannot_start)?)),
             closed_cleanly: Arc::default(),
+            job: Mutex::new(job),
         };
         if rank == 0 && settings.timeline.is_some() {
             let started = engine.set_timeline(settings.timeline.as_deref());
@@ -139,6 +142,15 @@ impl Engine {
         &self.worlds[rank - self.ranks.start]
     }
 
+    pub fn job(&self) -> JobScope {
+        self.job.lock().clone()
+    }
+
+    /// Makes this engine a generation of an elastic job, before any communicator uses it.
+    pub fn set_job(&self, job: JobScope) {
+        *self.job.lock() = job;
+    }
+
     pub fn device(&self, rank: Rank) -> Option<usize> {
         self.devices.get(rank - self.ranks.start).copied()
     }
@@ -164,6 +176,7 @@ impl Engine {
             let _ = thread.join();
         }
         self.finish_timeline().unwrap_or_else(|why| warn(&why.to_string()));
+        self.job.lock().held = Held::default();
         let failure = self.driver.failure();
         self.closed_cleanly.store(failure.is_none(), Relaxed);
         failure.map_or(Ok(()), Err)
