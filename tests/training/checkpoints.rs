@@ -11,7 +11,7 @@ use support::program::{Running, rank_program};
 
 use crate::{embeddings, job, same_on_all_ranks, share, steps};
 
-fn save(comm: &Communicator, folder: &Path, number: u32) -> Result<PathBuf> {
+pub fn save(comm: &Communicator, folder: &Path, number: u32) -> Result<PathBuf> {
     let (replicated, own) = ([number], vec![number; 100_000]);
     Checkpoint::new()
         .replicated("number", &replicated, &[])
@@ -19,16 +19,18 @@ fn save(comm: &Communicator, folder: &Path, number: u32) -> Result<PathBuf> {
         .save(comm, folder)
 }
 
-fn open(folder: &Path) -> Result<Option<StoredCheckpoint>> {
+pub fn open(folder: &Path) -> Result<Option<StoredCheckpoint>> {
     let folder = folder.to_owned();
     job(2, move |comm| Result::<_>::Ok(StoredCheckpoint::open(comm, &folder))).remove(1)
 }
 
-fn listing(folder: &Path) -> Vec<String> {
+/// The names in `folder`, apart from those of claims.
+pub fn listing(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> = folder
         .read_dir()
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .filter(|name| !name.starts_with(".claim"))
         .collect();
     names.sort();
     names
@@ -167,6 +169,9 @@ fn a_save_that_cannot_be_right_fails_on_all_ranks_and_leaves_nothing() {
             stored.read::<f64>("model/steps").unwrap_err(),
             &["is U64, but F64 is needed"],
         );
+        let only_table = [("table", stored.read::<f32>("model/weights/table")?)];
+        let mut smaller = Replica::new(comm, "model", only_table, steps::ADAM, Strategy::new())?;
+        assert_mentions(smaller.load(&stored).unwrap_err(), &["which it now lacks"]);
         model.step(comm, Gradients::new())?;
         assert_mentions(
             model.save(&mut Checkpoint::new()).unwrap_err(),

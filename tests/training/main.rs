@@ -5,6 +5,7 @@
 mod candle;
 mod checkpoints;
 mod embeddings;
+mod folders;
 mod local_sgd;
 mod local_sgd_types;
 mod sharded;

@@ -85,6 +85,15 @@ pub(super) fn divide(bundle: &[u8], targets: &mut [Bundles]) {
                 targets.iter_mut().for_each(|target| append(&header, data, &mut target.common));
             }
             Placement::Owned(key) => append(&header, data, &mut targets[key.owner(size)].own),
+            &Placement::Local { rank, size: savers } => {
+                // A tensor that no rank loads is kept too, because the job may grow before its next commit.
+                append(&header, data, &mut targets[rank % size].own);
+                let duplicate = Header { placement: Placement::Duplicate, ..header };
+                for target in targets.iter_mut().skip(rank + savers).step_by(savers) {
+                    append(&duplicate, data, &mut target.own);
+                }
+            }
+            Placement::Duplicate => {}
             &Placement::Share { weights, ref own } => {
                 let first = header.placement.bytes(header.bytes).start;
                 for (rank, target) in targets.iter_mut().enumerate() {

@@ -9,6 +9,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::with_path;
+use crate::training::agreement;
 
 pub(super) const FILE: &str = "manifest.json";
 const FORMAT: &str = "ringfuse checkpoint";
@@ -71,6 +72,13 @@ pub(super) fn write(folder: &Path, shards: &[Shard]) -> Result<(), String> {
 pub(super) fn read(folder: &Path) -> Result<Vec<Shard>, String> {
     let path = folder.join(FILE);
     read_file(&path).map_err(with_path(&path))
+}
+
+/// Tells a checkpoint from those with other contents.
+pub(super) fn digest(shards: &[Shard]) -> u64 {
+    agreement::digest(
+        &serde_json::to_vec(shards).expect("names and numbers can be written as JSON"),
+    )
 }
 
 fn read_file(path: &Path) -> Result<Vec<Shard>, Box<dyn Error>> {

@@ -5,8 +5,11 @@
 //! string, because the error of one rank has to be sent to all the others.
 
 mod bundle;
+mod choice;
+mod claim;
 mod commits;
 mod folder;
+mod holder;
 mod index;
 mod manifest;
 mod placement;
@@ -69,6 +72,15 @@ fn allgather_results<T: Serialize + DeserializeOwned>(
         return Err(error!(Joined, "a checkpoint needs all ranks, but rank {rank} has joined"));
     }
     all.into_iter().flatten().map(|it| it.map_err(|why| error!(Checkpoint, "{why}"))).collect()
+}
+
+/// Runs `work` on rank 0, and gives its result to all ranks.
+fn on_rank_zero<T: Serialize + DeserializeOwned + Default>(
+    comm: &Communicator,
+    work: impl FnOnce() -> Result<T, String>,
+) -> Result<T> {
+    let own = if comm.rank() == 0 { work() } else { Ok(T::default()) };
+    Ok(allgather_results(comm, own)?.swap_remove(0))
 }
 
 /// Returns a function that puts `path` in front of an error message.

@@ -15,6 +15,11 @@ pub(in crate::training) enum Placement {
     Unique,
     /// Only one rank has the tensor, and only the owner of this key loads it.
     Owned(Key),
+    /// Each of `size` ranks has a tensor of this kind, and this is the one of `rank`. In a job of any
+    /// size, rank `r` loads the one of rank `r % size`.
+    Local { rank: usize, size: usize },
+    /// In a commit, a local tensor that another rank has too, and that only that rank passes on.
+    Duplicate,
     /// The tensor has the same number of values for each of a parameter's `weights`. This rank has only
     /// the values for the weights in `own`.
     Share { weights: usize, own: Range<usize> },
@@ -42,7 +47,8 @@ impl Placement {
     /// Whether this rank of `comm` is one that should have the tensor.
     pub fn belongs_on(&self, comm: &Communicator) -> bool {
         match self {
-            Self::Replicated | Self::Unique => true,
+            Self::Replicated | Self::Unique | Self::Duplicate => true,
+            Self::Local { rank, size } => (*rank, *size) == (comm.rank(), comm.size()),
             Self::Owned(key) => key.owner(comm.size()) == comm.rank(),
             Self::Share { weights, own } => *own == row_share(*weights, comm.rank(), comm.size()),
         }

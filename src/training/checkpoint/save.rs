@@ -7,8 +7,12 @@ use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::holder::Holder;
 use super::manifest::{self, Shard, SliceInfo};
-use super::{Placement, allgather_results, folder, index, stored_type, tensor_bytes, with_path};
+use super::{
+    Placement, allgather_results, claim, folder, index, on_rank_zero, stored_type, tensor_bytes,
+    with_path,
+};
 use crate::erased::DType;
 use crate::error::error;
 use crate::training::agreement::{check_same_shapes, digest, first_difference};
@@ -78,7 +82,8 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// Sets how many checkpoints stay in the folder after a save, counting the new one. The default
-    /// is 2, and 0 keeps all of them.
+    /// is 2, and 0 keeps all of them. One that a [`StoredCheckpoint`](super::StoredCheckpoint) has open
+    /// stays too.
     #[doc(alias = "max_to_keep")]
     pub fn keep(&mut self, count: usize) -> &mut Self {
         self.keep = Some(if count == 0 { usize::MAX } else { count });
@@ -122,28 +127,28 @@ impl<'a> Checkpoint<'a> {
     ///
     /// All ranks must call this, and all get the same result. The checkpoint becomes visible only
     /// when the files of all ranks are on the disk. Older checkpoints are removed only after that.
+    ///
+    /// From its first save until it closes, a job has the folder to itself. The save of any other job
+    /// fails and changes nothing. So does that of a job which has opened the folder, if another has
+    /// saved to it since.
     pub fn save(&self, comm: &Communicator, folder: impl AsRef<Path>) -> Result<PathBuf> {
         let (root, rank) = (folder.as_ref(), comm.rank());
-        // Runs `work` on rank 0, and gives all ranks the path of the folder that it names.
-        let on_rank_zero = |work: &dyn Fn() -> Result<String, String>| -> Result<PathBuf> {
-            let own = if rank == 0 { work() } else { Ok(String::new()) };
-            Ok(root.join(&allgather_results(comm, own)?[0]))
-        };
         self.check(comm)?;
-        let partial = on_rank_zero(&|| folder::begin(root))?;
+        let claim = claim::acquire(comm, root)?;
+        let partial = root.join(on_rank_zero(comm, || folder::begin(root, claim))?);
         let saved = allgather_results(comm, self.write_shard(&partial, rank)).and_then(|shards| {
-            on_rank_zero(&|| {
+            on_rank_zero(comm, || {
                 check_shards(&partial, &shards)?;
                 manifest::write(&partial, &shards)?;
-                folder::commit(root, &partial, self.keep.unwrap_or(2))
+                folder::commit(root, &partial, claim, self.keep.unwrap_or(2))
             })
         });
         if saved.is_err() && rank == 0 {
-            // The next save would remove the partial folder too, but it may be filling the disk
-            // now.
             let _ = std::fs::remove_dir_all(&partial);
         }
-        saved
+        let number = saved?;
+        Holder::of(&comm.engine().job()).record_newest(root, number);
+        Ok(root.join(folder::name_of(number)))
     }
 
     /// Fails on all ranks unless the tensors of all ranks are fit to be stored.
@@ -151,18 +156,23 @@ impl<'a> Checkpoint<'a> {
         // The barrier succeeds only if all earlier operations have. Those on GPUs may have been waited
         // for only on their streams, and one that has failed would have left undefined values.
         comm.barrier()?;
-        allgather_results(comm, self.check_entries())?;
+        allgather_results(comm, self.check_entries(comm))?;
         self.check_replicated(comm)
     }
 
-    fn check_entries(&self) -> Result<(), String> {
+    fn check_entries(&self, comm: &Communicator) -> Result<(), String> {
         // safetensors reserves this name.
         let mut names = BTreeSet::from(["__metadata__"]);
-        for Entry { name, dtype, shape, bytes, .. } in &self.entries {
+        for Entry { name, dtype, shape, bytes, placement, .. } in &self.entries {
             if tensor_bytes(stored_type(*dtype), shape) != Some(*bytes) {
                 return Err(format!("the values of {name:?} do not fill the shape {shape:?}"));
             } else if !names.insert(name) {
                 return Err(format!("the name {name:?} is taken"));
+            } else if matches!(placement, Placement::Local { .. }) && !placement.belongs_on(comm) {
+                return Err(format!(
+                    "{name:?} is of a model under local SGD, of which each rank has a part. Save it on \
+                     the communicator with which it was made"
+                ));
             }
         }
         Ok(())

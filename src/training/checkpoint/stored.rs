@@ -1,28 +1,31 @@
 //! Reads a checkpoint.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::tensor::Tensor;
-use super::{Placement, TYPES, allgather_results, folder, index, manifest, stored_type};
+use super::{Placement, TYPES, allgather_results, choice, index, manifest, stored_type};
 use crate::erased::DType;
 use crate::error::error;
 use crate::training::source::{Source, fill};
 use crate::{Communicator, Element, Result, Shaped};
 
 /// A checkpoint on the disk whose checksums have been verified. Any rank can read any of its
-/// tensors.
+/// tensors. Saves do not remove the checkpoint while this value exists.
 ///
 /// In an elastic job, [`Restored`](super::Restored) also presents a commit as this type.
 pub struct StoredCheckpoint {
     path: PathBuf,
     tensors: BTreeMap<String, Tensor>,
+    _pin: Option<File>,
 }
 
 impl StoredCheckpoint {
     /// Opens the newest checkpoint in `folder`, or `folder` itself if that is a checkpoint. Returns
-    /// `None` if the folder does not exist, or if no save into it has finished.
+    /// `None` if the folder does not exist, or if no save into it has finished. The path of a
+    /// checkpoint that does not exist is an error.
     ///
     /// All ranks must call this, and all get the same result. The job may have another size than
     /// the job that saved. The ranks share the work of checking every byte. A checkpoint that is
@@ -30,10 +33,7 @@ impl StoredCheckpoint {
     /// pass its path.
     #[doc(alias("load", "restore"))]
     pub fn open(comm: &Communicator, folder: impl AsRef<Path>) -> Result<Option<Self>> {
-        let root = folder.as_ref();
-        let choice = if comm.rank() == 0 { choose(root) } else { Ok(None) };
-        let Some(name) = allgather_results(comm, choice)?.swap_remove(0) else { return Ok(None) };
-        let path = if name.is_empty() { root.to_owned() } else { root.join(name) };
+        let Some((path, _pin)) = choice::choose(comm, folder.as_ref())? else { return Ok(None) };
         let checked = manifest::read(&path).and_then(|shards| {
             let tensors = index::read(&path, &shards)?;
             let slices =
@@ -41,16 +41,26 @@ impl StoredCheckpoint {
             for (name, slice) in slices.skip(comm.rank()).step_by(comm.size()) {
                 slice.stream(name, &(0..0), &mut |_| Ok(())).map_err(|why| why.to_string())?;
             }
-            Ok(tensors)
+            Ok((manifest::digest(&shards), tensors))
         });
-        allgather_results(comm, checked.as_ref().map(drop).map_err(String::clone))?;
-        let tensors = checked.expect("no rank has an error");
-        Ok(Some(Self { path, tensors }))
+        let own = checked.as_ref().map(|(digest, _)| *digest).map_err(String::clone);
+        let digests = allgather_results(comm, own)?;
+        let stored = Self { path, tensors: checked.expect("no rank has an error").1, _pin };
+        match digests.iter().position(|digest| *digest != digests[0]) {
+            None => Ok(Some(stored)),
+            Some(rank) => Err(stored.error(format!(
+                "it has other contents on rank {rank} than on rank 0. All ranks must see the same folder"
+            ))),
+        }
     }
 
     /// Makes a checkpoint of the tensors that this rank has of a commit.
     pub(super) fn in_memory(tensors: BTreeMap<String, Tensor>) -> Self {
-        Self { path: PathBuf::new(), tensors }
+        Self { path: PathBuf::new(), tensors, _pin: None }
+    }
+
+    pub(in crate::training) fn is_commit(&self) -> bool {
+        self.path.as_os_str().is_empty()
     }
 
     /// Returns the checkpoint's own folder, such as `checkpoints/checkpoint-000007`. The path
@@ -138,8 +148,8 @@ impl StoredCheckpoint {
         if stored == wanted { Ok(tensor) } else { Err(self.error(why())) }
     }
 
-    fn error(&self, why: String) -> crate::Error {
-        match self.path.as_os_str().is_empty() {
+    pub(in crate::training) fn error(&self, why: String) -> crate::Error {
+        match self.is_commit() {
             true => error!(Checkpoint, "the last commit: {why}"),
             false => error!(Checkpoint, "{}: {why}", self.path.display()),
         }
@@ -150,13 +160,4 @@ impl std::fmt::Debug for StoredCheckpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("StoredCheckpoint").field(&self.path).finish()
     }
-}
-
-/// Returns the name of the checkpoint to open within `root`. The name is empty if `root` is itself
-/// a checkpoint, even one that has lost its manifest.
-fn choose(root: &Path) -> Result<Option<String>, String> {
-    if root.join(manifest::FILE).exists() || root.join("rank-00000.safetensors").exists() {
-        return Ok(Some(String::new()));
-    }
-    Ok(folder::list(root)?.pop().and_then(|(_, path)| Some(path.file_name()?.to_str()?.to_owned())))
 }
