@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::snapshot::{Recovery, Snapshot};
-use super::{Checkpoint, StoredCheckpoint};
+use super::{Checkpoint, StoredCheckpoint, claim};
 use crate::Result;
 use crate::elastic::{Attempt, deserialize, serialize};
 use crate::error::error;
@@ -97,6 +97,9 @@ impl<'a> Commits<'a> {
     ///
     /// Rank 0 gives a warning if tensors come from a copy, or if the job goes back to a checkpoint.
     pub fn restore<S: DeserializeOwned>(&mut self, state: &mut S) -> Result<Option<Restored>> {
+        if let Some(folder) = &self.folder {
+            claim::renew(self.attempt.communicator(), folder)?;
+        }
         let restored = match self.attempt.attachment::<Snapshot>() {
             None => {
                 let restored = self.open(state)?;
