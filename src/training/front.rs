@@ -17,7 +17,7 @@ pub use super::agreement::check_same_shapes;
 use super::checkpoint::Key;
 pub use super::data_parallel::DataParallel;
 pub use super::epoch::Sealed;
-pub use super::local_sgd::{OuterTypes, Period};
+pub use super::local_sgd::{OuterState, OuterTypes, Period};
 pub use super::source::{PIECE_BYTES, Sink, Source, fill, source, to_vec};
 pub use super::step::StepKind;
 use super::{Optimizer, Strategy};
@@ -91,7 +91,7 @@ pub trait Front {
 /// parameters.
 pub trait Resume: Front {
     /// Returns the optimizer's tensors for a parameter. All ranks must list the same ones, apart from
-    /// those that are [owned](State::owned).
+    /// those that are [owned](State::owned), and except under local SGD.
     fn state(&self, index: usize, parameter: &Parameter) -> Result<Vec<(State, Source<'_>)>>;
 
     /// Returns the tensors that this rank loads for a parameter. `stored` lists those that the checkpoint
@@ -124,7 +124,7 @@ pub trait Resume: Front {
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
     /// In a checkpoint the tensor is called `MODEL/ROLE/PARAMETER`. The role must contain no slash, and
-    /// be neither `weights` nor `residual`.
+    /// be none of `weights`, `inner` and `residual`.
     pub role: String,
     /// The type of the elements.
     pub dtype: DType,

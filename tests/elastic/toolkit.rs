@@ -277,6 +277,78 @@ fn a_commit_that_could_not_be_restored_is_refused_and_a_lost_ranks_part_comes_ba
 }
 
 #[test]
+fn the_folder_stays_with_the_job_when_rank_0_is_killed_or_frozen() {
+    let program = rank_program(|| train());
+    for signal in [Signal::KILL, Signal::STOP] {
+        let folder = tempfile::tempdir().unwrap();
+        let job = Job::new(&program, 3, 2).set("TEST_FOLDER", folder.path().to_str().unwrap());
+        let job = job.set("RINGFUSE_PEER_TIMEOUT", "2s");
+        let mut ranks = start(&job, 3);
+        ranks[1].expect("size 3 waits");
+        ranks[0].signal(signal);
+        ranks[1].expect("size 2 waits");
+        let save = || Checkpoint::new().save(&ringfuse::init().unwrap(), &folder);
+        assert_mentions(save().unwrap_err(), &[&format!("pid {}", ranks[1].pid())]);
+        job.finish(&mut ranks[1..]);
+        assert!(save().unwrap().ends_with("checkpoint-000002"), "a dropped rank has no claim");
+    }
+}
+
+#[test]
+fn commits_keep_the_inner_optimizers_of_local_sgd_while_the_job_shrinks_and_grows() {
+    /// Returns the weight after a step that only the ranks with a gradient take, each with its momentum.
+    fn step(comm: &Communicator, model: &mut Replica, gradient: Option<f32>) -> Result<f32> {
+        if let Some(gradient) = gradient {
+            model.step(comm, Gradients::new().dense("w", vec![gradient]))?;
+        }
+        finish_epoch(comm, &mut [model])?;
+        Ok(model["w"][0])
+    }
+    let program = rank_program(|| {
+        let job = ringfuse::elastic::init()?;
+        let ran = job.run(&mut (), |attempt, state| {
+            let (comm, mut commits) = (attempt.communicator(), Commits::new(attempt));
+            let (parameters, sgd) = ([("w", Shaped::new(vec![0.0], [1]))], Optimizer::sgd(1.0));
+            let strategy = Strategy::new().local_sgd(1);
+            let mut model = Replica::new(comm, "model", parameters, sgd.momentum(0.5), strategy)?;
+            if let Some(restored) = commits.restore(state)? {
+                model.load(restored.checkpoint())?;
+                let mut momenta = Vec::new();
+                for rank in 0..comm.size() {
+                    let (before, zero) = (model["w"][0], (rank == comm.rank()).then_some(0.0));
+                    momenta.push(2.0 * (before - step(comm, &mut model, zero)?));
+                }
+                println!("the momenta are {momenta:?}");
+            } else {
+                step(comm, &mut model, Some([2.0, 4.0][comm.rank()]))?;
+                let mut checkpoint = Checkpoint::new();
+                model.save(&mut checkpoint)?;
+                commits.commit(state, checkpoint)?;
+                println!("committed");
+            }
+            // Newcomers are admitted without another commit.
+            while !job.has_newcomers() {
+                comm.barrier()?;
+            }
+            comm.abort("there are newcomers");
+            Ok(comm.barrier()?)
+        });
+        ran.map_err(unbox)
+    });
+    let job = Job::new(&program, 2, 1);
+    let mut ranks = start(&job, 2);
+    ranks[0].expect("committed");
+    ranks[1].signal(Signal::KILL);
+    ranks[0].expect("the momenta are [2.0]");
+    ranks[1] = job.start(1);
+    ranks[0].expect("the momenta are [2.0, 4.0]");
+    ranks.push(job.start(2));
+    ranks[0].expect("the momenta are [2.0, 4.0, 2.0]");
+    ranks[2].signal(Signal::KILL);
+    ranks[0].expect("the momenta are [2.0, 4.0]");
+}
+
+#[test]
 fn a_checkpoint_without_the_state_of_a_job_is_refused() {
     let program = rank_program(|| {
         let ran = ringfuse::elastic::init()?.run(&mut (), |attempt, state| {

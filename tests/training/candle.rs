@@ -122,7 +122,7 @@ fn a_gradient_of_one_rank_is_averaged_in_any_float_type() {
 fn a_run_goes_on_from_its_checkpoint_as_if_it_had_not_stopped() {
     let local = Strategy::new().local_sgd(2).outer_momentum(0.9);
     for (rule, strategy) in
-        [(Optimizer::adamw(0.02), Strategy::new()), (Optimizer::sgd(0.1), local)]
+        [(Optimizer::adamw(0.02), Strategy::new()), (Optimizer::adamw(0.02), local)]
     {
         let run = |epochs: &'static [usize], folder: Arc<tempfile::TempDir>| {
             same_on_all_ranks(job(3, move |comm| {
@@ -152,6 +152,23 @@ fn a_run_goes_on_from_its_checkpoint_as_if_it_had_not_stopped() {
         run(&[0], interrupted.clone());
         assert_eq!(run(&[1], interrupted), run(&[0, 1], uninterrupted));
     }
+}
+
+#[test]
+fn the_state_of_adamw_is_not_taken_for_a_momentum() {
+    job(1, |comm| {
+        let (folder, variables) = (tempfile::tempdir()?, variables(comm)?);
+        let new = |rule| {
+            DistributedOptimizer::<Resumable>::new(comm, "model", &variables, rule, Strategy::new())
+        };
+        let (adamw, mut checkpoint) = (new(Optimizer::adamw(0.1))?, Checkpoint::new());
+        adamw.save(&mut checkpoint)?;
+        checkpoint.save(comm, &folder)?;
+        let stored = StoredCheckpoint::open(comm, &folder)?.unwrap();
+        let error = new(Optimizer::sgd(0.1).momentum(0.9))?.load(&stored).unwrap_err();
+        support::assert_mentions(error, &["model/square/", "another optimizer"]);
+        Result::Ok(())
+    });
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ringfuse::training::*;
 use ringfuse::{Communicator, Compression, ErrorKind, Result, Shaped};
 use support::assert_mentions;
+use tempfile::TempDir;
 
 use crate::{assert_close, job, noise, same_on_all_ranks};
 
@@ -111,6 +112,74 @@ fn a_checkpoint_keeps_what_the_rounding_has_held_back() {
     assert_close(&run(&[(3, &[10]), (2, &[0])], LOCAL), &run(&[(3, &[10])], LOCAL));
 }
 
+/// Runs jobs one after the other, each from the checkpoint of the last, and each with so many ranks and
+/// epochs. In an epoch the ranks take different numbers of steps. Returns the weights and the folder.
+fn resumed(rule: Optimizer, jobs: &[(usize, Strategy, usize)]) -> (Vec<f32>, Arc<TempDir>) {
+    let (folder, mut weights) = (Arc::new(tempfile::tempdir().unwrap()), Vec::new());
+    for &(ranks, strategy, epochs) in jobs {
+        let folder = folder.clone();
+        weights = same_on_all_ranks(job(ranks, move |comm| -> Result<_> {
+            let parameters = [("w", Shaped::new(vec![0.0; LEN], [LEN]))];
+            let mut model = Replica::new(comm, "model", parameters, rule, strategy)?;
+            StoredCheckpoint::open(comm, &*folder)?.map(|it| model.load(&it)).transpose()?;
+            for _ in 0..epochs {
+                for _ in 0..3 + comm.rank() {
+                    model
+                        .step(comm, Gradients::new().dense("w", pull(&model["w"], comm.rank())))?;
+                }
+                finish_epoch(comm, &mut [&mut model])?;
+            }
+            let mut checkpoint = Checkpoint::new();
+            model.save(&mut checkpoint).and(checkpoint.save(comm, &*folder))?;
+            Ok(model["w"].to_vec())
+        }));
+    }
+    (weights, folder)
+}
+
+/// Reads tensors of the newest checkpoint.
+fn stored<const N: usize>(folder: &TempDir, names: [&str; N]) -> [Vec<f32>; N] {
+    let stored = crate::checkpoints::open(folder.path()).unwrap().unwrap();
+    names.map(|name| stored.read(&format!("model/{name}/w")).unwrap().into_inner())
+}
+
+#[test]
+fn a_resumed_job_has_the_bits_of_one_that_never_stopped() {
+    let (adamw, outer) = (Optimizer::adamw(0.1), LOCAL.outer_momentum(0.5));
+    for strategy in [LOCAL, outer, outer.outer_overlap().outer_8_bit()] {
+        let unbroken = resumed(adamw, &[(3, strategy, 2)]).0;
+        assert!(resumed(adamw, &[(3, strategy, 1); 2]).0 == unbroken, "{strategy:?}");
+    }
+}
+
+#[test]
+fn on_another_number_of_ranks_the_inner_states_are_dealt_in_turn() {
+    let state_after = |jobs: &[_]| resumed(Optimizer::adamw(0.1), jobs).1;
+    let [first, second] =
+        stored(&state_after(&[(2, LOCAL, 1)]), ["inner/0/state", "inner/1/state"]);
+    assert_ne!(first, second);
+    let grown = state_after(&[(2, LOCAL, 1), (4, LOCAL, 0)]);
+    assert_eq!(stored(&grown, ["inner/2/state", "inner/3/state"]), [first.clone(), second]);
+    let shrunk = state_after(&[(2, LOCAL, 1), (1, LOCAL, 0)]);
+    assert_eq!(stored(&shrunk, ["inner/0/state"]), [first]);
+}
+
+#[test]
+fn the_inner_and_the_outer_momentum_are_never_taken_for_each_other() {
+    let state_after = |jobs: &[_]| resumed(Optimizer::sgd(0.1).momentum(0.9), jobs).1;
+    const OUTER: Strategy = LOCAL.outer_momentum(0.5);
+    const PLAIN: Strategy = Strategy::new();
+    assert_eq!(
+        stored(&state_after(&[(2, OUTER, 1), (2, PLAIN, 0)]), ["state"]),
+        stored(&state_after(&[(2, OUTER, 1)]), ["inner/0/state"])
+    );
+    let [plain] = stored(&state_after(&[(2, PLAIN, 1)]), ["state"]);
+    assert_eq!(
+        stored(&state_after(&[(2, PLAIN, 1), (2, OUTER, 0)]), ["inner/1/state", "state"]),
+        [plain, vec![0.0; LEN]]
+    );
+}
+
 #[test]
 fn a_change_that_is_not_finite_is_not_hidden_by_the_8_bits() {
     for bad in [f32::NAN, f32::INFINITY] {
@@ -141,7 +210,11 @@ fn what_would_lose_an_outer_step_is_refused() {
         assert_mentions(model.save(&mut Checkpoint::new()).unwrap_err(), &["Call finish_epoch"]);
         assert_mentions(model.broadcast(comm, 0).unwrap_err(), &["Call finish_epoch"]);
         finish_epoch(comm, &mut [&mut model])?;
-        model.save(&mut Checkpoint::new())?;
+        let (mut checkpoint, alone) = (Checkpoint::new(), comm.process_set([comm.rank()])?);
+        model.save(&mut checkpoint)?;
+        let error = checkpoint.save(&alone, tempfile::tempdir().unwrap()).unwrap_err();
+        assert_mentions(error, &["the communicator with which it was made"]);
+        drop(checkpoint);
         if comm.rank() == 0 {
             assert_eq!(model.step(comm, Gradients::new()).unwrap_err().kind(), ErrorKind::Joined);
         }

@@ -36,6 +36,16 @@ pub(super) struct Group<T> {
     overlapped: Mutex<Option<Mean<T>>>,
 }
 
+/// All that the outer loop keeps between two periods besides the weights, for a front that saves it in
+/// its framework's own checkpoints. Each field has the bytes of the groups one after the other, or none.
+#[derive(Clone, Debug, Default)]
+pub struct OuterState {
+    /// The outer optimizer's momentum, which is the same on all ranks.
+    pub momentum: Vec<u8>,
+    /// What the rounding to 8 bits has held back on this rank.
+    pub residual: Vec<u8>,
+}
+
 struct Member {
     /// Where the parameter lies in the group's vectors.
     range: Range<usize>,
@@ -147,11 +157,29 @@ impl<T: Float> Group<T> {
         let mut weights = Vec::with_capacity(range.len());
         convert::read(front, index, self.dtype, &mut weights)?;
         self.global[range.clone()].copy_from_slice(&weights);
-        fill(updates, &state[0].1)?;
-        match (self.momentum.get_mut(range.clone()), state.get(1)) {
-            (Some(momentum), Some((_, stored))) => fill(momentum, stored),
-            _ => Ok(()),
-        }
+        let momentum = self.momentum.get_mut(range.clone()).unwrap_or_default();
+        *updates = [0];
+        momentum.fill(T::zeroed());
+        state.first().map_or(Ok(()), |(_, stored)| fill(updates, stored))?;
+        state.get(1).map_or(Ok(()), |(_, stored)| fill(momentum, stored))
+    }
+
+    /// The size of one value for each weight.
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.global[..])
+    }
+
+    pub fn append_state(&self, state: &mut OuterState) {
+        state.momentum.extend_from_slice(bytemuck::cast_slice(&self.momentum));
+        state.residual.extend_from_slice(bytemuck::cast_slice(&self.residual));
+    }
+
+    /// Takes this group's values from the front of each slice. An empty slice stands for zeros.
+    pub fn take_state<'a>(&mut self, momentum: &mut &'a [u8], residual: &mut &'a [u8]) {
+        let (len, bytes) = (self.momentum.len(), self.bytes());
+        [self.momentum, self.residual] = [momentum, residual]
+            .map(|rest| bytemuck::pod_collect_to_vec(rest.split_off(..bytes).unwrap_or_default()));
+        self.momentum.resize(len, T::zeroed());
     }
 
     pub fn save_residual<'a>(&'a self, checkpoint: &mut Checkpoint<'a>, rank: usize) {

@@ -11,10 +11,12 @@ mod mean;
 mod period;
 
 use self::group::Group;
+pub use self::group::OuterState;
 pub use self::period::{OuterTypes, Period};
 use super::front::{DType, Front, Parameter, State};
 use super::source::Source;
 use super::{Checkpoint, StoredCheckpoint, Strategy};
+use crate::error::error;
 use crate::{Communicator, Result};
 
 pub(super) struct LocalSgd {
@@ -100,7 +102,7 @@ impl LocalSgd {
     }
 
     /// Takes a parameter's local weights as its global weights, and `state` as its count of updates and
-    /// its outer momentum.
+    /// its outer momentum. With an empty `state`, the outer optimizer starts anew.
     pub fn load(
         &mut self,
         index: usize,
@@ -108,6 +110,29 @@ impl LocalSgd {
         state: &[(State, Source<'_>)],
     ) -> Result<()> {
         for_each_group!(group in self.iter_mut() => group.load(index, front, state)?);
+        Ok(())
+    }
+
+    pub fn state(&self) -> OuterState {
+        let mut state = OuterState::default();
+        for_each_group!(group in self.iter() => group.append_state(&mut state));
+        state
+    }
+
+    /// Takes what [`state`](Self::state) has returned. If it does not fit, this fails and changes nothing.
+    pub fn set_state(&mut self, state: &OuterState) -> Result<()> {
+        let (mut momentum, mut residual) = (&state.momentum[..], &state.residual[..]);
+        let mut bytes = 0;
+        for_each_group!(group in self.iter() => bytes += group.bytes());
+        if ![0, self.state().momentum.len()].contains(&momentum.len())
+            || ![0, bytes].contains(&residual.len())
+        {
+            return Err(error!(
+                Checkpoint,
+                "the outer optimizer in the checkpoint is that of another model or strategy"
+            ));
+        }
+        for_each_group!(group in self.iter_mut() => group.take_state(&mut momentum, &mut residual));
         Ok(())
     }
 
