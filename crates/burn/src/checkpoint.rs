@@ -27,7 +27,7 @@ impl<M: Module> Model<Owned<M>> {
     pub fn end_load(&mut self, outcome: Result<()>) -> Result<()> {
         let loaded = std::mem::take(&mut self.trainer.staged.loading);
         outcome?;
-        // Under local SGD nothing is loaded, and each rank keeps its own state.
+        // Nothing is loaded from a checkpoint of local SGD that lacks the inner optimizers.
         if !loaded.is_empty() {
             let states =
                 loaded.into_iter().map(|(index, fields)| (&self.parameters[index], fields));

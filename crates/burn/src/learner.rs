@@ -17,30 +17,34 @@ use ringfuse::training::front::{self, DataParallel, Sealed, StepKind};
 use ringfuse::training::{Participant, Strategy, finish_epoch};
 use ringfuse::{Communicator, ErrorKind, ReduceOp, Result};
 
-use crate::broadcast_module;
+use crate::dataset::Order;
 use crate::model::{Model, Trainer};
 use crate::parameters::{self, Parameter, Values};
+use crate::{DistributedDataset, broadcast_module, records};
 
 /// Makes burn's `SupervisedTraining` train on all ranks of `comm`. Pass the result to its
 /// `with_training_strategy`. This function needs the `train` feature.
 ///
-/// Give all ranks the same data loaders and settings, and give each rank a directory of its own.
-/// Each rank trains on its slice of the training data, and validates on all the validation data.
+/// Build the training loader from `data`. Give all ranks the same settings, and give each rank a
+/// directory of its own. Each rank validates on all the validation data.
 /// The ranks start from the model of rank 0, and end each epoch with the same model.
 ///
 /// If any rank is interrupted, stops early or fails, all ranks stop at the end of that epoch. An
 /// error of ringfuse is returned in the `error` of burn's `LearningResult`.
 #[doc(alias("Learner", "DDP"))]
-pub fn training_strategy<M: LearnerModel>(
+pub fn training_strategy<M: LearnerModel, I>(
     comm: impl Into<Arc<Communicator>>,
     strategy: Strategy,
+    data: &DistributedDataset<I>,
 ) -> TrainingStrategy<M> {
-    TrainingStrategy::Custom(Arc::new(Distributed { comm: comm.into(), strategy }))
+    let (comm, order) = (comm.into(), data.order.clone());
+    TrainingStrategy::Custom(Arc::new(Distributed { comm, strategy, order }))
 }
 
 struct Distributed {
     comm: Arc<Communicator>,
     strategy: Strategy,
+    order: Arc<Order>,
 }
 
 impl<M: LearnerModel> SupervisedLearningStrategy<M> for Distributed {
@@ -55,12 +59,13 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Distributed {
         let (comm, mut model) = (&*self.comm, learner.model());
         let outcome = self.start(&parts, learner, training.num_items()).and_then(|mut learner| {
             let device = model.devices().swap_remove(0);
-            let [start, end] =
-                [0, 1].map(|next| training.num_items() * (comm.rank() + next) / comm.size());
-            let training = training.slice(start, end).to_device(&device);
+            let training = training.to_device(&device);
+            // A loader that shuffles too goes on with the random numbers at which it has stopped.
+            (1..first_epoch).for_each(|_| drop(training.iter()));
             let validation = validation.to_device(&device.inner());
             let epochs = first_epoch..=parts.num_epochs;
-            let mut run = Run { comm, parts: &mut parts, learner: &mut learner };
+            let mut run =
+                Run { comm, order: &self.order, parts: &mut parts, learner: &mut learner };
             let outcome = run.epochs(epochs, &training, &validation);
             model = learner.0.front.trainer.model();
             outcome
@@ -86,9 +91,10 @@ impl Distributed {
         let has_checkpointer = parts.checkpointer.is_some();
         let resumed = parts.checkpoint.unwrap_or(0);
         let settings = [
-            ("the number of items in the training data", items),
-            ("the number of epochs", parts.num_epochs),
-            ("the epoch of the checkpoint to resume from", resumed),
+            ("the number of items in the training data", self.order.len as u64),
+            ("the seed of the training data", self.order.seed),
+            ("the number of epochs", parts.num_epochs as u64),
+            ("the epoch of the checkpoint to resume from", resumed as u64),
             (
                 "the number of checkpointers to resume from",
                 (resumed > 0 && has_checkpointer).into(),
@@ -103,20 +109,52 @@ impl Distributed {
                 return Err(front::error(ErrorKind::Mismatch, &message));
             }
         }
+        self.order.set_epoch(&self.comm, resumed + 1);
+        if on_any_rank(&self.comm, items != self.order.with_own(<[_]>::len))? {
+            let message = "the training loader does not have this rank's items. Build it from the \
+                           DistributedDataset, and make that on the communicator of training_strategy";
+            return Err(front::error(ErrorKind::InvalidArgument, message));
+        }
         broadcast_learner(&self.comm, &mut learner)?;
-        let model = Model::distribute(&self.comm, "learner", learner, self.strategy)?;
+        let mut model = Model::distribute(&self.comm, "learner", learner, self.strategy)?;
         if model.front.owners.is_some() && on_any_rank(&self.comm, has_checkpointer)? {
             let message = "burn's checkpointers cannot save a sharded optimizer. Remove them or `sharded`, \
                            or write the loop with a DistributedOptimizer, which can be saved";
             return Err(front::error(ErrorKind::InvalidArgument, message));
         }
+        let outcome = self.resume(parts, &mut model);
+        if on_any_rank(&self.comm, outcome.is_err())? {
+            outcome?;
+            let message = "another rank cannot load its checkpoint, and its result has the reason";
+            return Err(front::error(ErrorKind::Checkpoint, message));
+        }
         Ok(DistributedLearner(model))
+    }
+
+    /// Checks what burn has loaded from a checkpoint, if anything, and loads the rest.
+    fn resume<M: LearnerModel>(
+        &self,
+        parts: &TrainingComponents<M>,
+        model: &mut DataParallel<Model<Learner<M>>>,
+    ) -> Result<()> {
+        let (Some(checkpointer), Some(epoch)) = (&parts.checkpointer, parts.checkpoint) else {
+            return Ok(());
+        };
+        let (Model { trainer, parameters, .. }, store) = (&model.front, &parts.event_store);
+        records::check_ids(trainer, parameters, store)?;
+        if front::is_local_sgd(&self.strategy) {
+            let outer =
+                records::outer_state(&self.comm, checkpointer, trainer.model(), epoch, store)?;
+            model.set_outer_state(&outer)?;
+        }
+        Ok(())
     }
 }
 
 /// One rank's run of the training loop.
 struct Run<'a, M: LearnerModel> {
     comm: &'a Communicator,
+    order: &'a Order,
     parts: &'a mut TrainingComponents<M>,
     learner: &'a mut DistributedLearner<M>,
 }
@@ -129,6 +167,7 @@ impl<M: LearnerModel> Run<'_, M> {
         validation: &ValidLoader<M>,
     ) -> Result<()> {
         for epoch in epochs {
+            self.order.set_epoch(self.comm, epoch);
             self.train(epoch, training)?;
             if self.is_interrupted()? {
                 break;
@@ -143,7 +182,11 @@ impl<M: LearnerModel> Run<'_, M> {
             }
             let TrainingComponents { checkpointer, early_stopping, event_store, .. } = self.parts;
             if let Some(checkpointer) = checkpointer {
-                checkpointer.checkpoint(&self.learner.0.front.trainer, epoch, event_store);
+                let (learner, outer) =
+                    (&self.learner.0.front.trainer, self.learner.0.outer_state());
+                let add = |outer| records::with_outer_state(self.comm, learner, outer, event_store);
+                let stand_in = outer.map(add).transpose()?;
+                checkpointer.checkpoint(stand_in.as_ref().unwrap_or(learner), epoch, event_store);
             }
             let stops =
                 early_stopping.as_mut().is_some_and(|it| it.should_stop(epoch, event_store));

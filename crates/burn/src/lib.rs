@@ -28,15 +28,21 @@
 mod broadcast;
 mod checkpoint;
 #[cfg(feature = "train")]
+mod dataset;
+#[cfg(feature = "train")]
 mod learner;
 mod model;
 mod optimizer;
 mod owned;
 mod parameters;
+#[cfg(feature = "train")]
+mod records;
 mod state;
 mod tensors;
 
 pub use self::broadcast::broadcast_module;
+#[cfg(feature = "train")]
+pub use self::dataset::DistributedDataset;
 #[cfg(feature = "train")]
 pub use self::learner::training_strategy;
 pub use self::optimizer::DistributedOptimizer;

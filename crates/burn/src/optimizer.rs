@@ -121,8 +121,7 @@ impl<M: Module> DistributedOptimizer<M> {
     /// Adds the parameters, the optimizer state and the counters to `checkpoint`. It fails in the
     /// middle of an accumulation, or of a period of local SGD.
     ///
-    /// Under local SGD, the state of the outer optimizer is saved. The state of the wrapped optimizer
-    /// differs between the ranks, and is not saved.
+    /// Under local SGD, it saves the outer optimizer and each rank's wrapped one.
     #[doc(alias("state_dict", "to_record"))]
     pub fn save<'a>(&'a self, checkpoint: &mut Checkpoint<'a>) -> Result<()> {
         parameters::flush_running_statistics(self.module());

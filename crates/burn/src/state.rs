@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use burn::module::ParamId;
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{Bytes, DType, TensorData};
 use burn_pack::{Reader, Scalar, Writer};
 use ringfuse::Result;
 
@@ -18,6 +18,9 @@ use crate::tensors::from_burn;
 
 /// The state of one parameter, by the name of each field. A scalar is a tensor with no dimensions.
 pub type Fields = BTreeMap<String, TensorData>;
+
+/// Tensors or scalars of a record, by their full names.
+pub type Named<T> = Vec<(String, T)>;
 
 /// The state that is on its way to or from a checkpoint. It is empty outside `save` and `load`.
 #[derive(Default)]
@@ -30,19 +33,17 @@ pub struct StagedState {
 
 /// The field in which burn records the number of dimensions of a parameter. This module leaves it out,
 /// and puts it back from the parameter's shape.
-const RANK: &str = "__rank";
+pub const RANK: &str = "__rank";
 
 /// Copies the state to the host. A parameter that has never had a gradient has none.
 pub fn export(optimizer: &ModuleOptimizer) -> Result<HashMap<ParamId, Fields>> {
-    let reader =
-        Reader::from_bytes(optimizer.into_bytes().map_err(from_burn)?).map_err(from_burn)?;
-    let scalars = reader.scalars().iter();
-    let mut all: Vec<_> =
-        scalars.map(|(name, &scalar)| (name.clone(), from_scalar(scalar))).collect();
-    for tensor in reader.into_tensors().map_err(from_burn)? {
-        let (name, dtype, shape, _, bytes) = tensor.into_parts().map_err(from_burn)?;
-        all.push((name, TensorData::from_bytes(bytes, shape, dtype)));
-    }
+    from_record(optimizer.to_record())
+}
+
+/// Sorts the fields of a record by parameter.
+pub fn from_record(record: OptimizerRecord) -> Result<HashMap<ParamId, Fields>> {
+    let (tensors, scalars) = unpack(record.into_bytes().map_err(from_burn)?)?;
+    let all = scalars.into_iter().map(|(name, scalar)| (name, from_scalar(scalar))).chain(tensors);
     let mut states = HashMap::<_, Fields>::new();
     for (name, data) in all {
         let (id, field) = name.split_once('.').unwrap_or((&name, ""));
@@ -52,6 +53,17 @@ pub fn export(optimizer: &ModuleOptimizer) -> Result<HashMap<ParamId, Fields>> {
         }
     }
     Ok(states)
+}
+
+/// Returns the tensors and the scalars of a record in burnpack format.
+pub fn unpack(record: Bytes) -> Result<(Named<TensorData>, Named<Scalar>)> {
+    let reader = Reader::from_bytes(record).map_err(from_burn)?;
+    let (mut tensors, scalars) = (Vec::new(), Vec::from_iter(reader.scalars().clone()));
+    for tensor in reader.into_tensors().map_err(from_burn)? {
+        let (name, dtype, shape, _, bytes) = tensor.into_parts().map_err(from_burn)?;
+        tensors.push((name, TensorData::from_bytes(bytes, shape, dtype)));
+    }
+    Ok((tensors, scalars))
 }
 
 /// Returns an optimizer with the settings of `like`, which has these states and no others.

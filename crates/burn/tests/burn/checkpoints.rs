@@ -80,15 +80,14 @@ fn a_checkpoint_loads_sharded_or_not_on_any_number_of_ranks() {
 }
 
 #[test]
-fn the_outer_momentum_of_local_sgd_is_saved() {
-    let (sgd, strategy) =
-        (|| SgdConfig::new().init(), Strategy::new().local_sgd(2).outer_momentum(0.9));
+fn both_optimizers_of_local_sgd_are_saved() {
+    let strategy = Strategy::new().local_sgd(2).outer_momentum(0.9);
     let unbroken = same_on_all_ranks(job(2, move |comm| {
-        let mut optimizer = distribute(&comm, sgd(), strategy)?;
+        let mut optimizer = distribute(&comm, adamw(), strategy)?;
         train(&comm, &mut optimizer, 0..4)?;
         Ok(weights(optimizer.module()))
     }));
-    assert_eq!(train_in_turn(sgd, &[(2, strategy); 2]), unbroken);
+    assert_eq!(train_in_turn(adamw, &[(2, strategy); 2]), unbroken);
 }
 
 #[test]

@@ -1,27 +1,29 @@
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
-use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLrScheduler, ModuleLrSchedulerConfig};
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
-use burn::module::Module;
+use burn::module::{Module, ParamGroup};
 use burn::nn::{BatchNorm, BatchNormConfig};
-use burn::optim::GradientsAccumulator;
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{GradientsAccumulator, SgdConfig};
 use burn::tensor::Device;
 use burn::train::metric::LossMetric;
 use burn::train::metric::store::EventStoreClient;
 use burn::train::{
     EarlyStoppingStrategy, InferenceStep, Learner, LearningResult, RegressionOutput,
-    SupervisedTraining, TrainOutput, TrainStep,
+    SupervisedTraining, TrainLoader, TrainOutput, TrainStep,
 };
 use ringfuse::Communicator;
-use ringfuse::training::Strategy;
-use ringfuse_burn::training_strategy;
+use ringfuse::training::{Sampler, Strategy};
+use ringfuse_burn::{DistributedDataset, training_strategy};
 
 use crate::model::{Network, RATE, adamw, device, noise, weights};
 use crate::{assert_close, assert_mentions, job, same_on_all_ranks};
@@ -53,17 +55,28 @@ impl TrainStep for Tracked {
     }
 }
 
-struct Numbers;
+/// Passes the samples on, and records them.
+#[derive(Clone, Default)]
+struct Numbers(Arc<Mutex<Vec<usize>>>);
 
 impl Batcher<usize, Vec<usize>> for Numbers {
     fn batch(&self, samples: Vec<usize>, _: &Device) -> Vec<usize> {
+        self.0.lock().unwrap().extend(&samples);
         samples
     }
 }
 
-/// With batches of 1, rank 0 trains on 0 and 1, and rank 1 on 2, 3 and 4. These are the batches of
-/// one process that does the same.
-const COMBINED: [&[usize]; 3] = [&[0, 2], &[1, 3], &[4]];
+/// Returns the batches of one process that does what two ranks do with batches of 1.
+fn combined(epoch: usize) -> Vec<Vec<usize>> {
+    let order = Sampler::new(5).seed(SEED).shard(&ringfuse::init().unwrap(), epoch as u64);
+    order.chunks(2).map(Vec::from).collect()
+}
+
+fn numbers(len: usize) -> InMemDataset<usize> {
+    InMemDataset::new((0..len).collect())
+}
+
+const SEED: u64 = 3;
 const DECAY: f64 = 0.8;
 
 type Training = SupervisedTraining<Tracked>;
@@ -86,19 +99,23 @@ fn fit_with(
     scheduler: impl Into<ModuleLrScheduler>,
     configure: impl FnOnce(Training) -> Training,
 ) -> LearningResult<Tracked> {
-    let loader =
-        || DataLoaderBuilder::new(Numbers).batch_size(1).build(InMemDataset::new((0..5).collect()));
-    let model = Tracked {
-        network: Network::new(comm.rank()),
-        norm: BatchNormConfig::new(3).init(&device()),
-    };
-    let training =
-        SupervisedTraining::new(folder.join(comm.rank().to_string()), loader(), loader())
-            .with_application_logger(None)
-            .metric_valid_numeric(LossMetric::new())
-            .num_epochs(3)
-            .with_training_strategy(training_strategy(comm, strategy));
-    configure(training).launch(Learner::new(model, adamw(), scheduler))
+    let (data, rank) = (DistributedDataset::new(&comm, numbers(5), SEED), comm.rank());
+    let loader = DataLoaderBuilder::new(Numbers::default()).build(data.clone());
+    let training = training(&folder.join(rank.to_string()), loader)
+        .with_training_strategy(training_strategy(comm, strategy, &data));
+    configure(training).launch(Learner::new(tracked(rank), adamw(), scheduler))
+}
+
+fn tracked(seed: usize) -> Tracked {
+    Tracked { network: Network::new(seed), norm: BatchNormConfig::new(3).init(&device()) }
+}
+
+fn training(directory: &Path, loader: TrainLoader<Tracked>) -> Training {
+    let validation = DataLoaderBuilder::new(Numbers::default()).build(numbers(5));
+    SupervisedTraining::new(directory, loader, validation)
+        .with_application_logger(None)
+        .metric_valid_numeric(LossMetric::new())
+        .num_epochs(3)
 }
 
 fn two_ranks<T: Send + 'static>(
@@ -123,12 +140,12 @@ fn trained(
 }
 
 /// Trains in one process. Each step is on the sum of the gradients of some batches.
-fn expected(steps: impl IntoIterator<Item = Vec<&'static [usize]>>) -> Vec<f32> {
+fn expected(steps: impl IntoIterator<Item = Vec<Vec<usize>>>) -> Vec<f32> {
     let (mut network, mut optimizer) = (Network::new(0), adamw());
     for (step, batches) in steps.into_iter().enumerate() {
         let mut sum = GradientsAccumulator::new();
         for batch in batches {
-            sum.accumulate(&network, network.gradients(batch));
+            sum.accumulate(&network, network.gradients(&batch));
         }
         network = optimizer.step(RATE * DECAY.powi(step as i32), network, sum.grads());
     }
@@ -136,7 +153,7 @@ fn expected(steps: impl IntoIterator<Item = Vec<&'static [usize]>>) -> Vec<f32> 
 }
 
 fn expected_after(epochs: usize) -> Vec<f32> {
-    expected(COMBINED.repeat(epochs).into_iter().map(|batch| vec![batch]))
+    expected((1..=epochs).flat_map(combined).map(|batch| vec![batch]))
 }
 
 fn folder() -> tempfile::TempDir {
@@ -156,7 +173,7 @@ fn burns_own_accumulation_sums_each_ranks_gradients() {
     let ours = trained(&folder(), |comm, folder| {
         fit(comm, folder, Strategy::new(), |it| it.num_epochs(1).grads_accumulation(2))
     });
-    assert_close(&ours, &expected([COMBINED[..2].into(), COMBINED[2..].into()]));
+    assert_close(&ours, &expected(combined(1).chunks(2).map(Vec::from)));
 }
 
 #[test]
@@ -179,6 +196,110 @@ fn training_goes_on_from_burns_own_checkpoints() {
     };
     run(|it| it.num_epochs(2));
     assert_close(&run(|it| it.checkpoint(2)), &expected_after(3));
+}
+
+#[test]
+fn each_epoch_deals_all_of_a_sorted_data_set_to_the_ranks_anew() {
+    for workers in [0, 2] {
+        let seen = two_ranks(&folder(), move |comm, folder| {
+            let (data, seen) = (DistributedDataset::new(&comm, numbers(40), 0), Numbers::default());
+            let builder = DataLoaderBuilder::new(seen.clone()).batch_size(10).num_workers(workers);
+            training(&folder.join(comm.rank().to_string()), builder.build(data.clone()))
+                .with_training_strategy(training_strategy(comm, Strategy::new(), &data))
+                .launch(Learner::new(tracked(0), adamw(), RATE));
+            let seen = seen.0.lock().unwrap();
+            Vec::from_iter(seen.chunks(20).map(|epoch| BTreeSet::from_iter(epoch.to_vec())))
+        });
+        assert_eq!(BTreeSet::from_iter(&seen[0]).len(), 3, "each epoch has other items");
+        for (first, second) in seen[0].iter().zip(&seen[1]) {
+            assert!(first.union(second).copied().eq(0..40));
+            assert_eq!(BTreeSet::from_iter(first.iter().map(|item| item / 10)).len(), 4);
+        }
+    }
+}
+
+#[test]
+fn a_loader_of_all_the_data_and_seeds_that_differ_are_refused() {
+    for (seeds, reason) in [([0, 0], "Build it from"), ([0, 1], "0 on rank 0 but 1 on rank 1")] {
+        two_ranks(&folder(), move |comm, folder| {
+            let data = DistributedDataset::new(&comm, numbers(4), seeds[comm.rank()]);
+            let loader = DataLoaderBuilder::new(Numbers::default()).build(numbers(4));
+            let result = training(&folder.join(comm.rank().to_string()), loader)
+                .with_training_strategy(training_strategy(comm, Strategy::new(), &data))
+                .launch(Learner::new(tracked(0), adamw(), RATE));
+            assert_mentions(result.error.unwrap(), &[reason]);
+        });
+    }
+}
+
+/// Trains with burn's checkpointers, with a loader that shuffles too, and with a group of parameters that
+/// has an optimizer and a scheduler of its own.
+fn fit_in_groups(
+    comm: Communicator,
+    directory: &Path,
+    strategy: Strategy,
+    configure: fn(Training) -> Training,
+) -> LearningResult<Tracked> {
+    let (data, biases) =
+        (DistributedDataset::new(&comm, numbers(7), SEED), ParamGroup::from_predicate("bias"));
+    let momentum = SgdConfig::new().with_momentum(Some(MomentumConfig::new())).build();
+    let decay = |factor| ExponentialLrSchedulerConfig::new(RATE, factor);
+    let optimizer = adamw().with_group(biases.clone(), momentum, None);
+    let scheduler = ModuleLrSchedulerConfig::new(decay(DECAY).into());
+    let scheduler = scheduler.with_group(biases, decay(0.9)).init().unwrap();
+    let loader = DataLoaderBuilder::new(Numbers::default()).shuffle(5).build(data.clone());
+    let training = training(directory, loader)
+        .with_default_checkpointers()
+        .with_training_strategy(training_strategy(comm, strategy, &data));
+    configure(training).launch(Learner::new(tracked(0), optimizer, scheduler))
+}
+
+#[test]
+fn under_local_sgd_burns_checkpoints_resume_with_the_bits_of_an_unbroken_run() {
+    let outer = Strategy::new().local_sgd(2).outer_momentum(0.9);
+    for strategy in [Strategy::new().local_sgd(2), outer, outer.outer_overlap().outer_8_bit()] {
+        let run = |folder: &tempfile::TempDir, configure| {
+            trained(folder, move |comm, folder| {
+                let directory = folder.join(comm.rank().to_string());
+                fit_in_groups(comm, &directory, strategy, configure)
+            })
+        };
+        let broken = folder();
+        run(&broken, |it| it.num_epochs(1));
+        run(&broken, |it| it.checkpoint(1).num_epochs(2));
+        assert_eq!(run(&broken, |it| it.checkpoint(2)), run(&folder(), |it| it), "{strategy:?}");
+    }
+}
+
+#[test]
+fn under_local_sgd_a_rank_does_not_resume_from_the_checkpoint_of_another() {
+    let (folder, strategy) = (folder(), Strategy::new().local_sgd(2));
+    trained(&folder, move |comm, folder| {
+        let directory = folder.join(comm.rank().to_string());
+        fit_in_groups(comm, &directory, strategy, |it| it.num_epochs(1))
+    });
+    let errors = two_ranks(&folder, move |comm, folder| {
+        let result = fit_in_groups(comm, &folder.join("0"), strategy, |it| it.checkpoint(1));
+        result.error.unwrap().to_string()
+    });
+    assert_mentions(&errors[0], &["another rank cannot load"]);
+    assert_mentions(&errors[1], &["that rank 0 of 2 has saved", "a directory of its own"]);
+}
+
+#[test]
+fn the_model_of_one_rank_does_not_resume_with_the_optimizer_of_another() {
+    let folder = folder();
+    let fit = |comm, folder: &Path, configure: fn(Training) -> Training| {
+        fit(comm, folder, Strategy::new(), |it| configure(it.with_default_checkpointers()))
+    };
+    trained(&folder, move |comm, folder| fit(comm, folder, |it| it.num_epochs(1)));
+    let optimizer = |rank: &str| folder.path().join(rank).join("checkpoint/optim-1.bpk");
+    std::fs::copy(optimizer("1"), optimizer("0")).unwrap();
+    let errors = two_ranks(&folder, move |comm, folder| {
+        fit(comm, folder, |it| it.checkpoint(1)).error.unwrap().to_string()
+    });
+    assert_mentions(&errors[0], &["different ranks", "a directory of its own"]);
+    assert_mentions(&errors[1], &["another rank cannot load"]);
 }
 
 #[test]
@@ -210,7 +331,7 @@ fn all_ranks_stop_after_the_epoch_in_which_one_is_interrupted() {
         assert_mentions(result.interrupted.clone().unwrap().reason.unwrap(), &["rank 0"]);
         result
     });
-    assert_close(&ours, &expected([&[2], &[3], &[4]].map(|batch| vec![&batch[..]])));
+    assert_close(&ours, &expected(combined(1)[..2].iter().map(|both| vec![vec![both[1]]])));
 }
 
 #[test]
