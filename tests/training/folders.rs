@@ -1,6 +1,9 @@
 //! The folder of checkpoints: which job may save to it, who may read it meanwhile, and what `open` makes
 //! of a path that leads to no whole checkpoint.
 
+// `rank_program` finds the test by the name of its closure.
+#![allow(clippy::redundant_closure)]
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
