@@ -114,8 +114,8 @@ impl Replica {
 
     /// Sets the learning rate. Under local SGD, this is the rate of the inner optimizer.
     ///
-    /// A rank in [`finish_epoch`](super::finish_epoch) takes over the rate of the ranks that still
-    /// have batches.
+    /// A step fails unless the ranks that have batches have the same rate. A rank in
+    /// [`finish_epoch`](super::finish_epoch) takes that rate over.
     #[doc(alias("lr", "set_learning_rate"))]
     pub fn set_rate(&mut self, rate: f64) {
         self.0.front.optimizer.rate = rate;
@@ -147,8 +147,7 @@ impl Replica {
     /// Adds the weights, the optimizer state and the counters to `checkpoint`. It fails in the
     /// middle of an accumulation, or of a period of local SGD.
     ///
-    /// Under local SGD, the state of the outer optimizer is saved. The state of the inner optimizer
-    /// differs between the ranks, and is not saved.
+    /// Under local SGD, it saves the outer optimizer and each rank's inner one.
     pub fn save<'a>(&'a self, checkpoint: &mut Checkpoint<'a>) -> Result<()> {
         self.0.save(checkpoint)
     }

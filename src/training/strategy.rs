@@ -4,6 +4,9 @@ use super::Optimizer;
 use crate::error::error;
 use crate::{Communicator, Compression, ReduceOp, ReduceOptions, Result};
 
+/// The outer optimizer whose step averages the ranks' weights.
+pub(super) const AVERAGING: Optimizer = Optimizer::sgd(1.0).nesterov();
+
 /// How the ranks combine their work. All ranks must use the same strategy.
 ///
 /// By default, every batch leads to a step. A step applies the mean of the gradients of all the
@@ -32,12 +35,11 @@ impl Default for Strategy {
 impl Strategy {
     /// Makes one step for each batch, and sends the gradients without compression.
     pub const fn new() -> Self {
-        let outer = Optimizer::sgd(1.0).nesterov();
         Self {
             accumulation: 1,
             compression: Compression::None,
             period: None,
-            outer,
+            outer: AVERAGING,
             is_sharded: false,
             overlaps: false,
             is_quantized: false,
@@ -138,7 +140,7 @@ impl Strategy {
         let is_local = self.period.is_some();
         let why = if self.accumulation == 0 || self.period == Some(0) {
             "the accumulation and the period must be at least 1"
-        } else if !is_local && self.outer != Self::new().outer {
+        } else if !is_local && self.outer != AVERAGING {
             "an outer rate or momentum needs local_sgd"
         } else if !is_local && (self.overlaps || self.is_quantized) {
             "outer_overlap and outer_8_bit need local_sgd"

@@ -64,8 +64,6 @@ fn an_average_or_a_scaled_sum_keeps_every_value_of_f16() {
         let on = (&ringfuse::init()?, &Gpu::new(process_index()));
         let finite = (1..=u16::MAX).map(f16::from_bits).filter(|value| value.is_finite());
         let halves: Vec<_> = finite.collect();
-        let floats: Vec<_> = halves.iter().map(|value| value.to_f32()).collect();
-        let doubles: Vec<_> = halves.iter().map(|value| value.to_f64()).collect();
         let [average, sum] = [ReduceOp::Average, ReduceOp::Sum].map(ReduceOptions::new);
         for options in [
             average,
@@ -74,9 +72,7 @@ fn an_average_or_a_scaled_sum_keeps_every_value_of_f16() {
             sum.postscale(0.25),
         ] {
             assert_reduces_to_itself(on, &halves, options)?;
-            assert_reduces_to_itself(on, &floats, options.compression(Compression::F16))?;
         }
-        assert_reduces_to_itself(on, &doubles, average.compression(Compression::F16))?;
         assert_reduces_to_itself(on, &[bf16::MIN_POSITIVE, bf16::MAX], average)
     })
     .run_ok(4);

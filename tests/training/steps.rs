@@ -302,3 +302,26 @@ fn a_step_on_which_the_ranks_disagree_loses_no_gradient() {
         Result::<()>::Ok(())
     });
 }
+
+#[test]
+fn the_outer_momentum_leaves_a_parameter_alone_that_has_stopped_getting_gradients() {
+    let plain = Strategy::new().local_sgd(2).outer_rate(0.5).outer_momentum(0.9);
+    for strategy in [plain, plain.outer_overlap()] {
+        same_on_all_ranks(job(2, move |comm| {
+            let mut model = scalar(comm, Optimizer::sgd(0.125), strategy)?;
+            let mut epoch = |names: &[&str]| {
+                for _ in 0..4 {
+                    let own = names.iter().take(1 + comm.rank());
+                    model.step(
+                        comm,
+                        own.fold(Gradients::new(), |all, &it| all.dense(it, vec![1.0])),
+                    )?;
+                }
+                finish_epoch(comm, &mut [&mut model]).map(|()| flat(&model))
+            };
+            let (before, after) = (epoch(&["used", "unused"])?, epoch(&["used"])?);
+            assert!(before[0] < 1.0 && after[0] == before[0] && after[1] < before[1]);
+            Result::<_>::Ok(after)
+        }));
+    }
+}

@@ -27,7 +27,7 @@ class TorchStore:
 
 def prepare_job() -> PreparedJob | None:
     """Returns `None` if the library is to read the launcher's variables by itself."""
-    if _has_process_group():
+    if has_process_group():
         store = dist.distributed_c10d._get_default_store()
         return PreparedJob.through_store(TorchStore(store), dist.get_rank(), dist.get_world_size())
     if _is_under_torchrun_on_several_hosts():
@@ -36,7 +36,7 @@ def prepare_job() -> PreparedJob | None:
     return None
 
 
-def _has_process_group() -> bool:
+def has_process_group() -> bool:
     """Whether torch.distributed has ranks, and they are not just a part of the launcher's job."""
     is_initialized = dist.is_available() and dist.is_initialized()
     return is_initialized and dist.get_world_size() >= max(2, launcher_size())

@@ -32,6 +32,7 @@ NUMBERS = {
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _HOST = torch.device("cpu")
+_INCREMENTS_LISTS = torch.__version__ >= "2.5"
 _unwrapped = threading.local()
 
 
@@ -204,6 +205,16 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
     mode = torch.inference_mode() if tensor.is_inference() else torch.no_grad()
     with mode, torch._C.DisableTorchFunctionSubclass():
         tensor.copy_(values)
+
+
+def mark_overwritten(tensors: Tensors) -> None:
+    """Makes a backward pass fail that needs the old values, as any operator in place does."""
+    if _INCREMENTS_LISTS:
+        torch._C._increment_version(tensors)
+        return
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch._C._increment_version(tensor)  # type: ignore[arg-type]
 
 
 def from_engine(gathered: Gathered, like: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ const REMEDIES: Remedies = Remedies {
     settings: "Give all ranks the same settings, and step their schedulers alike. After an uneven epoch, \
                pass the optimizer and its scheduler to hvd.join_and_sync",
     weights: "Call hvd.broadcast_parameters before the first step and after one rank has loaded weights, \
-              and hvd.join_and_sync in place of hvd.join. Change .grad and not .grad.data. If the \
+              and hvd.join_and_sync, with any GradScaler, in place of hvd.join. Change .grad and not .grad.data. If the \
               script treats all ranks alike, their hardware rounds differently, or is faulty",
 };
 

@@ -50,10 +50,12 @@ impl WireFormat {
             return Self { bitwise, ..Self::BYTES };
         }
         let wire = choose_format(element, options);
-        // The sum behind an average in bf16 could overflow, so each term is scaled down first. Scaling
-        // by a power of two rounds only below 2^-126, where f32 loses bits too.
+        // The sum behind a 16-bit average could overflow, so each term is scaled down first. Scaling by
+        // a power of two does not round, except near zero. In f16 that happens only under compression.
         let weight = match (op, wire) {
-            (ReduceOp::Average, Format::Bf16) => 1.0 / contributors.next_power_of_two() as f64,
+            (ReduceOp::Average, Format::F16 | Format::Bf16) => {
+                1.0 / contributors.next_power_of_two() as f64
+            }
             _ => 1.0,
         };
         let mut divisor = options.divisor_for(contributors, size) as f64 * weight;
@@ -133,7 +135,7 @@ fn choose_format(element: Format, options: &ReduceOptions) -> Format {
     match (element, options.op, options.compression) {
         (F16 | Bf16 | F32, Min | Max, _) => Key32,
         (F64, Min | Max, _) => Key64,
-        (F16, ..) | (F32 | F64, _, Compression::F16) if is_scaled => F32,
+        (F16, ..) if is_scaled => F32,
         (F32 | F64, _, Compression::F16) => F16,
         (F32 | F64, _, Compression::Bf16) => Bf16,
         // Even in the largest possible job, the sum of 16-bit values fits into 32 bits.

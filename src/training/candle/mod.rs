@@ -115,8 +115,8 @@ impl<O: candle_nn::Optimizer> DistributedOptimizer<O> {
         &self.0.front.inner
     }
 
-    /// Returns the wrapped optimizer, to change it. All ranks must make the same change at the same
-    /// step. The learning rate is an exception: a rank in [`finish_epoch`](super::finish_epoch)
+    /// Returns the wrapped optimizer, to change it. Unless all ranks make the same change at the same
+    /// step, that step or a later one fails. The learning rate is an exception: a rank in [`finish_epoch`](super::finish_epoch)
     /// takes it over from the ranks that still have batches.
     pub fn get_mut(&mut self) -> &mut O {
         &mut self.0.front.inner
@@ -128,8 +128,7 @@ impl DistributedOptimizer<Resumable> {
     /// Adds the variables, the optimizer state and the counters to `checkpoint`. It fails in the
     /// middle of an accumulation, or of a period of local SGD.
     ///
-    /// Under local SGD, the state of the outer optimizer is saved. The state of the inner optimizer
-    /// differs between the ranks, and is not saved.
+    /// Under local SGD, it saves the outer optimizer and each rank's inner one.
     #[doc(alias = "state_dict")]
     pub fn save<'a>(&'a self, checkpoint: &mut Checkpoint<'a>) -> Result<()> {
         Ok(self.0.save(checkpoint)?)

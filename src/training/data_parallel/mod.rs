@@ -83,6 +83,9 @@ impl<F: Front> DataParallel<F> {
         self.check_communicator(comm)?;
         for (index, _) in gradients.iter().enumerate().filter(|(_, it)| it.is_some()) {
             self.verification.note_gradient(index);
+            if let Some(local_sgd) = &mut self.local_sgd {
+                local_sgd.note_gradient(index);
+            }
         }
         let is_due = self.sums.add(gradients)?;
         if let Some(local_sgd) = &mut self.local_sgd {

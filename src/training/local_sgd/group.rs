@@ -11,6 +11,7 @@ use crate::training::checkpoint::{Key, Placement};
 use crate::training::float::Float;
 use crate::training::front::{DType, Front, Parameter, State};
 use crate::training::source::{Source, fill, source};
+use crate::training::strategy::AVERAGING;
 use crate::training::{Checkpoint, StoredCheckpoint, Strategy};
 use crate::{Communicator, Result};
 
@@ -50,6 +51,8 @@ struct Member {
     /// Where the parameter lies in the group's vectors.
     range: Range<usize>,
     updates: [u64; 1],
+    /// Whether any rank had a gradient for it in the period whose mean comes next.
+    had_gradient: bool,
 }
 
 impl<T: Float> Group<T> {
@@ -64,8 +67,14 @@ impl<T: Float> Group<T> {
         let (mut members, mut len) = (BTreeMap::new(), 0);
         for (index, parameter) in parameters.iter().enumerate() {
             if parameter.is_trained && parameter.dtype == dtype {
-                members
-                    .insert(index, Member { range: len..len + parameter.elements(), updates: [0] });
+                members.insert(
+                    index,
+                    Member {
+                        range: len..len + parameter.elements(),
+                        updates: [0],
+                        had_gradient: true,
+                    },
+                );
                 len += parameter.elements();
             }
         }
@@ -98,6 +107,7 @@ impl<T: Float> Group<T> {
         comm: &Communicator,
         front: &mut impl Front,
         divisor: u64,
+        had_gradient: impl Fn(usize) -> bool,
     ) -> Result<()> {
         let (mut change, start) = (self.read_local(front)?, self.start.take());
         let start = start.as_ref().unwrap_or(&self.global);
@@ -105,12 +115,21 @@ impl<T: Float> Group<T> {
         if let Some(mean) = self.overlapped().take() {
             self.outer_step(comm, mean)?;
         }
+        for (&index, member) in &mut self.members {
+            member.had_gradient = had_gradient(index);
+        }
         if divisor > 0 {
             if self.strategy.overlaps {
                 // The mean arrives only a period later. Until then this rank's own change stands in
                 // for it, so that the next period does not repeat this one's progress.
                 let mut estimate = self.global.clone();
-                self.strategy.outer.update_sgd(&mut estimate, &mut self.momentum.clone(), &change);
+                update(
+                    &self.strategy,
+                    &self.members,
+                    &mut estimate,
+                    &mut self.momentum.clone(),
+                    &change,
+                );
                 convert::round(&mut estimate, self.dtype);
                 self.start = Some(estimate);
             }
@@ -140,7 +159,7 @@ impl<T: Float> Group<T> {
 
     /// Returns a member's global weights, its count of updates, and its momentum.
     pub fn tensors(&self, index: usize) -> Option<[Source<'_>; 3]> {
-        let Member { range, updates } = self.members.get(&index)?;
+        let Member { range, updates, .. } = self.members.get(&index)?;
         let weights = convert::as_source(&self.global[range.clone()], self.dtype);
         Some([weights, source(updates), source(self.momentum.get(range.clone()).unwrap_or(&[]))])
     }
@@ -153,7 +172,9 @@ impl<T: Float> Group<T> {
         front: &impl Front,
         state: &[(State, Source<'_>)],
     ) -> Result<()> {
-        let Some(Member { range, updates }) = self.members.get_mut(&index) else { return Ok(()) };
+        let Some(Member { range, updates, .. }) = self.members.get_mut(&index) else {
+            return Ok(());
+        };
         let mut weights = Vec::with_capacity(range.len());
         convert::read(front, index, self.dtype, &mut weights)?;
         self.global[range.clone()].copy_from_slice(&weights);
@@ -225,7 +246,7 @@ impl<T: Float> Group<T> {
 
     fn outer_step(&mut self, comm: &Communicator, mean: Mean<T>) -> Result<()> {
         let mean = mean.wait(comm, &self.name, &mut self.residual)?;
-        self.strategy.outer.update_sgd(&mut self.global, &mut self.momentum, &mean);
+        update(&self.strategy, &self.members, &mut self.global, &mut self.momentum, &mean);
         // A rank that takes no step must see no change, and a checkpoint must hold the exact weights.
         convert::round(&mut self.global, self.dtype);
         self.members.values_mut().for_each(|member| member.updates[0] += 1);
@@ -247,5 +268,23 @@ impl<T: Float> Group<T> {
 
     fn overlapped(&mut self) -> &mut Option<Mean<T>> {
         self.overlapped.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The outer step. A parameter that had no gradient is only averaged. Otherwise the momentum would go on
+/// moving a frozen layer, and could make a batch norm's running variance negative.
+fn update<T: Float>(
+    strategy: &Strategy,
+    members: &BTreeMap<usize, Member>,
+    weights: &mut [T],
+    momentum: &mut [T],
+    change: &[T],
+) {
+    for Member { range, had_gradient, .. } in members.values() {
+        let (rule, momentum) = match had_gradient {
+            true => (strategy.outer, momentum.get_mut(range.clone()).unwrap_or_default()),
+            false => (AVERAGING, Default::default()),
+        };
+        rule.update_sgd(&mut weights[range.clone()], momentum, &change[range.clone()]);
     }
 }

@@ -15,15 +15,21 @@ pub use self::group::OuterState;
 pub use self::period::{OuterTypes, Period};
 use super::front::{DType, Front, Parameter, State};
 use super::source::Source;
+use super::strategy::AVERAGING;
 use super::{Checkpoint, StoredCheckpoint, Strategy};
 use crate::error::error;
-use crate::{Communicator, Result};
+use crate::{Communicator, ReduceOp, Result};
 
 pub(super) struct LocalSgd {
     /// The groups of f32, f16 and bf16, which all compute in f32.
     single: Vec<Group<f32>>,
     double: Vec<Group<f64>>,
     overlaps: bool,
+    /// For each parameter, 1 if this rank has had a gradient for it in the present period.
+    had_gradient: Vec<u8>,
+    /// The name of the allreduce of `had_gradient`. `None` if the outer step only averages the weights,
+    /// which treats all parameters alike.
+    name: Option<String>,
     /// Whether the ranks' changes of the previous period have been sent, and not yet applied.
     has_mean_in_flight: bool,
 }
@@ -56,7 +62,18 @@ impl LocalSgd {
                 single.extend(Group::new(model, dtype, parameters, front, strategy)?);
             }
         }
-        Ok(Self { single, double, overlaps: strategy.overlaps, has_mean_in_flight: false })
+        Ok(Self {
+            single,
+            double,
+            overlaps: strategy.overlaps,
+            had_gradient: vec![0; parameters.len()],
+            name: (strategy.outer != AVERAGING).then(|| format!("ringfuse.stepped in {model}")),
+            has_mean_in_flight: false,
+        })
+    }
+
+    pub fn note_gradient(&mut self, index: usize) {
+        self.had_gradient[index] = 1;
     }
 
     pub fn has_mean_in_flight(&self) -> bool {
@@ -77,7 +94,12 @@ impl LocalSgd {
         front: &mut impl Front,
         divisor: u64,
     ) -> Result<u64> {
-        for_each_group!(group in self.iter_mut() => group.end_period(comm, front, divisor)?);
+        if let Some(name) = &self.name {
+            comm.allreduce(name, &mut self.had_gradient, ReduceOp::Max)?;
+        }
+        let had_gradient = |index| self.had_gradient[index] > 0;
+        for_each_group!(group in self.iter_mut() => group.end_period(comm, front, divisor, had_gradient)?);
+        self.had_gradient.fill(0);
         let had_mean_in_flight = self.has_mean_in_flight;
         self.has_mean_in_flight = self.overlaps && divisor > 0;
         Ok(u64::from(if self.overlaps { had_mean_in_flight } else { divisor > 0 }))

@@ -71,3 +71,19 @@ def test_a_lazy_zero_gradient_has_no_memory_and_is_reduced_all_the_same():
     torch.sgn(hvd.allreduce(x)).sum().backward()
     assert x.grad.tolist() == [0, 0, 0]
     assert hvd.allgather(torch._efficientzerotensor(1)).tolist() == [0] * hvd.size()
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        hvd.allreduce_,
+        lambda it: hvd.grouped_allreduce_([it[::2]]),
+        lambda it: hvd.synchronize(hvd.broadcast_async_(it, 0)),
+    ],
+)
+def test_a_backward_pass_does_not_use_values_that_a_call_has_overwritten(rank, overwrite):
+    values = torch.full((3,), float(rank))
+    loss = (torch.ones(3, requires_grad=True) * values).sum()
+    overwrite(values)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

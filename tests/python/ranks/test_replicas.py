@@ -116,6 +116,23 @@ def test_weights_that_only_rank_0_loads_are_compared_at_the_next_step(rank, is_s
         next_step(model, optimizer)
 
 
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it needs a scaler for the CPU")
+def test_a_scaler_that_is_left_out_of_the_sync_fails_the_next_epoch(rank):
+    model, optimizer, _, _ = pair(sgd)
+    scaler = torch.amp.GradScaler(model[0].weight.device.type, 4.0, growth_interval=2)
+
+    def epoch(count):
+        for step in range(count):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step, rank)).backward()
+            scaler.step(optimizer), scaler.update()
+
+    epoch(3 if rank else 1)
+    hvd.join_and_sync(model, optimizer)
+    with difference('"the state of the GradScaler" has'):
+        epoch(2 if model[0].weight.is_cuda else 1)
+
+
 def test_a_new_group_is_compared_at_its_first_step(rank):
     model, optimizer, _, _ = pair(sgd)
     steps(model, optimizer, 10)

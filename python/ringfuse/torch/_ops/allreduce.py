@@ -23,6 +23,7 @@ from .._tensors import (
     lend_group,
     lend_new,
     lend_plain,
+    mark_overwritten,
     snapshot,
     stream_for,
 )
@@ -201,10 +202,12 @@ def start_one(
     if comm is None or array is None:
         return start_allreduce([tensor], name, reduction, process_set, in_place, will_wait, next)
     result, outputs = tensor, None
-    if not in_place and will_wait:
+    if in_place:
+        mark_overwritten((tensor,))
+    elif will_wait:
         result = torch.empty_like(tensor)
         outputs = [lend_new(result)]
-    elif not in_place:
+    else:
         result = snapshot(tensor)
         array = lend_new(result)
     call = CallOptions(scoped_name("allreduce", name), will_wait, None, result)
@@ -236,6 +239,8 @@ def start_allreduce(
         _warn_of_adasum_on_gpus()
         stream = None
     operands = lend_group(inputs + outputs, stream)
+    if in_place:
+        mark_overwritten(inputs)
     call = CallOptions(
         scoped_name("allreduce", name), will_wait, stream, pack(iter(outputs or inputs))
     )

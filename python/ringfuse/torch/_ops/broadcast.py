@@ -9,7 +9,7 @@ from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set, world
 from ..._native import CallOptions
 from .._guard import is_tracing, scoped_name
-from .._tensors import Tensors, lend, snapshot, stream_for
+from .._tensors import Tensors, lend, mark_overwritten, snapshot, stream_for
 from . import operators
 from .allreduce import differentiable_allreduce
 from .reduction import Average
@@ -95,4 +95,6 @@ def start_broadcast(
         raise ValueError(f"broadcast: the root, rank {root_rank}, is not part of {process_set}")
     result = tensor if in_place else snapshot(tensor)
     call = CallOptions(scoped_name("broadcast", name), will_wait, stream, result)
-    return comm.broadcast(call, [lend(result, stream)], process_set.ranks.index(root_rank))
+    operand = lend(result, stream)
+    mark_overwritten((result,))
+    return comm.broadcast(call, [operand], process_set.ranks.index(root_rank))

@@ -8,11 +8,16 @@ from typing import Any
 import torch
 
 from ..._horovod import job
+from ..._horovod.place import is_initialized
 from ..._horovod.process_sets import ProcessSet, world
 from ..._horovod.set_changes import add_together, remove_together
-from .._rendezvous import prepare_job
+from .._rendezvous import has_process_group, prepare_job
 from . import operators
 from .rounds import collective
+
+
+class _Start:
+    has_chosen_ranks = False
 
 
 def init(
@@ -27,7 +32,18 @@ def init(
     elastic if `RINGFUSE_MIN_RANKS` is set. Calling this again changes nothing until `shutdown`.
     """
     operators.register()
+    if not is_initialized():
+        _Start.has_chosen_ranks = comm is not None
     job.start(comm, process_sets, prepare_job)
+
+
+def check_has_all_ranks() -> None:
+    """Without a launcher, an `init` before `init_process_group` makes each process a job."""
+    if world().size == 1 and not _Start.has_chosen_ranks and has_process_group():
+        raise RuntimeError(
+            "torch.distributed has several ranks, but this process is ringfuse's rank 0 of 1 and "
+            "would train alone. Call hvd.init() after init_process_group()"
+        )
 
 
 @collective("ringfuse", "add_process_set")

@@ -18,6 +18,7 @@ from ..._horovod.process_sets import ProcessSet, added, communicator
 from ..._native import BackwardPass, GradientHook, Members
 from .._guard import refuse_tracing
 from .gradient import Gradient
+from .sharing import unshare_gradient
 
 hooks = WeakTensorKeyDictionary()
 # The running passes, by the id of autograd's graph task. The task's final callback keeps each
@@ -54,8 +55,8 @@ def hook_of(parameter: Tensor) -> GradientHook:
     @unserializable_hook
     @torch._disable_dynamo
     def after(own: Tensor) -> None:
-        if gradient.was_absent and (grad := own.grad) is not None:
-            gradient.made_by_autograd = weakref.ref(grad)
+        if gradient.was_absent:
+            unshare_gradient(own)
         # Compiled autograd runs its graph in place of autograd's nodes.
         if torch._C._current_autograd_node() is None:
             _after_compiled_accumulation(hook, own, after)
@@ -71,6 +72,9 @@ def hook_of(parameter: Tensor) -> GradientHook:
             parameter.register_hook(before)
             parameter.register_post_accumulate_grad_hook(after)
             parameter.requires_grad = requires_grad
+            # An earlier pass may have made a gradient. Unlike a script's views, that has no base.
+            if getattr(parameter.grad, "_base", None) is None:
+                unshare_gradient(parameter)
     return hook
 
 

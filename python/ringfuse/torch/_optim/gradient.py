@@ -22,9 +22,8 @@ class Gradient:
         self.parameter: Callable[[], Any] = TensorWeakRef(parameter)
         # The tensor that is in flight, which nothing but the engine may touch.
         self.sent: Tensor | None = None
-        # Whether autograd has found no gradient to add to, and the tensor that it has then made.
+        # Whether autograd has last found no gradient to add to.
         self.was_absent = False
-        self.made_by_autograd: Callable[[], Tensor | None] = lambda: None
         self._excess: Tensor | None = None
         # The reduced tensor, and its version. PyTorch raises a version at each change in place.
         self._reduced: Callable[[], Tensor | None] = lambda: None

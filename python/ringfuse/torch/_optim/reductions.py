@@ -96,23 +96,16 @@ class Reducer:
 def _take(gradient: Gradient, sparse_dimensions: int | None) -> tuple[Tensor, Tensor]:
     """The gradient in the agreed layout, and the tensor to send, which is mostly the same one.
 
-    The gradient is zeros if this rank has none. A reduction overwrites what it sends, so that must
-    be memory which nothing else holds.
+    The gradient is zeros if this rank has none. A reduction overwrites what it sends, so a gradient
+    whose memory the script may have given to others is sent as a copy.
     """
     parameter = gradient.parameter()
     if parameter.grad is None:
         parameter.grad = _zeros(parameter, sparse_dimensions)
     elif sparse_dimensions is None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
-    grad = sent = parameter.grad
-    if is_shared(grad):
-        sent = grad.clone()
-        # Autograd may have given the same memory to other gradients, and may still be reading it.
-        # A script's own tensor, such as a view of one flat buffer, must get the result.
-        if gradient.made_by_autograd() is grad:
-            grad = parameter.grad = sent
-    gradient.sent = grad
-    return grad, sent
+    grad = gradient.sent = parameter.grad
+    return grad, grad.clone() if is_shared(grad) else grad
 
 
 def _zeros(parameter: Tensor, sparse_dimensions: int | None) -> Tensor:

@@ -5,6 +5,7 @@ The extension decides what is compared at which step, and calls `settings` and t
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +17,26 @@ from ..._native import Verification
 from .._tensors import checked
 from .checksum import checksum, start_checksum
 
+# A scaler's state takes its turn like one more parameter.
+_SCALER = "the state of the GradScaler"
+_SCALER_STATE = ("_scale", "_growth_tracker")
+
 
 class Replica:
     def __init__(self, plain: Optimizer, is_verified: bool) -> None:
         self._plain, self._is_verified = plain, is_verified
+        self._scaler: Callable[[], Any] = lambda: None
         self.set_parameters([], [])
 
     def set_parameters(self, parameters: list[Tensor], names: list[str]) -> None:
         self._parameters = parameters
-        self.verification = Verification(names if self._is_verified else None)
+        self.verification = Verification([*names, _SCALER] if self._is_verified else None)
         self._wait_for_gpus: Callable[[], int] = lambda: 0
         self._version = self._present_version()
+
+    def set_scaler(self, scaler: object) -> None:
+        """Ranks that scale their losses differently would average gradients of unequal weight."""
+        self._scaler = weakref.ref(scaler)
 
     def before_step(self) -> None:
         if self._version != self._present_version():
@@ -53,11 +63,17 @@ class Replica:
         return hash((on_host, 0 if is_restart else wait_for_earlier()))
 
     def checksum_of_each(self) -> list[int]:
-        return [checksum(self._readable([index])) for index in range(len(self._parameters))]
+        return [checksum(self._readable([index])) for index in range(len(self._parameters) + 1)]
 
     def _readable(self, indices: list[int]) -> list[Tensor]:
         """An optimizer may list parameters that have no values, such as lazy ones."""
-        return [it for index in indices if (it := _values(self._parameters[index])) is not None]
+        tensors = []
+        for index in indices:
+            if index < len(self._parameters):
+                tensors.append(_values(self._parameters[index]))
+            else:
+                tensors += [getattr(self._scaler(), name, None) for name in _SCALER_STATE]
+        return [each for each in tensors if each is not None]
 
 
 def _is_inference(parameter: Tensor) -> bool:

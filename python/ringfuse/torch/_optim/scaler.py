@@ -45,4 +45,4 @@ def _prepare(scaler: Any, optimizer: Any) -> None:
         known = [hooks[each] for each in parameters if each in hooks]
         for reducer in active_reducers(known, own_sets()):
             if stepper := reducer.stepper():
-                stepper.before_scaler()
+                stepper.before_scaler(scaler)

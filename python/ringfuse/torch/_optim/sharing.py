@@ -14,6 +14,12 @@ def is_shared(grad: Tensor) -> bool:
     return not grad.is_sparse and _holders(grad) != _holders_if_alone()
 
 
+def unshare_gradient(parameter: Tensor) -> None:
+    """Autograd may make a gradient of a buffer that it still reads, or that others have too."""
+    if (grad := parameter.grad) is not None and is_shared(grad):
+        parameter.grad = grad.clone()
+
+
 def _holders(tensor: Tensor) -> tuple[int, int]:
     """How many references the tensor and its storage have in C++."""
     storage = tensor.untyped_storage()

@@ -17,7 +17,8 @@ from .wrapper import Closure, PlainStep, Stepper
 class ReducingStepper(Stepper):
     reduces_gradients = True
 
-    def before_scaler(self) -> None:
+    def before_scaler(self, scaler: object) -> None:
+        self.replica.set_scaler(scaler)
         if not self.is_skipping:
             self.synchronize()
 
@@ -67,7 +68,7 @@ class AdasumStepper(Stepper):
     def before_plain_step(self) -> None:
         refuse_step(NOT_THE_WRAPPER)
 
-    def before_scaler(self) -> None:
+    def before_scaler(self, scaler: object) -> None:
         """Makes a scaler skip the step on all ranks if a gradient has overflowed on any."""
         grads = [each.grad for each in self.parameters if each.grad is not None]
         grads = [grad._values() if grad.is_sparse else grad for grad in grads]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
 
 from ..._native import OptimizerState
+from .._ops.job import check_has_all_ranks
 from .._ops.reduction import engine_op
 from .backward import hook_of, members_of
 from .reductions import Reducer
@@ -71,7 +72,7 @@ class Stepper:
     def before_plain_step(self) -> None:
         """Runs if the script steps the plain optimizer, and has never stepped the wrapper."""
 
-    def before_scaler(self) -> None:
+    def before_scaler(self, scaler: object) -> None:
         """Runs before a GradScaler reads the gradients."""
 
     def synchronize(self) -> None:
@@ -129,6 +130,7 @@ class Wrapper:
 
         stepper = self._ringfuse
         if not stepper.has_stepped:
+            check_has_all_ranks()
             stepper.has_stepped = True
             set_step_guard(stepper.plain, None)
         return stepper.step(plain_step, closure)
