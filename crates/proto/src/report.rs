@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Key, MemberId, Rank, RankSet};
 
+/// No job runs for a century.
+const LONGEST_TIME: Duration = Duration::from_hours(100 * 365 * 24);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Query {
     pub id: QueryId,
@@ -107,4 +110,30 @@ pub struct WaitingOperation {
     pub waiting: RankSet,
     pub missing: RankSet,
     pub waited: Duration,
+}
+
+impl Report {
+    /// Whether a member of a job of `size` ranks could have made the report. Its readers then need not
+    /// check a rank before they look it up, or a time or count before they add it to others.
+    pub(crate) fn is_plausible(&self, size: usize) -> bool {
+        let job = RankSet::range(0..size);
+        let is_time = |time: &Duration| *time <= LONGEST_TIME;
+        let is_usage = |it: &Usage| {
+            [it.period, it.waiting, it.transferring, it.waiting_for_others].iter().all(is_time)
+                && it.waited_for.len() <= size
+                && it.waited_for.iter().all(|(rank, time)| *rank < size && is_time(time))
+        };
+        let is_of_rank = |it: &RankReport| {
+            it.rank < size
+                && (it.submitted.len()..=u32::MAX as usize).contains(&it.open)
+                && it.step.iter().chain([&it.idle]).all(is_time)
+                && [&it.total, &it.recent].into_iter().all(is_usage)
+        };
+        let is_operation = |it: &WaitingOperation| {
+            job.includes(&it.waiting) && job.includes(&it.missing) && is_time(&it.waited)
+        };
+        let is_of_coordinator =
+            |it: &CoordinatorReport| job.includes(&it.exited) && it.open.iter().all(is_operation);
+        self.ranks.iter().all(is_of_rank) && self.coordinator.iter().all(is_of_coordinator)
+    }
 }

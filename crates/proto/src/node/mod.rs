@@ -246,6 +246,9 @@ impl Node {
             Message::Trace(trace) if neighbour.subtree.contains(trace.rank) => self.trace(trace),
             Message::Recorded if !from_parent => neighbour.has_traces_to_send = false,
             Message::Query(query) => self.spread(*query, Some(link)),
+            Message::Answer(_, report) if !report.is_plausible(self.layout.size()) => {
+                self.handle_bad_message(link, "its report has a rank, time or count out of range")
+            }
             Message::Answer(id, report) => self.pass_back(id, report, now),
             Message::Hung(ranks) if from_parent => self.announce_hung(ranks),
             Message::Abort(cause) => {

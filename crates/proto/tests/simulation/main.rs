@@ -4,6 +4,7 @@ mod back_pressure;
 mod cluster;
 mod formats;
 mod recalls;
+mod reports;
 mod scripted;
 mod seeded;
 mod stalls;
