@@ -20,7 +20,6 @@ use crate::collective::AllValues;
 use crate::config::small_allreduce::INLINE_VALUES_BYTES;
 use crate::engine::{Completion, DeviceLaunch, Operation, Reply, UnnegotiatedCall, is_in_callback};
 use crate::error::{Result, error};
-use crate::sys::Access;
 
 impl Communicator {
     /// Checks a call and puts it into the engine's inbox. The caller must then wait or notify the engine.
@@ -172,25 +171,24 @@ impl Communicator {
                 operation.launch = Some::<DeviceLaunch>(Completion::new(operands));
             }
             Some(Location::Shared(_)) if self.0.shares_memory => {
-                let access = match kind {
-                    Kind::Allreduce(_) => Access::Write,
-                    Kind::Reducescatter(_) | Kind::Allgather | Kind::Broadcast { .. } => {
-                        Access::Read
-                    }
+                let is_written = match kind {
+                    Kind::Allreduce(_) => true,
+                    Kind::Reducescatter(_) | Kind::Allgather | Kind::Broadcast { .. } => false,
                     _ => return Ok(()),
                 };
                 let expose = |tensor: &Regions| {
-                    let is_unfit = match access {
-                        Access::Write => tensor.output.is_some(),
-                        Access::Read => tensor.input_within_output().is_some(),
+                    let is_unfit = match is_written {
+                        true => tensor.output.is_some(),
+                        false => tensor.input_within_output().is_some(),
                     };
                     if is_unfit {
                         return None;
                     }
                     let Location::Shared(block) = tensor.input.location() else { return None };
-                    let address =
-                        block.address_in(engine.heap.as_ref()?, tensor.input.address())?;
-                    Some((address, (block.clone(), access)))
+                    let start = tensor.input.address();
+                    let address = block.address_in(engine.heap.as_ref()?, start)?;
+                    let written = start..start + if is_written { tensor.input.len() } else { 0 };
+                    Some((address, (block.clone(), written)))
                 };
                 let exposed: Option<_> = tensors.iter().map(expose).collect();
                 (args.shared_offsets, operation.exposed) = exposed.unwrap_or_default();

@@ -15,7 +15,7 @@ use crate::sys::SharedBlock;
 ///
 /// The other ranks touch the buffer only during an operation that was given the whole buffer, and write
 /// to it only in an allreduce. If the job fails during such an allreduce, another rank might still write
-/// to the memory. So ringfuse gives the memory up, and the buffer comes back filled with private zeros.
+/// to the memory. So the buffer comes back as a private copy, in which any part may have been reduced.
 ///
 /// A forked child shares the buffer with its parent, and must not touch it.
 pub struct Shared<T> {

@@ -1,5 +1,6 @@
 //! An operation on its way through the engine, from its submission to its result.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use proto::Descriptor;
 use super::{Completion, DeviceLaunch, Reply};
 use crate::collective::Operands;
 use crate::error::Result;
-use crate::sys::{Access, SharedBlock};
+use crate::sys::SharedBlock;
 
 /// An operation that all ranks have submitted may outlast its timeout, unless nothing moves for this long.
 pub(crate) const STUCK_AFTER: Duration = Duration::from_secs(1);
@@ -26,8 +27,9 @@ pub(crate) struct Operation {
     pub completion: Option<Arc<Completion>>,
     /// Runs just before the caller can see the result, even if the caller has dropped its handle.
     pub on_finish: Option<OnFinish>,
-    /// The shared buffers whose offsets the request gives to the other ranks.
-    pub exposed: Vec<(Arc<SharedBlock>, Access)>,
+    /// The shared buffers whose offsets the request gives to the other ranks, each with the addresses to
+    /// which those may write.
+    pub exposed: Vec<(Arc<SharedBlock>, Range<usize>)>,
 }
 
 type OnFinish = Box<dyn FnOnce(&Result<Reply>) + Send>;
@@ -40,8 +42,10 @@ impl Operation {
     /// No batch of this member may be running the operation.
     #[allow(unsafe_code)]
     pub(super) unsafe fn quarantine(&self) {
-        // SAFETY: the buffers are still lent to the engine, so only a batch could be using them.
-        self.exposed.iter().for_each(|(block, access)| unsafe { block.quarantine(*access) });
+        for (block, written) in &self.exposed {
+            // SAFETY: those bytes are still lent to the engine, so only a batch could be using them.
+            unsafe { block.quarantine(written.clone()) };
+        }
     }
 
     /// Whether a caller is waiting for the operation, or for its launch on a device.

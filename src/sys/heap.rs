@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -70,13 +71,6 @@ impl Heap {
     }
 }
 
-/// What the other members do with a shared buffer during an operation.
-#[derive(Clone, Copy)]
-pub(crate) enum Access {
-    Read,
-    Write,
-}
-
 /// The memory of one shared buffer. It starts out as zeros.
 pub struct SharedBlock {
     mapping: Mapping,
@@ -124,28 +118,31 @@ impl SharedBlock {
         is_shared.then(|| address + (local - self.start().addr().get()))
     }
 
-    /// Replaces the shared pages with private ones, and never frees the shared pages. After a failure, a
-    /// frozen peer may wake up and still use them. If peers only read, the block keeps its values.
-    /// Otherwise it gets zeros.
+    /// Takes the block away from the other members, with its values, and never frees the shared pages.
+    /// After a failure, a frozen peer may wake up and still use them. `written` has the local addresses
+    /// of the bytes to which peers may write.
     ///
     /// # Safety
     ///
-    /// If peers write, nothing in this process may be using the memory.
+    /// Nothing in this process may be using the bytes of `written`.
     #[allow(unsafe_code)]
-    pub(crate) unsafe fn quarantine(&self, access: Access) {
-        let was_private = self.is_quarantined.swap(true, Relaxed);
-        let replaced = match (access, &self.place) {
-            // SAFETY: the caller guarantees that nothing in this process uses the memory.
-            (Access::Write, _) => unsafe { self.mapping.make_private() },
+    pub(crate) unsafe fn quarantine(&self, written: Range<usize>) {
+        if let Some((heap, address)) = &self.place
+            && !self.is_quarantined.swap(true, Relaxed)
             // SAFETY: the mapping is still the shared one of this range of the file.
-            (Access::Read, Some((heap, address))) if !was_private => unsafe {
-                self.mapping.make_copy_on_write(&heap.file, *address)
-            },
-            (Access::Read, _) => Ok(()),
-        };
-        if let Err(why) = replaced {
+            && let Err(why) = unsafe { self.mapping.make_copy_on_write(&heap.file, *address) }
+        {
             eprintln!("ringfuse: cannot take a shared buffer back from the other ranks: {why}");
             std::process::abort();
+        }
+        // A page still shows the peers' writes until this process has written to it.
+        let page = rustix::param::page_size();
+        let mut address = written.start;
+        while address < written.end {
+            let byte = self.mapping.at(address - self.start().addr().get(), 1);
+            // SAFETY: the byte is one of `written`, so this thread is its only user in this process.
+            unsafe { byte.write_volatile(byte.read_volatile()) };
+            address = (address + 1).next_multiple_of(page);
         }
     }
 }

@@ -66,18 +66,6 @@ impl Mapping {
         Ok(Self::new(start.cast(), len))
     }
 
-    /// Replaces the memory with private zeros at the same addresses.
-    ///
-    /// # Safety
-    ///
-    /// Nothing may be using the memory.
-    pub unsafe fn make_private(&self) -> io::Result<()> {
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: this replaces only our own range, which the caller says is not in use.
-        unsafe { mmap_anonymous(self.start.as_ptr().cast(), self.len, ACCESS, flags) }?;
-        Ok(())
-    }
-
     /// Keeps the values, but keeps later writes from reaching `file` and the other processes.
     ///
     /// # Safety

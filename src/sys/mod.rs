@@ -16,7 +16,7 @@ pub(crate) mod unix;
 pub(crate) use allocation::unfilled_vec;
 pub(crate) use epoll::{BackgroundPoller, Poller, Readiness};
 pub use heap::SharedBlock;
-pub(crate) use heap::{Access, Heap, HeapView};
+pub(crate) use heap::{Heap, HeapView};
 pub(crate) use memory::Mapping;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};

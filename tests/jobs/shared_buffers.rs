@@ -1,5 +1,6 @@
 //! Buffers that the ranks of a host map. `processes::shared` has those tests that need processes.
 
+use ringfuse::erased::{self, Call, DType, Kind, Location, RawTensor};
 use ringfuse::{Compression, Config, ErrorKind, ReduceOp, ReduceOptions, Shaped, f16};
 use support::assert_mentions;
 
@@ -158,4 +159,31 @@ fn a_mismatch_leaves_the_buffer_as_it_was() {
         assert!(buffer.iter().all(|&value| value == 7));
         Ok(())
     });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_failure_on_part_of_a_buffer_leaves_the_rest_as_it_was() {
+    const LEN: usize = 50_000;
+    let rank = |comm: ringfuse::Communicator| {
+        let block = erased::shared_block(&comm, LEN)?;
+        let start = block.start().as_ptr();
+        // SAFETY: the block has so many bytes. The call has its part only until the wait has returned.
+        let (pending, whole) = unsafe {
+            start.write_bytes(7, LEN);
+            let location = Location::Shared(block.clone());
+            let part = RawTensor::new(DType::U8, &[10_000], start.add(5000), location, true);
+            let call = Call::new(["x", "y"][comm.rank()], Kind::Allreduce(ReduceOp::Sum.into()));
+            let whole = || std::slice::from_raw_parts(start, LEN);
+            (erased::submit(&comm, call, [part].into(), (), false)?, whole)
+        };
+        if comm.barrier().is_ok() && comm.rank() == 1 {
+            comm.abort("on purpose");
+        }
+        assert!(pending.wait().is_err());
+        assert!(whole() == [7; LEN]);
+        Ok::<_, ringfuse::Error>(())
+    };
+    let error = support::within_deadline(move || ringfuse::launch(2, rank)).unwrap_err();
+    assert_mentions(error, &["on purpose"]);
 }

@@ -36,14 +36,14 @@ fn a_peer_that_wakes_after_the_failure_cannot_write_to_the_buffer() {
             std::thread::yield_now();
         }
         kill_process(peer, Signal::STOP).unwrap();
-        let mut buffer = pending.wait_or_recover().unwrap_or_else(|(error, buffer)| {
+        let buffer = pending.wait_or_recover().unwrap_or_else(|(error, buffer)| {
             assert_eq!(error.kind(), ErrorKind::PeerLost);
             buffer
         });
-        buffer.fill(7.0);
+        let recovered = buffer.to_vec();
         kill_process(peer, Signal::CONT).unwrap();
         second_job.barrier()?;
-        assert!(buffer.iter().all(|&value| value == 7.0));
+        assert!(buffer[..] == recovered);
         Ok(())
     });
     finish(ringfuse(&["run", "-n", "2"]).args(&program)).assert_success();
