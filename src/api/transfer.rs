@@ -29,6 +29,8 @@ use crate::error::Result;
 /// has [joined](Self::join) without sending. A receive from any rank fails once every other rank has
 /// joined or closed, so start a send to this rank itself before such a receive. A send to a joined rank
 /// goes to a receive that the rank started before it joined, or else to one that it starts after the join.
+/// If such a send has no room for its copy and can get none before the join ends, waiting for it makes it
+/// fail with `Joined` too.
 impl Communicator {
     /// Sends `buffer` to the rank `to`.
     ///

@@ -102,6 +102,10 @@ impl<P: ?Sized> Completion<P> {
         }
     }
 
+    pub(super) fn has_waker(&self) -> bool {
+        self.state.lock().waker.is_some()
+    }
+
     /// Gives the operation so long from now to end, in place of any earlier timeout.
     pub fn set_timeout(&self, timeout: Duration) {
         self.state.lock().timeout = Some((timeout, None));

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use proto::{Activity, Batch, Descriptor, Key, Outcome, Overdue, Rank, RankReport};
+use proto::{Activity, Batch, Descriptor, Key, NoRoom, Outcome, Overdue, Rank, RankReport};
 use smallvec::SmallVec;
 
 use super::inbox::Inbox;
@@ -82,7 +82,7 @@ impl Executor {
     /// The operation that a decision on this key answers. The sends in the outbox are the older ones.
     fn take(&mut self, key: &Key) -> OpenOperation {
         if !self.outbox.is_empty()
-            && let Some(send) = self.outbox.take(key)
+            && let Some(send) = self.outbox.take(key, 0)
         {
             return send;
         }
@@ -125,11 +125,18 @@ impl Executor {
         device_tasks: u64,
         now: Instant,
     ) {
-        if outcome == Outcome::SendQueued {
-            let send = self.open.take(&descriptor.key).expect("a decision answers a request");
-            return self.outbox.push(descriptor.key.clone(), send);
-        }
-        let operation = self.take(&descriptor.key);
+        let key = &descriptor.key;
+        let (operation, outcome) = match outcome {
+            Outcome::SendQueued => {
+                let send = self.open.take(key).expect("a decision answers a request");
+                return self.outbox.push(key.clone(), send);
+            }
+            Outcome::SendRefused { position, cause } => {
+                let send = self.outbox.take(key, position);
+                (send.expect("a decision answers a request"), Outcome::Failed(cause))
+            }
+            outcome => (self.take(key), outcome),
+        };
         let span = self.metrics.open(
             None,
             std::iter::once((descriptor, operation.submitted_at, last)),
@@ -151,6 +158,11 @@ impl Executor {
         let mut open = self.open.iter().chain(self.outbox.waiting());
         self.decided.is_empty()
             && open.any(|it| it.submitted_at <= moment && it.operation.is_awaited())
+    }
+
+    /// A send for which a caller waits, and to which only a new decision can give room.
+    pub fn no_room(&self) -> Option<NoRoom> {
+        self.outbox.no_room().filter(|_| self.decided.is_empty() && !self.open.has_send())
     }
 
     /// Must be called at each tick. If a batch is running, this returns its first operation, and for how
@@ -288,7 +300,9 @@ impl Executor {
                 self.metrics.close(span);
                 let result = match outcome {
                     Outcome::BarrierPassed | Outcome::SendDropped => Ok(Reply::DONE),
-                    Outcome::SendQueued => unreachable!("it does not end its operation"),
+                    Outcome::SendQueued | Outcome::SendRefused { .. } => {
+                        unreachable!("no task has it")
+                    }
                     Outcome::Joined { last } => Ok(Reply::Joined { last }),
                     Outcome::Recalled { by } => Ok(Reply::Recalled { by }),
                     Outcome::SetCreated(id) => Ok(Reply::SetCreated(id)),

@@ -45,8 +45,24 @@ impl OpenOperations {
         Some(first)
     }
 
+    /// Takes out the operation of this key that has `position` older ones.
+    pub fn take_at(&mut self, key: &Key, position: usize) -> Option<OpenOperation> {
+        match position.checked_sub(1) {
+            None => self.take(key),
+            Some(index) => self.0.get_mut(key)?.1.remove(index),
+        }
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &OpenOperation> {
         self.0.values().flat_map(|(first, later)| once(first).chain(later))
+    }
+
+    pub fn count(&self, key: &Key) -> usize {
+        self.0.get(key).map_or(0, |(_, later)| 1 + later.len())
+    }
+
+    pub fn has_send(&self) -> bool {
+        self.0.keys().any(|key| matches!(key.name, Name::Send(_)))
     }
 
     pub fn has_join(&self) -> bool {

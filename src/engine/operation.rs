@@ -54,6 +54,11 @@ impl Operation {
             || self.completion.as_ref().is_some_and(|done| done.waiters.load(Relaxed) > 0)
     }
 
+    /// Like [`is_awaited`](Self::is_awaited), but a task that has polled the handle counts too.
+    pub(super) fn is_wanted(&self) -> bool {
+        self.is_awaited() || self.completion.as_ref().is_some_and(|done| done.has_waker())
+    }
+
     /// The timeout that the caller has given the operation, if that has run out.
     pub fn expired_timeout(&self, now: Duration) -> Option<Duration> {
         self.completion.as_ref()?.expired_timeout(now)

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use proto::{DType, Key, Rank};
+use proto::{DType, Key, NoRoom, Rank};
 
 use super::inbox::Inbox;
 use super::open_operations::{OpenOperation, OpenOperations};
@@ -44,6 +44,8 @@ pub(super) struct Outbox {
     waiting: VecDeque<(Key, OpenOperation)>,
     /// The copy of the first waiting send, while it is being made.
     partial: Option<(Partial, Reservation)>,
+    /// Whether the last call of `progress` has found nothing to do.
+    is_still: bool,
 }
 
 enum Partial {
@@ -70,6 +72,7 @@ impl Outbox {
             copied: OpenOperations::default(),
             waiting: VecDeque::new(),
             partial: None,
+            is_still: true,
         }
     }
 
@@ -81,15 +84,28 @@ impl Outbox {
         self.waiting.push_back((key, send));
     }
 
-    /// Takes out the oldest send that has this key.
-    pub fn take(&mut self, key: &Key) -> Option<OpenOperation> {
-        self.copied.take(key).or_else(|| {
-            let index = self.waiting.iter().position(|(waiting, _)| waiting == key)?;
-            if index == 0 {
-                self.partial = None;
-            }
-            self.waiting.remove(index).map(|(_, send)| send)
-        })
+    /// Takes out the send of this key that has `position` older ones.
+    pub fn take(&mut self, key: &Key, position: usize) -> Option<OpenOperation> {
+        let Some(position) = position.checked_sub(self.copied.count(key)) else {
+            return self.copied.take_at(key, position);
+        };
+        let (index, _) =
+            self.waiting.iter().enumerate().filter(|(_, it)| it.0 == *key).nth(position)?;
+        if index == 0 {
+            self.partial = None;
+        }
+        self.waiting.remove(index).map(|(_, send)| send)
+    }
+
+    /// The oldest send for which a caller waits, if copying has come to a halt.
+    pub fn no_room(&self) -> Option<NoRoom> {
+        let is_wanted = |(_, send): &(_, OpenOperation)| send.operation.is_wanted();
+        let index = self.waiting.iter().position(is_wanted).filter(|_| self.is_still)?;
+        let key = self.waiting[index].0.clone();
+        let older = self.waiting.range(..index).filter(|(other, _)| *other == key).count();
+        let position = self.copied.count(&key) + older;
+        let queued = self.copied.iter().count() + self.waiting.len();
+        Some(NoRoom { rank: self.rank, key, position, queued })
     }
 
     /// The sends for which a caller may be waiting.
@@ -121,6 +137,7 @@ impl Outbox {
             let Some(bytes) = step else { break };
             done += bytes.max(LEAST_BYTES);
         }
+        self.is_still = done == 0;
         done > 0
     }
 

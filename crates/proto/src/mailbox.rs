@@ -73,6 +73,22 @@ impl Mailbox {
         taken.flat_map(|(_, sends)| sends).collect()
     }
 
+    /// The sends of `rank`.
+    pub fn sends_of(&self, rank: Rank) -> impl Iterator<Item = &Posted> {
+        let queues = self.sends.iter().filter(move |(envelope, _)| envelope.from == Some(rank));
+        queues.flat_map(|(_, sends)| sends)
+    }
+
+    /// Removes the send that has `position` older ones of its envelope.
+    pub fn take_send(&mut self, envelope: &Envelope, position: usize) -> Option<Posted> {
+        let queue = self.sends.get_mut(envelope)?;
+        let send = queue.remove(position);
+        if queue.is_empty() {
+            self.sends.remove(envelope);
+        }
+        send
+    }
+
     /// The names of the receives.
     pub fn awaited(&self) -> Vec<Name> {
         self.receives.keys().copied().map(Name::Receive).collect()

@@ -28,6 +28,8 @@ pub enum Message {
     Blocked(Rank),
     /// Travels up, at each tick at which an operation of the rank is past its own timeout.
     Overdue(Box<Overdue>),
+    /// Travels up, at each tick at which a caller waits for a send that has no room for its copy.
+    NoRoom(Box<NoRoom>),
     /// Travels up. The member of this rank has run so many more of the batches that it paces, in host
     /// memory and on devices.
     Ran(Rank, [usize; 2]),
@@ -76,6 +78,17 @@ pub struct Overdue {
     pub is_stuck: bool,
 }
 
+/// A queued send whose caller waits, because the rank's outbox has no room to copy it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NoRoom {
+    pub rank: Rank,
+    pub key: Key,
+    /// How many older sends of that key are queued.
+    pub position: usize,
+    /// How many sends of the rank are queued. It has no other send that has not ended.
+    pub queued: usize,
+}
+
 /// A rank's statement that it is ready for an operation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
@@ -115,7 +128,8 @@ pub struct Parts {
     pub expected: Vec<Shape>,
 }
 
-/// One place in the global order. A decision answers the oldest open request of each of its keys.
+/// One place in the global order. A decision answers the oldest open request of each of its keys,
+/// unless its outcome gives a position.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Decision {
     Run(Box<Batch>),
@@ -178,6 +192,11 @@ pub enum Outcome {
     SendQueued,
     /// The receive that matches the send has failed, which is no error for the sender.
     SendDropped,
+    /// Answers a [`NoRoom`]: the queued send at this position has failed.
+    SendRefused {
+        position: usize,
+        cause: Failure,
+    },
     Failed(Failure),
     /// Answers a recall, and each join that the recall ends. `by` is the lowest of the ranks that have
     /// asked for the recall, as a rank within the process set.

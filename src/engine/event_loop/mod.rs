@@ -226,7 +226,9 @@ impl EventLoop {
             link.receive(|incoming| {
                 moved |= !matches!(
                     incoming,
-                    Incoming::Message(Message::Heartbeat | Message::Blocked(_))
+                    Incoming::Message(
+                        Message::Heartbeat | Message::Blocked(_) | Message::NoRoom(_)
+                    )
                 );
                 match incoming {
                     Incoming::Message(message) => self.node.handle_message(index, message, now),
@@ -279,6 +281,12 @@ impl EventLoop {
             executor.metrics.handle_tick();
             if long_ago.is_some_and(|moment| executor.is_blocked_since(moment)) {
                 self.node.blocked(executor.rank, now);
+            }
+        }
+        let devices = self.device_status();
+        if devices.backlog == 0 && !devices.is_copying {
+            for no_room in self.executors.iter().filter_map(Executor::no_room) {
+                self.node.report_no_room(no_room.into());
             }
         }
         self.node.handle_tick(now);

@@ -10,7 +10,8 @@ use super::Coordinator;
 use crate::mailbox::Posted;
 use crate::phrases::abridge;
 use crate::{
-    Batch, Decision, Failure, Item, Name, Outcome, Rank, RankSet, Request, SetId, failure, validate,
+    Batch, Decision, Failure, Item, Name, NoRoom, Outcome, Rank, RankSet, Request, SetId, failure,
+    validate,
 };
 
 impl Coordinator {
@@ -53,7 +54,7 @@ impl Coordinator {
     /// returns whether it has.
     ///
     /// A joined rank can send nothing before the receiver has joined too, so a receive does not wait for
-    /// it. A send to a joined rank stays queued, because it keeps nobody from joining.
+    /// it. A send to a joined rank stays queued, unless it has [no room](Self::refuse_if_stuck).
     pub(super) fn fail_if_unmatchable(&mut self, id: SetId, name: &Name) -> bool {
         let set = self.sets.get_mut(&id).expect("a set outlives its requests");
         let (peers, is_send) = (set.peers(name), matches!(name, Name::Send(_)));
@@ -74,6 +75,44 @@ impl Coordinator {
             self.end_transfer(posted, Outcome::Failed(error));
         }
         true
+    }
+
+    /// Fails a send to a joined rank if the join and the send wait for each other. That is so if all
+    /// sends that fill the outbox are to joined ranks too, or to the waiting rank itself.
+    ///
+    /// If the two counts of the rank's sends agree, no decision that makes room is on its way. So the
+    /// send is still uncopied when the refusal arrives.
+    pub fn refuse_if_stuck(&mut self, no_room: NoRoom) {
+        let NoRoom { rank, key, position, queued } = no_room;
+        let (Some(set), Name::Send(envelope)) = (self.sets.get(&key.set), &key.name) else {
+            return;
+        };
+        let mut stuck = 0;
+        for set in self.sets.values() {
+            let receivers = set.not_joined().difference(&RankSet::single(rank));
+            for send in set.mailbox.sends_of(rank) {
+                if set.peers(&send.descriptor.key.name).intersects(&receivers) {
+                    return;
+                }
+                stuck += 1;
+            }
+        }
+        let active = set.not_joined();
+        if stuck == queued
+            && envelope.from == Some(rank)
+            && active.contains(rank)
+            && !active.contains(envelope.to)
+            && let Some(send) = self.set(key.set).mailbox.take_send(envelope, position)
+        {
+            let cause = failure!(
+                Joined,
+                "{}: rank {} has joined, and the send buffer has no room for the tensor. Send after \
+                 the join, or raise RINGFUSE_SEND_BUFFER",
+                send.descriptor,
+                envelope.to
+            );
+            self.end_transfer(send, Outcome::SendRefused { position, cause });
+        }
     }
 
     /// Fails the sends to a rank that has left the set `id`, and with it all of `sets`. Their callers

@@ -16,7 +16,7 @@ use crate::coordinator::{Alarm, Coordinator};
 use crate::relay::Relay;
 use crate::{
     Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, Name, NcclComm,
-    Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
+    NoRoom, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
 };
 
 /// What a node asks its engine to do.
@@ -188,6 +188,14 @@ impl Node {
         }
     }
 
+    /// Says that a caller waits for a send that cannot be copied. The send fails if it never could be.
+    pub fn report_no_room(&mut self, no_room: Box<NoRoom>) {
+        match &mut self.coordinator {
+            Some(coordinator) => coordinator.refuse_if_stuck(*no_room),
+            None => self.send(PARENT, Message::NoRoom(no_room), true),
+        }
+    }
+
     /// Makes the engine give a warning.
     pub fn warn(&mut self, text: String) {
         self.events.push_back(Event::Warning(text));
@@ -238,6 +246,9 @@ impl Node {
             Message::Blocked(rank) if neighbour.subtree.contains(rank) => self.blocked(rank, now),
             Message::Overdue(overdue) if neighbour.subtree.contains(overdue.rank) => {
                 self.report_overdue(overdue, now)
+            }
+            Message::NoRoom(no_room) if neighbour.subtree.contains(no_room.rank) => {
+                self.report_no_room(no_room)
             }
             Message::Ran(rank, ran) if neighbour.subtree.contains(rank) => {
                 self.report_batches(rank, ran)

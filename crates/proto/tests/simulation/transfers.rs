@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ringfuse_proto::{
-    Decision, Descriptor, Envelope, ErrorKind, Key, Kind, LeaveCause, Name, Outcome, Rank, SetId,
+    Decision, Descriptor, Envelope, ErrorKind, Key, Kind, LeaveCause, Name, NoRoom, Outcome, Rank,
+    SetId,
 };
 
 use super::cluster::{Cluster, POLICY, State};
@@ -176,4 +177,23 @@ fn an_unmatched_transfer_is_no_stall_but_is_reported_when_all_ranks_wait() {
         loss,
         "rank 0 (node-0, pid 100) has exited with no receive for: send from rank 1 to rank 0 with tag 8"
     );
+}
+
+#[test]
+fn a_send_with_no_room_is_refused_only_if_nothing_but_the_end_of_a_join_could_make_room() {
+    let mut cluster = Cluster::of(4);
+    let is_refused = |cluster: &mut Cluster, queued| {
+        cluster.settle();
+        let key = send(3, 1, 0).key.clone();
+        cluster.nodes[3].report_no_room(NoRoom { rank: 3, key, position: 0, queued }.into());
+        cluster.settle();
+        let last = cluster.decided[3].last();
+        matches!(last, Some(Decision::Control { outcome: Outcome::SendRefused { .. }, .. }))
+    };
+    [send(3, 2, 0), send(3, 1, 0)].iter().for_each(|it| cluster.submit(3, it, &[]));
+    cluster.submit(1, &Descriptor::control(SetId::WORLD, Name::Join), &[]);
+    assert!(!is_refused(&mut cluster, 2), "rank 2 may yet receive");
+    cluster.submit(2, &receive(Some(3), 2, 0), &[]);
+    assert!(!is_refused(&mut cluster, 2), "rank 3 has not heard of that receive");
+    assert!(is_refused(&mut cluster, 1));
 }
