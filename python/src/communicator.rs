@@ -281,6 +281,7 @@ impl Communicator {
 
     /// The `Stats` of `ringfuse/_stats.py`.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        erased::check_process(self.comm()).map_err(exception)?;
         let stats = self.comm().stats();
         let fields = PyDict::new(py);
         fields.set_item("operations", stats.operations())?;

@@ -16,7 +16,7 @@ use ringfuse::erased;
 
 use crate::call::{ADVICE, Calls, Handle, Order, Timeouts, Told, confirm};
 use crate::communicator::{Communicator, new_process_set};
-use crate::error::{ErrorKind, Failure, describe_error};
+use crate::error::{ErrorKind, Failure, describe_error, exception};
 use crate::job::{GRACE, Job};
 use crate::waiting::{Deadline, duration};
 
@@ -112,6 +112,7 @@ impl Group {
     /// Waits for calls of this group. If `seconds` run out, they go on and the wait can be repeated.
     #[pyo3(signature = (handles, seconds = None))]
     fn wait(&self, py: Python<'_>, handles: Vec<Py<Handle>>, seconds: Option<f64>) -> PyResult<()> {
+        erased::check_process(&self.shared.comm).map_err(exception)?;
         let told = &self.shared.told;
         let limit = seconds.map_or(Duration::MAX, duration);
         let deadline = seconds.map_or(Deadline::NEVER, |_| Deadline::after(limit));

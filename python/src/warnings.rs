@@ -20,7 +20,7 @@ impl Warnings {
     #[new]
     fn new() -> PyResult<Self> {
         let (sender, receiver) = sync_channel(256);
-        let queue = Queue(sender.clone());
+        let queue = Queue { sender: sender.clone(), pid: std::process::id() };
         let format = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
         let installed = format.with_writer(move || queue.clone()).try_init();
         installed.map_err(|why| PyRuntimeError::new_err(why.to_string()))?;
@@ -42,14 +42,20 @@ impl Warnings {
     }
 }
 
-/// Each write is one whole warning. A warning that does not fit in the queue goes to stderr.
+/// Each write is one whole warning. A warning that does not fit in the queue goes to stderr. So does one
+/// of a forked child, which lacks the thread that reads the queue.
 #[derive(Clone)]
-struct Queue(SyncSender<Option<String>>);
+struct Queue {
+    sender: SyncSender<Option<String>>,
+    pid: u32,
+}
 
 impl Write for Queue {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(bytes);
-        if self.0.try_send(Some(text.trim().to_owned())).is_err() {
+        if self.pid != std::process::id()
+            || self.sender.try_send(Some(text.trim().to_owned())).is_err()
+        {
             io::stderr().write_all(format!("ringfuse: warning: {text}").as_bytes())?;
         }
         Ok(bytes.len())

@@ -114,6 +114,11 @@ pub fn leave(comm: &Communicator, error: Option<&str>) {
     comm.engine().driver.leave_because(comm.state(), cause);
 }
 
+/// Fails in a forked child, where another thread may have left any lock of a front held.
+pub fn check_process(comm: &Communicator) -> Result<()> {
+    comm.engine().driver.check_process()
+}
+
 /// The memory of a [shared buffer](Communicator::shared_buffer). A tensor in any part of it may be given
 /// the location [`Location::Shared`].
 pub fn shared_block(comm: &Communicator, bytes: usize) -> Result<Arc<SharedBlock>> {

@@ -84,7 +84,7 @@ impl<T, B> Pending<T, B> {
     /// Whether waiting would return at once.
     #[doc(alias = "poll", alias = "test")]
     pub fn is_done(&self) -> bool {
-        self.completion.is_done()
+        self.driver.is_over(&self.completion)
     }
 
     /// Blocks until the operation has ended.
@@ -104,7 +104,8 @@ impl<T, B> Pending<T, B> {
             "a waker or a destructor that ringfuse runs cannot wait for an operation"
         );
         self.driver.wait(&self.completion, None);
-        self.take_result(self.completion.take().expect("a handle gives its result once"), false)
+        let take = |()| self.completion.take().expect("a handle gives its result once");
+        self.take_result(self.driver.check_process().and_then(take), false)
     }
 
     /// Blocks for at most `timeout`. If the operation has not ended by then, this returns the handle,
@@ -151,6 +152,10 @@ impl<T, B> Pending<T, B> {
     /// The operation must be done, or else the buffer's streams must be waiting for it. Before that, the
     /// engine may be using the buffer.
     fn take_result(&mut self, result: Result<Reply>, is_in_flight: bool) -> Result<T, (Error, B)> {
+        if self.driver.check_process().is_err() {
+            // A forked child has neither the device's context nor the use of its locks.
+            std::mem::forget(self.guards.launch.take());
+        }
         let _context = self.guards.launch.as_ref().map(|launch| launch.payload.keep_context());
         let result = std::mem::take(&mut self.guards).end(result);
         let (finish, buffer) = self
@@ -186,12 +191,13 @@ pub struct Progress {
 impl Progress {
     /// Whether the operation has got there.
     pub fn is_done(&self) -> bool {
-        self.completion.is_done()
+        self.driver.is_over(&self.completion)
     }
 
     /// How the operation has ended, or `None` if it is still running.
     pub fn outcome(&self) -> Option<Result<()>> {
-        self.is_done().then(|| self.completion.error().map_or(Ok(()), Err))
+        let outcome = |()| self.completion.error().map_or(Ok(()), Err);
+        self.is_done().then(|| self.driver.check_process().and_then(outcome))
     }
 
     /// Blocks until [`is_done`](Self::is_done), or for at most `timeout`.
@@ -202,7 +208,7 @@ impl Progress {
     /// Has `waker` woken once [`is_done`](Self::is_done), in place of any earlier waker. The engine
     /// may do so on its own thread, so the waker must not block.
     pub fn register(&self, waker: Waker) {
-        self.completion.register(waker);
+        if self.is_done() { waker.wake() } else { self.completion.register(waker) }
     }
 
     /// On the way to the end, gives the operation so long from now. If it then still waits for some
@@ -210,7 +216,9 @@ impl Progress {
     /// [`Stalled`](crate::ErrorKind::Stalled). On the job's own communicator, or if data has stopped
     /// moving, the job fails. The job's stall timeout applies too.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.completion.set_timeout(timeout);
+        if !self.is_done() {
+            self.completion.set_timeout(timeout);
+        }
     }
 }
 
@@ -219,10 +227,11 @@ impl<T, B> Future for Pending<T, B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         assert!(self.finish.is_some(), "a handle gives its result once");
-        if self.driver.check_process().is_err() {
-            self.driver.wait(&self.completion, None);
-        }
-        match self.completion.take_or_register(context.waker()) {
+        let result = match self.driver.check_process() {
+            Ok(()) => self.completion.take_or_register(context.waker()),
+            Err(why) => Some(Err(why)),
+        };
+        match result {
             Some(result) => {
                 Poll::Ready(self.take_result(result, false).map_err(|(error, _)| error))
             }

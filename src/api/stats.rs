@@ -8,7 +8,8 @@ use crate::telemetry::Stats;
 
 /// # Where the time goes
 impl Communicator {
-    /// This rank's counters, which cover all its communicators. They need not be switched on.
+    /// This rank's counters, which cover all its communicators. They need not be switched on. A forked
+    /// child takes no part in the job, so there they are all zero.
     pub fn stats(&self) -> Stats {
         self.engine().stats(self.global_rank())
     }

@@ -104,12 +104,16 @@ impl Driver {
         self.shared.inbox.failure_origin.hang.get()
     }
 
-    /// Returns when the operation is done or the deadline has passed. This never unwinds.
+    /// Whether there is nothing to wait for. In a forked child, the completion's lock must not be taken.
+    pub fn is_over<P: ?Sized>(&self, completion: &Completion<P>) -> bool {
+        completion.is_done() || self.fork_guard.is_in_child()
+    }
+
+    /// Returns when the operation is done or the deadline has passed, and in a forked child at once.
+    /// This never unwinds.
     pub fn wait<P: ?Sized>(&self, completion: &Completion<P>, deadline: Option<Instant>) {
-        if completion.is_done() || deadline.is_some() && is_in_callback() {
+        if self.is_over(completion) || deadline.is_some() && is_in_callback() {
             return;
-        } else if let Err(why) = self.check_process() {
-            return completion.complete(Err(why));
         }
         completion.waiters.fetch_add(1, Relaxed);
         if !self.event_loop.drive_as_caller(|| completion.is_done(), deadline) {

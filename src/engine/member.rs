@@ -104,7 +104,10 @@ impl Engine {
     }
 
     pub fn stats(&self, rank: Rank) -> Stats {
-        self.driver.shared.stats[rank - self.ranks.start].lock().clone()
+        match self.driver.check_process() {
+            Ok(()) => self.driver.shared.stats[rank - self.ranks.start].lock().clone(),
+            Err(_) => Stats::new(self.layout.size()),
+        }
     }
 
     /// `None` in a build that has no device backend.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from typing import Any, Union
 
 from .._errors import program_error
@@ -26,6 +27,21 @@ Call = Union[Handle, Traced]
 _calls: dict[int, Call] = {}
 _numbers = itertools.count(1)
 _first_number_of_job = 0
+# A forked child must not touch these calls, whose locks another thread may have held at the fork.
+_calls_of_parent: dict[int, Call] = {}
+
+
+def _set_calls_aside() -> None:
+    _calls_of_parent.update(_calls)
+    _calls.clear()
+
+
+os.register_at_fork(after_in_child=_set_calls_aside)
+
+
+def _refuse_if_of_parent(handle: int) -> None:
+    if handle in _calls_of_parent:
+        raise program_error(f"this process is a forked child, and handle {handle} is its parent's")
 
 
 def register(call: Call) -> int:
@@ -39,6 +55,7 @@ def register(call: Call) -> int:
 
 def poll(handle: int) -> bool:
     if handle not in _calls:
+        _refuse_if_of_parent(handle)
         raise ValueError(f"there is no handle {handle!r}, or it has been synchronized")
     call = _calls[handle]
     return isinstance(call, Traced) or call.poll()
@@ -47,6 +64,7 @@ def poll(handle: int) -> bool:
 def synchronize(handle: int) -> Any:
     call = _calls.get(handle)
     if call is None:
+        _refuse_if_of_parent(handle)
         if isinstance(handle, int) and 0 < handle < _first_number_of_job:
             raise program_error(f"handle {handle} belongs to a job or a generation that has ended")
         return None

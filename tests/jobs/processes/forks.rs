@@ -1,6 +1,10 @@
 //! Ranks that fork, as data loaders do.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
 use ringfuse::{ErrorKind, ReduceOp};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use support::assert_mentions;
@@ -9,7 +13,7 @@ use super::program::{Running, finish, job_name, rank_program, ringfuse};
 
 /// Returns the child's pid in the parent, and `None` in the child.
 fn fork() -> Option<Pid> {
-    // SAFETY: glibc keeps its allocator usable in the child, and the test's other threads are idle.
+    // SAFETY: glibc keeps its allocator usable in the child, and other threads hold only ringfuse's locks.
     Pid::from_raw(unsafe { libc::fork() })
 }
 
@@ -48,6 +52,43 @@ fn a_child_can_use_nothing_and_its_exit_harms_nothing() {
     }
 }
 
+/// The threads stand for the engine, which takes the same locks for a moment now and then.
+#[test]
+fn a_child_waits_for_no_lock_that_was_held_at_the_fork() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        comm.allreduce("x", &mut [1], ReduceOp::Sum)?;
+        let pending = comm.receive_async(0, 0, 0);
+        let progress = ringfuse::erased::progress_to_end(&pending);
+        let is_over = AtomicBool::new(false);
+        let repeat = |call: &dyn Fn()| {
+            while !is_over.load(Relaxed) {
+                call();
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| repeat(&|| drop(comm.stats())));
+            scope.spawn(|| repeat(&|| progress.set_timeout(Duration::MAX)));
+            for _ in 0..30 {
+                let Some(child) = fork() else {
+                    progress.set_timeout(Duration::MAX);
+                    let has_failed = progress.outcome().is_some_and(|it| it.is_err());
+                    let is_right =
+                        comm.stats().operations() == 0 && has_failed && pending.wait().is_err();
+                    std::process::exit((!is_right).into());
+                };
+                let status = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1;
+                if status.exit_status() != Some(0) {
+                    std::process::exit(2);
+                }
+            }
+            is_over.store(true, Relaxed);
+        });
+        Ok(())
+    });
+    finish(ringfuse(&["run", "-n", "1"]).args(&program)).assert_success();
+}
+
 #[test]
 fn a_killed_parent_is_noticed_while_its_child_lives() {
     let program = rank_program(|| {
@@ -61,7 +102,7 @@ fn a_killed_parent_is_noticed_while_its_child_lives() {
         }
         // The parent and the child both keep running until rank 0 has exited.
         while std::fs::exists(format!("/proc/{}", pids.as_slice()[0])).unwrap() {
-            std::thread::sleep(std::time::Duration::from_millis(10));
+            std::thread::sleep(Duration::from_millis(10));
         }
         Ok(())
     });
