@@ -81,8 +81,7 @@ def _library_folders() -> list[str]:
     files = [getattr(sys.modules.get(name), "__file__", None) for name in ("ringfuse", "torch")]
     packages = [Path(file).parent for file in files if file]
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    # `faulthandler` writes a path with these escapes.
-    return [f"{it}/".encode("ascii", "backslashreplace").decode() for it in (*packages, *folders)]
+    return [*map(str, packages), *folders]
 
 
 @functools.cache

@@ -5,13 +5,14 @@ use std::ffi::{c_int, c_void};
 use pyo3::prelude::*;
 
 use crate::call::{self, unawaited};
-use crate::{group, job};
+use crate::{group, job, stacks};
 
 /// For a forked child, which has neither its parent's calls nor its threads.
 #[pyfunction]
 pub fn forget_parent() {
     group::forget_groups();
     call::forget_calls();
+    stacks::forget_threads();
 }
 
 /// Comes after all of Python's exit handlers, and ends the threads that run Python code. Returns false if

@@ -1,148 +1,132 @@
-//! Takes the stacks of the interpreter's threads, even while one of them keeps the GIL.
-//!
-//! Only the signal handler of Python's `faulthandler` can do that through a public interface. So that
-//! handler is registered for a real-time signal, which the asking thread then sends to itself. No
-//! system call of the program is interrupted.
+//! Takes the stacks of the interpreter's threads. Frames change and are freed at any time unless the
+//! reader has the GIL, so a process in which a thread keeps the GIL gives no stacks.
 
-use std::fs::File;
-use std::io::{Read, Seek};
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::sync::atomic::AtomicBool;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use ringfuse::erased::Stacks;
 
-/// A thread that runs Python code gives up the GIL within 5 ms. One that keeps it for this long is almost
-/// certainly in native code, where its frames stand still. They are then read without the GIL, as
-/// `faulthandler`'s own watchdog always reads them.
-const GIL_TIMEOUT: Duration = Duration::from_millis(200);
+/// A thread that runs Python code gives up the GIL within 5 ms. `ringfuse status` waits a little longer
+/// than this for its answer.
+const GIL_TIMEOUT: Duration = Duration::from_millis(500);
+/// A reader that has been given up goes on waiting for the GIL, so there must not be ever more of them.
+const MOST_READERS: usize = 8;
+const MOST_FRAMES: usize = 100;
 
-static HANDLER: Mutex<Option<Handler>> = Mutex::new(None);
-static IS_WAITING_FOR_GIL: AtomicBool = AtomicBool::new(false);
+/// The lock is taken only under the GIL.
+static PROGRAM: Mutex<Option<Arc<Program>>> = Mutex::new(None);
+static READERS: AtomicUsize = AtomicUsize::new(0);
 
-struct Handler {
-    pid: u32,
-    signal: i32,
-    /// The address of `faulthandler`'s function. The program may replace it.
-    function: usize,
-    /// Where the handler writes.
-    file: File,
-    /// The thread that has started the job, as the handler names it.
-    training_thread: String,
-    /// Files below these paths belong to Python and its packages, and not to the user's program.
-    libraries: Vec<String>,
+struct Program {
+    /// The thread that has started the job.
+    training_thread: u64,
+    /// Files in these folders belong to Python and its packages, and not to the user's program.
+    libraries: Vec<PathBuf>,
 }
 
-/// Prepares this process to give its stacks. Without a free signal or `memfd_create`, it gives none.
+struct Frame {
+    file: PathBuf,
+    /// For example `/home/me/train.py:42 in load_batch`.
+    text: String,
+}
+
+/// Prepares this process to give its stacks.
 #[pyfunction]
-pub fn offer_stacks(py: Python<'_>, thread: u64, libraries: Vec<String>) -> PyResult<()> {
-    let pid = std::process::id();
-    if HANDLER.try_lock().is_none_or(|handler| handler.as_ref().is_some_and(|it| it.pid == pid)) {
-        return Ok(());
-    }
-    let is_free = |&signal: &i32| [libc::SIG_DFL, libc::SIG_IGN].contains(&function_of(signal));
-    // Tools tend to take the first and the last real-time signals.
-    let Some(signal) = (libc::SIGRTMIN() + 8..libc::SIGRTMAX() - 8).rev().find(is_free) else {
-        return Ok(());
-    };
-    // SAFETY: the name is a C string, and the new descriptor has no other owner. Ignoring a signal that
-    // had no handler is harmless. It is what Python restores when it ends, so a late signal kills nothing.
-    let file = unsafe {
-        let descriptor @ 0.. = libc::memfd_create(c"ringfuse-stacks".as_ptr(), libc::MFD_CLOEXEC)
-        else {
-            return Ok(());
-        };
-        libc::signal(signal, libc::SIG_IGN);
-        File::from_raw_fd(descriptor)
-    };
-    py.import("faulthandler")?.call_method1("register", (signal, file.as_raw_fd(), true))?;
-    let (function, training_thread) = (function_of(signal), format!("{thread:016x}"));
-    *HANDLER.lock() = Some(Handler { pid, signal, function, file, training_thread, libraries });
-    Ok(())
+pub fn offer_stacks(thread: u64, libraries: Vec<PathBuf>) {
+    PROGRAM.lock().get_or_insert(Program { training_thread: thread, libraries }.into());
+}
+
+/// For a forked child, which has none of its parent's threads.
+pub fn forget_threads() {
+    *PROGRAM.lock() = None;
+    READERS.store(0, Relaxed);
 }
 
 pub fn take() -> Option<Stacks> {
-    let handler = HANDLER.lock();
-    let handler = handler.as_ref().filter(|it| function_of(it.signal) == it.function)?;
-    // A second thread takes the GIL if it can, and holds it until `_release` is dropped.
-    let ((held, is_held), (_release, released)) = (channel(), channel::<()>());
-    if !IS_WAITING_FOR_GIL.swap(true, Relaxed) {
-        let hold = move || {
-            Python::try_attach(|_| {
-                IS_WAITING_FOR_GIL.store(false, Relaxed);
-                let _ = held.send(()).map(|()| released.recv());
-            })
-        };
-        std::thread::Builder::new()
-            .spawn(hold)
-            .inspect_err(|_| IS_WAITING_FOR_GIL.store(false, Relaxed))
-            .ok()?;
-        // If the thread has ended without the GIL, the interpreter is shutting down.
-        if is_held.recv_timeout(GIL_TIMEOUT) == Err(std::sync::mpsc::RecvTimeoutError::Disconnected)
-        {
-            IS_WAITING_FOR_GIL.store(false, Relaxed);
-            return None;
-        }
+    if READERS.load(Relaxed) >= MOST_READERS {
+        return Some(unreadable());
     }
-    handler.describe(&handler.dump().ok()?)
+    let (sender, stacks) = channel();
+    let read = move || {
+        READERS.fetch_add(1, Relaxed);
+        let stacks = Python::try_attach(|py| {
+            let program = PROGRAM.lock().clone()?;
+            Some(program.describe(read_threads(py).ok()?))
+        });
+        READERS.fetch_sub(1, Relaxed);
+        let _ = sender.send(stacks.flatten());
+    };
+    std::thread::Builder::new().spawn(read).ok()?;
+    match stacks.recv_timeout(GIL_TIMEOUT) {
+        Ok(stacks) => stacks,
+        Err(RecvTimeoutError::Timeout) => Some(unreadable()),
+        Err(RecvTimeoutError::Disconnected) => None,
+    }
 }
 
-impl Handler {
-    fn dump(&self) -> std::io::Result<String> {
-        let (mut file, mut text) = (&self.file, String::new());
-        file.set_len(0).and_then(|()| file.rewind())?;
-        // SAFETY: the set is initialised before it is used, and the signal has `faulthandler`'s handler.
-        unsafe {
-            let mut signals = std::mem::zeroed();
-            libc::sigemptyset(&mut signals);
-            libc::sigaddset(&mut signals, self.signal);
-            libc::pthread_sigmask(libc::SIG_UNBLOCK, &signals, std::ptr::null_mut());
-            libc::raise(self.signal);
-        }
-        file.rewind().and_then(|()| file.read_to_string(&mut text)).map(|_| text)
-    }
+fn unreadable() -> Stacks {
+    let line = "an unknown line, because a thread keeps the GIL";
+    let text = format!("  At {line}. Try `py-spy dump --pid {}`", std::process::id());
+    Stacks { line: Some(line.into()), text }
+}
 
-    /// In the dump, each thread has a title and then a line such as `File "a.py", line 3 in f` for each frame.
+/// Each thread's id with its frames, the innermost first.
+///
+/// The collector is off meanwhile. It would run the program's destructors, which may release the GIL, and
+/// within `_current_frames` it can deadlock Python 3.11.
+fn read_threads(py: Python<'_>) -> PyResult<Vec<(u64, Vec<Frame>)>> {
+    let (sys, gc) = (py.import("sys")?, py.import("gc")?);
+    let was_enabled = gc.call_method0("isenabled")?.is_truthy()?;
+    gc.call_method0("disable")?;
+    let threads = sys.call_method0("_current_frames").and_then(|threads| {
+        let threads = threads.cast_into::<PyDict>()?;
+        threads.iter().map(|(id, frame)| Ok((id.extract()?, read_frames(frame)?))).collect()
+    });
+    if was_enabled {
+        gc.call_method0("enable")?;
+    }
+    threads
+}
+
+fn read_frames(mut frame: Bound<'_, PyAny>) -> PyResult<Vec<Frame>> {
+    let mut frames = Vec::new();
+    while !frame.is_none() && frames.len() < MOST_FRAMES {
+        let code = frame.getattr("f_code")?;
+        let file: PathBuf = code.getattr("co_filename")?.extract()?;
+        let (line, function) = (frame.getattr("f_lineno")?, code.getattr("co_name")?);
+        frames.push(Frame { text: format!("{}:{line} in {function}", file.display()), file });
+        frame = frame.getattr("f_back")?;
+    }
+    Ok(frames)
+}
+
+impl Program {
     /// The result has the training thread first, and leaves out the threads of ringfuse.
-    fn describe(&self, dump: &str) -> Option<Stacks> {
-        let frame = |line: &str| {
-            let (file, place) = line.trim().strip_prefix("File \"")?.rsplit_once("\", line ")?;
-            Some(format!("{file}:{place}"))
+    fn describe(&self, mut threads: Vec<(u64, Vec<Frame>)>) -> Stacks {
+        let is_ours = |frame: &Frame| frame.file.ends_with("ringfuse/_log.py");
+        threads.retain(|(_, frames)| !frames.first().is_none_or(is_ours));
+        threads.sort_by_key(|(id, _)| *id != self.training_thread);
+        let training = threads.first().filter(|(id, _)| *id == self.training_thread);
+        let frames = training.map_or(&[][..], |(_, frames)| frames);
+        let is_users = |frame: &&Frame| {
+            !frame.text.starts_with("<frozen")
+                && !self.libraries.iter().any(|folder| frame.file.starts_with(folder))
         };
-        let mut threads: Vec<(bool, Vec<_>)> = (dump.split("\n\n"))
-            .map(|text| {
-                (text.contains(&self.training_thread), text.lines().filter_map(frame).collect())
-            })
-            .collect();
-        threads.retain(|(_, frames)| {
-            frames.first().is_some_and(|it| !it.contains("/ringfuse/_log.py:"))
-        });
-        threads.sort_by_key(|(is_training, _)| !is_training);
-        // That thread is missing if it has ended, or if the process has over 100 threads.
-        let frames = threads.first().filter(|it| it.0).map_or(&[][..], |it| &it.1);
-        let is_users = |frame: &&String| {
-            !frame.starts_with("<frozen") && !self.libraries.iter().any(|it| frame.starts_with(it))
-        };
-        let line = frames.iter().find(is_users).or(frames.first()).cloned();
-        let describe = |(is_training, frames): &(bool, Vec<String>)| {
+        let line = frames.iter().find(is_users).or(frames.first()).map(|it| it.text.clone());
+        let describe = |(id, frames): &(u64, Vec<Frame>)| {
+            let is_training = *id == self.training_thread;
             let title =
-                if *is_training { "The thread that started the job" } else { "Another thread" };
+                if is_training { "The thread that started the job" } else { "Another thread" };
+            let frames: Vec<_> = frames.iter().map(|frame| &frame.text[..]).collect();
             format!("  {title}, innermost call first:\n    {}", frames.join("\n    "))
         };
-        Some(Stacks { line, text: threads.iter().map(describe).collect::<Vec<_>>().join("\n") })
-    }
-}
-
-/// The function that handles the signal, or `SIG_DFL` or `SIG_IGN`.
-fn function_of(signal: i32) -> usize {
-    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only writes the old one.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action);
-        action.sa_sigaction
+        Stacks { line, text: threads.iter().map(describe).collect::<Vec<_>>().join("\n") }
     }
 }

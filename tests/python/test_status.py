@@ -43,7 +43,7 @@ def status(*arguments):
 
 
 def test_the_status_alone_shows_the_slow_rank_the_hung_rank_and_its_line(script):
-    path = script(KEEPS_GIL)
+    path = script("time.sleep(1000)")
     job = start([*RINGFUSE, "run", "-n", 3, sys.executable, path], RINGFUSE_STALL_WARNING="3s")
     deadline = threading.Timer(DEADLINE, job.kill)
     deadline.start()
@@ -71,3 +71,10 @@ def test_a_stall_report_has_the_users_line_and_the_hung_rank_prints_its_stacks_o
     assert output.count("[2] ringfuse: warning: other ranks are waiting for rank 2") == 1, output
     assert re.search(r"\[2\]     .*/queue.py:\d+ in get", output), output
     assert "ringfuse: rank 2 hung" in output and "join()" not in output, output
+
+
+def test_the_frames_of_a_rank_that_keeps_the_gil_are_not_read(script):
+    times = {"RINGFUSE_STALL_WARNING": "1s", "RINGFUSE_STALL_TIMEOUT": "3s"}
+    output = run(3, [sys.executable, script(KEEPS_GIL)], status=1, **times)
+    assert "Rank 2 is at an unknown line, because a thread keeps the GIL." in output, output
+    assert "in load_batch" not in output and "ringfuse: rank 2 hung" in output, output
