@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._log import forward_warnings, warn
-from .._native import Communicator, Job, PreparedJob, describe_error
+from .._native import Communicator, Job, PreparedJob, describe_error, launcher_size
 from .._startup import error_in_flight, is_set, prepare_through_mpi, start_job
 from . import workers
 from .handles import drop_all_handles
@@ -46,6 +47,9 @@ def start(
     if is_elastic and (ranks or mpi_comm is not None):
         raise ValueError("an elastic job takes no comm")
 
+    for each in [mpi_comm, *(process_set.mpi_comm for process_set in sets)]:
+        _check_started_by_mpi(each)
+
     forward_warnings()
     settings = read_settings()
     if mpi_comm is not None:
@@ -60,6 +64,18 @@ def start(
         JOB.abort(describe_error(error))
         shutdown()
         raise
+
+
+def _check_started_by_mpi(comm: Any) -> None:
+    """A process that MPI has not started is a world of its own, in which every rank is rank 0."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if comm is None or mpi is None or comm == mpi.COMM_SELF or mpi.COMM_WORLD.Get_size() > 1:
+        return
+    if (count := launcher_size()) > 1:
+        raise ValueError(
+            f"the launcher has started {count} ranks, but MPI.COMM_WORLD has only this process. "
+            "Start the job with the mpirun of mpi4py's MPI, or pass no MPI communicator to init()"
+        )
 
 
 def _read_ranks(comm: Any) -> list[int]:
