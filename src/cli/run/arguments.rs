@@ -34,9 +34,10 @@ pub struct Arguments {
     #[arg(short = 'n', long, alias = "np", visible_alias = "num-proc", value_name = "COUNT", value_parser = value_parser!(u32).range(1..=MAX_JOB_RANKS))]
     #[arg(required_unless_present_any = ["hosts", "hostfile", "check_build", "agent"])]
     pub ranks: Option<u32>,
-    /// How long the ranks have to exit after a signal such as SIGTERM, before they are killed, or `never`
-    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_time)]
-    pub grace: Duration,
+    /// How long the ranks have to exit after a signal such as SIGTERM, before they are killed, or
+    /// `never`. The default is 10 minutes, and 3 seconds for a rank that has hung until the stall timeout
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub grace: Option<Duration>,
     /// Set a variable for all ranks, or pass on one that is otherwise kept from other hosts
     #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
     pub variables: Vec<OsString>,
@@ -130,6 +131,11 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// The default is long enough to save a checkpoint. It delays only ranks that outlive the signal.
+    pub fn grace_period(&self) -> Duration {
+        self.grace.unwrap_or(Duration::from_mins(10))
+    }
+
     pub fn is_elastic(&self) -> bool {
         self.min_ranks.is_some() || self.host_discovery_script.is_some()
     }

@@ -67,7 +67,7 @@ impl Plan {
             interface: settings.interface,
             proves_deaths: spans_hosts && arguments.is_elastic(),
             peer_timeout: settings.peer_timeout,
-            grace: arguments.grace,
+            grace: arguments.grace_period(),
         };
         let setup = Setup { environment: variables.for_other_hosts(), ..local_setup.clone() };
         let format = OutputFormat {

@@ -109,7 +109,9 @@ fn flags_after_the_program_are_passed_to_the_program() {
 
 #[test]
 fn the_first_failure_ends_the_job_and_gives_its_status() {
-    let outcome = shell("3", "[ $RINGFUSE_RANK = 1 ] && exit 7; trap '' TERM; exec sleep 1000");
+    let script = "[ $RINGFUSE_RANK = 1 ] && exit 7; trap '' TERM; exec sleep 1000";
+    let outcome =
+        finish(&mut ringfuse(&["run", "-n", "3", "--grace", "100ms", "sh", "-c", script]));
     assert_eq!(outcome.code, Some(7));
     assert_mentions(outcome.stderr, &["rank 1 (pid ", "exit status: 7"]);
     assert_eq!(shell("2", "kill -KILL $$").code, Some(137));

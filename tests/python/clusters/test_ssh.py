@@ -109,6 +109,18 @@ def test_ctrl_c_reaches_every_rank_once(ssh):
     os.close(terminal), os.close(end)
 
 
+def test_ctrl_c_ends_the_grace_period_once_the_launcher_has_said_so(ssh):
+    script = "trap '' INT; echo ready; sleep 1000"
+    terminal, end = os.openpty()
+    job = ssh.start(["setsid", "--ctty", "--wait", *shell("-H node-a,node-b", script)], stdin=end)
+    job.expect("ready"), job.expect("ready")
+    os.write(terminal, b"\x03")
+    job.expect("ranks 0-1 are still running")
+    os.write(terminal, b"\x03")
+    job.finish(128 + signal.SIGKILL)
+    os.close(terminal), os.close(end)
+
+
 FAIL_LAST = """
 import os, time
 from ringfuse._native import CallOptions, Job, Settings

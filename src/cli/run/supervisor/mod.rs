@@ -11,7 +11,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use crossbeam::channel::Select;
-use proto::Rank;
+use proto::{Rank, RankSet};
 use rustix::process::{Pid, Signal, getppid};
 
 use super::arguments::Arguments;
@@ -34,6 +34,8 @@ use crate::telemetry::LauncherReport;
 
 /// After a failure, the other ranks get this long to notice it and to say what they were doing.
 const TIME_TO_NOTICE: Duration = Duration::from_secs(1);
+/// Ranks that outlive a signal for this long are either saving or stuck.
+const TIME_TO_EXIT: Duration = Duration::from_secs(3);
 /// After a signal and the grace period, how long the supervisor still waits for a host that hangs.
 const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(10);
 /// Ranks that are too few get this long to give up by themselves, with an error that says more.
@@ -63,6 +65,8 @@ pub fn run(arguments: &Arguments, ringfuse: &[OsString], parent: i32) -> Result<
         policy: RestartPolicy::new(arguments.max_restarts, !arguments.cooldown.is_empty()),
         failures: Failures::default(),
         next_signal: None,
+        exits_due_at: None,
+        are_exits_late: false,
         gives_up_at: None,
         status: None,
     };
@@ -102,6 +106,9 @@ struct Supervisor<'a> {
     failures: Failures,
     /// The signal that the remaining ranks get next, and when.
     next_signal: Option<(Deadline, Signal)>,
+    /// [`TIME_TO_EXIT`] after the ranks have first been told to end.
+    exits_due_at: Option<Deadline>,
+    are_exits_late: bool,
     /// Set by a signal that ends the job.
     gives_up_at: Option<Deadline>,
     /// The command's exit status, once the job has failed and the cause has been printed.
@@ -137,11 +144,11 @@ impl Supervisor<'_> {
         let is_idle = self.hosts.running().next().is_none();
         let is_last_chance = due.is_some() || is_idle && !self.failures.exits.is_empty();
         self.status = self.status.or_else(|| self.failures.report_cause(is_last_chance));
-        if let Some((_, signal)) = due {
+        if let Some((_, signal)) = self.next_signal.take_if(|_| due.is_some()) {
             self.signal(signal, |_, _| true);
-            let grace = self.arguments.grace.max(Duration::from_millis(10));
-            self.next_signal = Some((Deadline::after(grace), Signal::KILL));
+            self.begin_grace_period();
         }
+        self.handle_late_exits();
         // Ranks that wait for a cool-down do not count: with no process left, the state is lost.
         self.policy.is_ending |= is_idle && self.hosts.has_started();
         let is_over = is_idle && self.policy.is_ending;
@@ -163,12 +170,49 @@ impl Supervisor<'_> {
         !is_over || self.hosts.all.iter().any(|host| matches!(host.state, HostState::Closing))
     }
 
+    /// The ranks have been told to end. Telling them again does not prolong their time.
+    fn begin_grace_period(&mut self) {
+        let grace = self.arguments.grace_period().max(Duration::from_millis(10));
+        let kill = self.next_signal.filter(|&(_, signal)| signal == Signal::KILL);
+        self.next_signal = kill.or(Some((Deadline::after(grace), Signal::KILL)));
+        self.exits_due_at.get_or_insert(Deadline::after(TIME_TO_EXIT));
+        // A stopped rank would neither save nor exit.
+        self.signal(Signal::CONT, |_, _| true);
+    }
+
+    /// Kills the hung ranks, and says why the job goes on if there are others.
+    fn handle_late_exits(&mut self) {
+        if !self.exits_due_at.is_some_and(Deadline::has_passed) {
+            return;
+        }
+        let is_given_up = |this: &Self, rank| {
+            this.arguments.grace.is_none() && this.failures.hung.contains_key(&rank)
+        };
+        self.signal(Signal::KILL, is_given_up);
+        let running = self.hosts.running().map(|(rank, _)| rank);
+        let late: RankSet = running.filter(|&rank| !is_given_up(self, rank)).collect();
+        let grace = self.arguments.grace_period();
+        let is_first_time = !std::mem::replace(&mut self.are_exits_late, true);
+        if is_first_time && !late.is_empty() && grace > TIME_TO_EXIT {
+            let period = match grace {
+                Duration::MAX => "has no end".to_owned(),
+                _ => format!("is {}", humantime::format_duration(grace)),
+            };
+            let verb = late.verb("is", "are");
+            say(&format!(
+                "{late} {verb} still running, perhaps to save a checkpoint. The grace period {period} \
+                 (--grace), and Ctrl-C ends it now"
+            ));
+        }
+    }
+
     fn time_to_wait(&self) -> Duration {
         if self.links.has_local_events() {
             return Duration::ZERO;
         }
         let regular = if self.arguments.is_elastic() { REPORT_INTERVAL } else { Duration::MAX };
         let deadlines = self.next_signal.map(|(at, _)| at).into_iter().chain(self.gives_up_at);
+        let deadlines = deadlines.chain(self.exits_due_at.filter(|_| !self.are_exits_late));
         deadlines.map(Deadline::remaining).fold(regular, Duration::min)
     }
 
@@ -184,9 +228,13 @@ impl Supervisor<'_> {
         if caught.ends_job() {
             self.policy.is_ending = true;
             self.ending_signal.get_or_insert(signal.as_raw());
-            let kill = self.next_signal.filter(|&(_, signal)| signal == Signal::KILL);
-            self.next_signal = kill.or(Some((Deadline::after(self.arguments.grace), Signal::KILL)));
-            let time = self.arguments.grace.saturating_add(TIME_TO_CLEAN_UP);
+            self.begin_grace_period();
+            // Only the terminal counts, because a scheduler's one signal may arrive by two ways.
+            if self.are_exits_late && signal == Signal::INT && !must_forward {
+                self.signal(Signal::KILL, |_, _| true);
+                self.gives_up_at = Some(Deadline::after(TIME_TO_CLEAN_UP));
+            }
+            let time = self.arguments.grace_period().saturating_add(TIME_TO_CLEAN_UP);
             self.gives_up_at.get_or_insert(Deadline::after(time));
             if !self.hosts.has_started() {
                 self.status.get_or_insert(128 + signal.as_raw() as u8);
@@ -307,7 +355,7 @@ impl Supervisor<'_> {
         {
             // The job does not need this host any more.
         } else if !self.arguments.is_elastic() || !ranks.is_empty() && !self.policy.has_begun() {
-            let ranks: proto::RankSet = ranks.iter().copied().collect();
+            let ranks: RankSet = ranks.iter().copied().collect();
             let had = if ranks.is_empty() { String::new() } else { format!(". It had {ranks}") };
             self.fail(&format!("{problem}{had}"), HOST_LOST, Signal::TERM);
         } else if ranks.is_empty() {

@@ -112,8 +112,9 @@ impl Supervisor<'_> {
 
     /// Ends the ranks whose slots are no longer listed, once a rank that stays has the job's state.
     pub(super) fn give_up_slots(&mut self) {
-        let grace = self.arguments.grace;
-        let sync_time = if grace == Duration::MAX { Duration::from_secs(60) } else { grace };
+        let grace = self.arguments.grace_period();
+        let sync_time = self.arguments.grace.filter(|&time| time != Duration::MAX);
+        let sync_time = sync_time.unwrap_or(Duration::from_mins(1));
         let is_state_safe = self
             .hosts
             .running()
