@@ -230,7 +230,12 @@ impl Communicator {
     /// also block until the ranks that need them have closed. If a process has a rank for each of
     /// several GPUs, only the last of them to close blocks.
     ///
-    /// This returns an error if the job has failed. Closing a second time changes nothing.
+    /// This returns an error if the job has failed. On the whole job's communicator, it also returns an
+    /// error that has reached no caller: that of a [`send`](Self::send) whose tensor is lost, or that of
+    /// a [dropped handle](Pending). If the communicator is only dropped, such an error is printed when the
+    /// process exits, and turns the status 0 into 1.
+    ///
+    /// Closing a second time changes nothing.
     #[doc(alias = "shutdown", alias = "finalize", alias = "destroy_process_group")]
     pub fn close(&self) -> Result<()> {
         let engine = self.engine();

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use proto::{Descriptor, Name, RankArgs, RankSet, Request};
 
 use super::communicator::LeaveGuard;
-use super::pending::CallGuards;
+use super::pending::{CallGuards, IfDropped};
 use super::{Communicator, Pending};
 use crate::engine::{Completion, Operation, Reply};
 use crate::error::{Result, error};
@@ -213,11 +213,12 @@ impl Communicator {
             )
         });
         let guards = guards.map(|()| CallGuards::default());
-        Pending::new(completion, driver, guards, |reply, (), _| finish(reply))
+        Pending::new(completion, driver, guards, IfDropped::default(), |reply, (), _| finish(reply))
     }
 
     fn notify<T>(&self, pending: T) -> T {
         self.engine().driver.notify();
+        self.engine().driver.wait_for_room(None);
         pending
     }
 }

@@ -4,23 +4,26 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 pub use proto::{DType, Kind, Parts, Shape};
 use proto::{Descriptor, Key, LeaveCause, Name, RankArgs, Request, Signature, limits};
 
 pub use super::call::Call;
-use super::pending::CallGuards;
 pub use super::pending::Progress;
+use super::pending::{CallGuards, IfDropped};
 pub use super::prepared_job::{PreparedJob, StoreGroup, launcher_size};
-use super::{Communicator, Pending};
+use super::{Communicator, Pending, UNNAMED};
 pub use crate::bootstrap::{Bootstrap, KeyValueStore};
 use crate::buffer::Shared;
 pub use crate::buffer::{Location, Output, RawTensor, RawTensors, Storage, overlapping};
 pub use crate::collective::row_share;
-use crate::engine::{Completion, Operation};
-use crate::error::Result;
+pub use crate::engine::Charge;
+use crate::engine::{Completion, Operation, Reply};
+use crate::error::{Error, Result};
 pub use crate::sys::SharedBlock;
+pub use crate::sys::exit::exit_with_error;
 pub use crate::telemetry::Stacks;
 
 /// Starts a call on any tensors, which may differ in their element types. `owner` is dropped once the
@@ -44,6 +47,9 @@ pub use crate::telemetry::Stacks;
 /// Set `will_wait` if the caller is going to wait for the handle at once. The background thread is
 /// then not woken, which saves some microseconds. If the caller does not wait after all, the operation
 /// starts at the engine's next tick.
+///
+/// A front cannot tell whether its program has kept a handle, and a call that matches by order has no name
+/// to hold the next one back. So each such call counts as dropped, and the front must [`wait_for_room`].
 pub fn submit<O: Send + 'static>(
     comm: &Communicator,
     call: Call<'_>,
@@ -55,7 +61,8 @@ pub fn submit<O: Send + 'static>(
     // SAFETY: the tensors are borrowed forever, or came from `RawTensor::new`, whose contract lasts
     // until the end of the call.
     let guards = unsafe { comm.submit(call, tensors, completion.clone(), will_wait) }?;
-    Ok(handle_of(comm, completion, guards, will_wait))
+    let is_unnamed = call.name == UNNAMED || call.kind.is_transfer();
+    Ok(handle_of(comm, completion, guards, is_unnamed, will_wait))
 }
 
 /// Starts a barrier. One that `is_unnamed` counts as the communicator's next unnamed call, so that a rank
@@ -73,20 +80,55 @@ pub fn barrier<O: Send + 'static>(
         Request::new(state.rank, Descriptor::control(state.id, name), RankArgs::default());
     let operation = Operation { completion: Some(completion.clone()), ..Operation::default() };
     comm.engine().driver.submit(state, request, operation)?;
-    Ok(handle_of(comm, completion, CallGuards::default(), will_wait))
+    Ok(handle_of(comm, completion, CallGuards::default(), is_unnamed, will_wait))
 }
 
 fn handle_of<O>(
     comm: &Communicator,
     completion: Arc<Completion<Mutex<Option<O>>>>,
     guards: CallGuards,
+    is_unnamed: bool,
     will_wait: bool,
 ) -> Pending<Vec<Output>, O> {
     let driver = &comm.engine().driver;
     if !will_wait {
         driver.notify();
+        if is_unnamed {
+            driver.detach(&completion, 0, false);
+        }
     }
-    Pending::new(completion, driver.clone(), Ok(guards), |reply, _, _| reply.into_outputs())
+    let finish = |reply: Reply, _, _| reply.into_outputs();
+    Pending::new(completion, driver.clone(), Ok(guards), IfDropped::default(), finish)
+}
+
+/// Counts a call that a front holds back, as [`submit`] counts one that is in flight.
+pub fn charge(comm: &Communicator) -> Option<Charge> {
+    comm.engine().driver.charge(0)
+}
+
+/// Whether the operations with dropped handles are within the limits that [`Pending`] gives.
+pub fn has_room(comm: &Communicator) -> bool {
+    comm.engine().driver.has_room()
+}
+
+/// Blocks until there [is room](has_room), or for at most `timeout`.
+pub fn wait_for_room(comm: &Communicator, timeout: Duration) {
+    comm.engine().driver.wait_for_room(Instant::now().checked_add(timeout));
+}
+
+/// Closes the job's communicator, and returns only the error of a send that has returned. If the program
+/// `knows_of_end`, it expects its operations to share the job's failure, so that is not returned either.
+pub fn close(comm: &Communicator, knows_of_end: bool) -> Option<Error> {
+    let _ = comm.close();
+    check_process(comm).ok()?;
+    let unreported = comm.engine().driver.unreported();
+    unreported.dismiss();
+    unreported.error_unless(knows_of_end)
+}
+
+/// Whether the two communicators belong to one job.
+pub fn is_same_job(a: &Communicator, b: &Communicator) -> bool {
+    std::ptr::eq(a.engine(), b.engine())
 }
 
 /// Does for any call what [`Communicator::refuse`] does for a collective. A refused send makes its
@@ -151,7 +193,7 @@ pub fn refuse_barrier(comm: &Communicator, reason: &str) -> Result<()> {
 
 /// The size of the job that this process's launcher has started, which is 1 without a launcher, and
 /// the start timeout. A front needs these to find its ranks in another way.
-pub fn launcher_size_and_start_timeout() -> Result<(usize, std::time::Duration)> {
+pub fn launcher_size_and_start_timeout() -> Result<(usize, Duration)> {
     let (settings, environment) = crate::config::Settings::of_process(&crate::Config::new())?;
     let placement = crate::bootstrap::detect_launcher(&settings, &environment)?;
     Ok((placement.and_then(|it| it.size).unwrap_or(1), settings.start_timeout))

@@ -20,7 +20,12 @@ use crate::error::{Error, Result};
 ///
 /// While the handle exists, the operation's name cannot be submitted again. Dropping the handle never
 /// cancels the operation. The other ranks still get their result, and the next submission of the name
-/// queues behind the operation.
+/// queues behind the operation. The operation's error is dropped too, unless it is a send or writes to
+/// [`Foreign`](crate::Foreign) memory. Then [`close`](crate::Communicator::close) returns the error.
+///
+/// A process may have 65,536 operations in flight whose handles it has dropped, with 1 GiB of buffers.
+/// At either limit, an asynchronous call blocks until there is room. If none of those operations moves
+/// for the [peer timeout](crate::Config::peer_timeout), the job fails.
 ///
 /// ```
 /// use ringfuse::ReduceOp;
@@ -39,12 +44,22 @@ pub struct Pending<T, B = T> {
     completion: Arc<Completion<Mutex<Option<B>>>>,
     driver: Arc<Driver>,
     guards: CallGuards,
+    if_dropped: IfDropped,
     /// `None` once the result has been taken.
     finish: Option<Finish<T, B>>,
 }
 
 /// Makes the result. The last argument says whether a device is still working on the buffer.
 type Finish<T, B> = Box<dyn FnOnce(Reply, B, bool) -> T + Send + Sync>;
+
+/// What the engine must know of an operation whose handle is dropped before it has given its result.
+#[derive(Clone, Copy, Default)]
+pub(super) struct IfDropped {
+    /// The size of the buffers that the operation owns. It saturates far above the limit on such bytes.
+    pub bytes: u32,
+    /// Whether the program can rely on the operation's effect without its handle.
+    pub error_matters: bool,
+}
 
 /// What a caller keeps of an operation until it has the result.
 #[derive(Default)]
@@ -72,13 +87,14 @@ impl<T, B> Pending<T, B> {
         completion: Arc<Completion<Mutex<Option<B>>>>,
         driver: Arc<Driver>,
         guards: Result<CallGuards>,
+        if_dropped: IfDropped,
         finish: impl FnOnce(Reply, B, bool) -> T + Send + Sync + 'static,
     ) -> Self {
         let guards = guards.unwrap_or_else(|error| {
             completion.complete(Err(error));
             CallGuards::default()
         });
-        Self { completion, driver, guards, finish: Some(Box::new(finish)) }
+        Self { completion, driver, guards, if_dropped, finish: Some(Box::new(finish)) }
     }
 
     /// Whether waiting would return at once.
@@ -165,7 +181,19 @@ impl<T, B> Pending<T, B> {
             .expect("there is one result");
         match result {
             Ok(reply) => Ok(finish(reply, buffer, is_in_flight)),
-            Err(error) => Err((error, buffer)),
+            Err(error) => {
+                self.driver.unreported().note_reported(&error);
+                Err((error, buffer))
+            }
+        }
+    }
+}
+
+impl<T, B> Drop for Pending<T, B> {
+    fn drop(&mut self) {
+        if self.finish.is_some() {
+            let IfDropped { bytes, error_matters } = self.if_dropped;
+            self.driver.detach(&self.completion, bytes as usize, error_matters);
         }
     }
 }

@@ -13,7 +13,7 @@ use proto::{Descriptor, Envelope, Key, Kind, Name, RankArgs, Request, SetId, Sig
 
 use super::call::{Call, UNNAMED, known_result_bytes};
 use super::names::NameGuard;
-use super::pending::CallGuards;
+use super::pending::{CallGuards, IfDropped};
 use super::{Communicator, Pending};
 use crate::buffer::{Buffer, BufferMut, Location, Output, RawTensor, RawTensors, Regions};
 use crate::collective::AllValues;
@@ -253,11 +253,17 @@ impl Communicator {
             return Err(refusal);
         }
         let completion = Completion::new(());
+        let driver = &self.engine().driver;
         // SAFETY: the wait never unwinds, and without a deadline it ends only with the completion.
         let guards =
-            unsafe { self.submit(call, tensors.into_iter().collect(), completion.clone(), true) }?;
-        self.engine().driver.wait(&completion, None);
-        guards.end(completion.take().expect("it is done")).map(Reply::into_outputs)
+            unsafe { self.submit(call, tensors.into_iter().collect(), completion.clone(), true) };
+        let result = guards.and_then(|guards| {
+            driver.wait(&completion, None);
+            guards.end(completion.take().expect("it is done"))
+        });
+        result
+            .map(Reply::into_outputs)
+            .inspect_err(|error| driver.unreported().note_reported(error))
     }
 
     /// An asynchronous call. `locate` borrows the tensors from `buffers`, and `finish` makes the result.
@@ -270,26 +276,39 @@ impl Communicator {
     ) -> Pending<T, B> {
         let completion = Completion::new(Mutex::new(None));
         let driver = &self.engine().driver;
+        let mut place = completion.payload.lock();
+        let tensors = locate(place.insert(buffers));
+        let if_dropped = IfDropped {
+            bytes: tensors
+                .iter()
+                .map(RawTensor::bytes)
+                .sum::<usize>()
+                .try_into()
+                .unwrap_or(u32::MAX),
+            error_matters: matches!(call.kind, Kind::Send { .. })
+                || tensors.iter().any(|tensor| tensor.has_foreign_result),
+        };
         // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
         // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
         // buffers before the completion is done.
-        let guards = unsafe {
-            self.submit(
-                call,
-                locate(completion.payload.lock().insert(buffers)),
-                completion.clone(),
-                false,
-            )
-        };
+        let guards = unsafe { self.submit(call, tensors, completion.clone(), false) };
+        drop(place);
         driver.notify();
-        Pending::new(completion, driver.clone(), guards, move |reply, mut buffers, is_in_flight| {
-            if is_in_flight {
-                // Borrowing the buffers again records the device's use of them on their streams, which
-                // cudarc needs for its own ordering of streams.
-                locate(&mut buffers);
-            }
-            finish(reply.into_outputs(), buffers)
-        })
+        driver.wait_for_room(None);
+        Pending::new(
+            completion,
+            driver.clone(),
+            guards,
+            if_dropped,
+            move |reply, mut buffers, is_in_flight| {
+                if is_in_flight {
+                    // Borrowing the buffers again records the device's use of them on their streams, which
+                    // cudarc needs for its own ordering of streams.
+                    locate(&mut buffers);
+                }
+                finish(reply.into_outputs(), buffers)
+            },
+        )
     }
 }
 

@@ -23,7 +23,7 @@ use crate::error::Result;
 /// **Ranks that have left.** A receive fails with [`PeerExited`](crate::ErrorKind::PeerExited) once its
 /// source has closed, but what the source sent before can still be received. A send to a rank that has
 /// closed fails in the same way. If a rank closes after a send to it has already ended, the tensor is lost,
-/// and rank 0 prints a warning.
+/// and the sender's `close` fails.
 ///
 /// **Ranks that have joined.** A receive fails with [`Joined`](crate::ErrorKind::Joined) once its source
 /// has [joined](Self::join) without sending. A receive from any rank fails once every other rank has

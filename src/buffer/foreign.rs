@@ -58,6 +58,6 @@ impl<T: Element> Readable<Vec<T>> for Foreign<T> {
 impl<T: Element> Writable for Foreign<T> {
     fn locate_mut(&mut self) -> RawTensor<'_> {
         // SAFETY: as above, and the contract covers calls that write.
-        unsafe { slices::locate(self.elements, true) }
+        unsafe { slices::locate(self.elements, true) }.foreign()
     }
 }

@@ -17,6 +17,8 @@ pub struct RawTensor<'a> {
     pub(crate) added_dtype: DType,
     /// `N` if the input is a container of `[T; N]`, and 1 otherwise.
     pub(crate) array_len: usize,
+    /// Whether the program can read the result without getting the buffer back from the call.
+    pub(crate) has_foreign_result: bool,
     borrow: PhantomData<&'a mut ()>,
 }
 
@@ -42,7 +44,14 @@ impl<'a> RawTensor<'a> {
         let meta = TensorMeta::new(dtype, shape);
         let input = Region { start, len: meta.bytes(), is_writable, location };
         let regions = Regions { input, output: None };
-        Self { meta, regions, added_dtype: dtype, array_len: 1, borrow: PhantomData }
+        Self {
+            meta,
+            regions,
+            added_dtype: dtype,
+            array_len: 1,
+            has_foreign_result: false,
+            borrow: PhantomData,
+        }
     }
 
     /// Names the elements, if they only travel as their `DType`. The ranks must agree on that name too.
@@ -55,6 +64,7 @@ impl<'a> RawTensor<'a> {
     pub fn with_output(mut self, output: RawTensor<'a>) -> Self {
         self.regions.output = Some(output.regions.input.into());
         self.added_dtype = output.meta.dtype;
+        self.has_foreign_result = output.has_foreign_result;
         self
     }
 
@@ -64,6 +74,16 @@ impl<'a> RawTensor<'a> {
         self.regions.output = Some(own.into());
         self.added_dtype = input.meta.dtype;
         self
+    }
+
+    /// Says that the writable memory belongs to another framework.
+    pub(crate) fn foreign(self) -> Self {
+        Self { has_foreign_result: true, ..self }
+    }
+
+    /// The size of the input and the output.
+    pub(crate) fn bytes(&self) -> usize {
+        self.regions.input.len + self.regions.output.as_ref().map_or(0, |output| output.len)
     }
 
     /// Whether the memory that gets the result was lent for writing.

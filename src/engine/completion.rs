@@ -54,7 +54,10 @@ struct State {
     waker: Option<Waker>,
     /// The operation's own timeout, and the time at which the engine first saw that.
     timeout: Option<(Duration, Option<Duration>)>,
+    on_end: Option<OnFinish>,
 }
+
+pub(super) type OnFinish = Box<dyn FnOnce(&Result<Reply>) + Send>;
 
 impl<P> Completion<P> {
     pub fn new(payload: P) -> Arc<Self> {
@@ -102,6 +105,18 @@ impl<P: ?Sized> Completion<P> {
         }
     }
 
+    /// Has `on_end` see the result, at once if that is here, and in place of any earlier such function. It
+    /// runs under this completion's lock. A task that has polled the operation is no longer woken.
+    pub(super) fn detach(&self, on_end: impl FnOnce(&Result<Reply>) + Send + 'static) {
+        let mut state = self.state.lock();
+        let waker = state.waker.take();
+        match &state.result {
+            Some(result) => on_end(result),
+            None => state.on_end = Some(Box::new(on_end)),
+        }
+        drop((state, waker));
+    }
+
     pub(super) fn has_waker(&self) -> bool {
         self.state.lock().waker.is_some()
     }
@@ -121,6 +136,9 @@ impl<P: ?Sized> Completion<P> {
 
     pub fn complete(&self, result: Result<Reply>) {
         let mut state = self.state.lock();
+        if let Some(on_end) = state.on_end.take() {
+            on_end(&result);
+        }
         state.result = Some(result);
         self.done.store(true, Release);
         let waker = state.waker.take();

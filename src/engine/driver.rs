@@ -10,7 +10,8 @@ use sync::ProgressLock;
 
 use super::event_loop::{EventLoop, SharedState};
 use super::inbox::{Inbox, is_in_callback};
-use super::{Completion, Operation, SetState, UnnegotiatedCall};
+use super::unreported::Unreported;
+use super::{Charge, Completion, Operation, SetState, UnnegotiatedCall};
 use crate::error::{Error, Result, error};
 use crate::sys::fork::ForkGuard;
 
@@ -102,6 +103,41 @@ impl Driver {
     /// The job's failure, if it is that the other ranks have given up waiting for this member's.
     pub fn hang(&self) -> Option<&Error> {
         self.shared.inbox.failure_origin.hang.get()
+    }
+
+    pub fn unreported(&self) -> &Arc<Unreported> {
+        &self.shared.inbox.unreported
+    }
+
+    /// Counts an operation as detached. `None` in a forked child.
+    pub fn charge(&self, bytes: usize) -> Option<Charge> {
+        self.check_process().ok().map(|()| self.shared.detached.charge(bytes))
+    }
+
+    /// Counts the operation as detached until it ends. If its `error_matters`, that is kept for `close`.
+    pub fn detach<P>(&self, completion: &Completion<P>, bytes: usize, error_matters: bool) {
+        let Some(charge) = self.charge(bytes) else { return };
+        let unreported = error_matters.then(|| self.unreported().clone());
+        completion.detach(move |result| {
+            drop(charge);
+            if let (Some(unreported), Err(error)) = (unreported, result) {
+                unreported.record("a call that nobody has waited for has failed", error);
+            }
+        });
+    }
+
+    /// Whether an asynchronous call may return without waiting for detached operations to end.
+    pub fn has_room(&self) -> bool {
+        !self.shared.detached.is_full() || is_in_callback() || self.failure().is_some()
+    }
+
+    /// Returns when there [is room](Self::has_room) or has just been, or when the deadline has passed.
+    pub fn wait_for_room(&self, deadline: Option<Instant>) {
+        if !self.has_room()
+            && let Some(room) = self.shared.detached.room()
+        {
+            self.wait(&room, deadline);
+        }
     }
 
     /// Whether there is nothing to wait for. In a forked child, the completion's lock must not be taken.

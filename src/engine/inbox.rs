@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use proto::{Descriptor, LeaveCause, Name, Rank, Request, SetId};
 
 use super::failure_origin::FailureOrigin;
+use super::unreported::Unreported;
 use super::{Completion, Operation, Reply, SetState};
 use crate::error::{Error, Result};
 use crate::telemetry::Stacks;
@@ -41,11 +42,13 @@ pub(crate) struct Inbox {
     /// no command slips in behind a join, a leave or the failure.
     failure: Mutex<Option<Error>>,
     pub failure_origin: FailureOrigin,
+    pub unreported: Arc<Unreported>,
 }
 
 impl Inbox {
     pub fn new(failure_origin: FailureOrigin) -> Self {
-        Self { commands: SegQueue::new(), failure: Mutex::new(None), failure_origin }
+        let (failure, unreported) = Default::default();
+        Self { commands: SegQueue::new(), failure, failure_origin, unreported }
     }
 
     /// On an error the operation is dropped without having been seen by the engine.

@@ -10,6 +10,7 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 use proto::{Layout, Policy, Rank};
 
+use super::detached::Detached;
 use super::event_loop::{EventLoop, SharedState};
 use super::failure_origin::FailureOrigin;
 use super::inbox::{self, Inbox};
@@ -64,6 +65,7 @@ impl Engine {
             Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout, is_elastic };
         let shared = Arc::new(SharedState {
             inbox: Inbox::new(FailureOrigin::new(LauncherClient::of(settings), is_elastic)),
+            detached: Detached::new(layout.describe(connections.me), peer_timeout).into(),
             stats: ranks.clone().map(|_| Arc::new(Mutex::new(Stats::new(layout.size())))).collect(),
             timeline: Arc::default(),
             notifier: connections.notifier.clone(),
@@ -151,9 +153,13 @@ impl Engine {
     }
 
     /// Leaves the job. Returns once this member's operations have ended and no other member needs it.
-    /// Fails if the job has failed.
+    /// Fails if the job has failed, or if there is an error that has reached no caller.
     pub fn close(&self) -> Result<()> {
         self.driver.check_process()?;
+        self.end().inspect_err(|_| self.driver.unreported().dismiss())
+    }
+
+    fn end(&self) -> Result<()> {
         self.driver.shared.inbox.failure_origin.record_close();
         self.worlds.iter().for_each(|world| self.driver.leave(world));
         if inbox::is_in_callback() {
@@ -167,7 +173,7 @@ impl Engine {
             let _ = thread.join();
         }
         self.finish_timeline().unwrap_or_else(|why| warn(&why.to_string()));
-        let failure = self.driver.failure();
+        let failure = self.driver.failure().or_else(|| self.driver.unreported().error());
         self.closed_cleanly.store(failure.is_none(), Relaxed);
         failure.map_or(Ok(()), Err)
     }
@@ -189,6 +195,7 @@ impl Engine {
 
     /// Fails the job on all ranks. `what` is what this rank did, such as "panicked".
     pub fn abort(&self, what: &str) {
+        self.driver.unreported().dismiss();
         let who = self.layout.describe(self.layout.member_of(self.ranks.start));
         self.driver.send(|inbox| inbox.abort(error!(PeerLost, "{who} {what}")));
     }
@@ -198,9 +205,9 @@ impl Drop for Engine {
     fn drop(&mut self) {
         if self.driver.check_process().is_err() {
             // The thread does not exist in a forked child, and its handle may by now mean another thread.
-            std::mem::forget(self.thread.get_mut().take());
+            return std::mem::forget(self.thread.get_mut().take());
         }
-        // A failure has already been reported to every operation that it affected.
-        let _ = self.close();
+        // Each operation has got its error, and one that has reached no caller fails the exit.
+        let _ = self.end();
     }
 }

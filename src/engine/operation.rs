@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use proto::Descriptor;
 
+use super::completion::OnFinish;
 use super::{Completion, DeviceLaunch, Reply};
 use crate::collective::Operands;
 use crate::error::Result;
@@ -31,8 +32,6 @@ pub(crate) struct Operation {
     /// which those may write.
     pub exposed: Vec<(Arc<SharedBlock>, Range<usize>)>,
 }
-
-type OnFinish = Box<dyn FnOnce(&Result<Reply>) + Send>;
 
 impl Operation {
     /// Takes the shared buffers away from peers that may still use them after the job has failed.

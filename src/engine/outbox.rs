@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use proto::{DType, Key, NoRoom, Rank};
 
+use super::completion::OnFinish;
 use super::inbox::Inbox;
 use super::open_operations::{OpenOperation, OpenOperations};
 use super::{DeviceLaunch, Operation, Reply};
@@ -157,7 +158,7 @@ impl Outbox {
         if copy.len() < bytes.len() {
             self.partial = Some((Partial::Host(copy), reservation));
         } else {
-            inbox.finish(self.replace_first(sending(copy, reservation)), Ok(Reply::DONE));
+            inbox.finish(self.replace_first(sending(copy, reservation, inbox)), Ok(Reply::DONE));
         }
         Some(count)
     }
@@ -178,8 +179,8 @@ impl Outbox {
         }
         let launch = Some(copy.clone());
         let reservation = self.partial.take()?.1;
-        let on_finish = Box::new(move |_: &_| drop(reservation));
-        let replacement = Operation { launch, on_finish: Some(on_finish), ..Operation::default() };
+        let on_finish = Some(end_of_copy(reservation, inbox));
+        let replacement = Operation { launch, on_finish, ..Operation::default() };
         devices.finish_copied(self.replace_first(replacement), inbox);
         Some(())
     }
@@ -204,13 +205,24 @@ impl Outbox {
 
 /// An operation that sends `copy`, and that nobody waits for.
 #[allow(unsafe_code)]
-fn sending(mut copy: Vec<u8>, reservation: Reservation) -> Operation {
+fn sending(mut copy: Vec<u8>, reservation: Reservation, inbox: &Inbox) -> Operation {
     let (start, len) = (copy.as_mut_ptr(), copy.len());
     // SAFETY: `on_finish` owns the bytes, which do not move with their `Vec`. The engine has made its
     // last use of an operation's tensors before it runs or drops that function.
     let tensor = unsafe { RawTensor::new(DType::U8, &[len], start, Location::Host, false) };
-    let on_finish = Box::new(move |_: &_| drop((copy, reservation)));
+    let on_finish = end_of_copy((copy, reservation), inbox);
     let mut operation = Operation { on_finish: Some(on_finish), ..Operation::default() };
     operation.operands.tensors.push(tensor.regions);
     operation
+}
+
+/// Frees what the send of a copy has `held`. Its caller has long been told that it has succeeded.
+fn end_of_copy(held: impl Send + 'static, inbox: &Inbox) -> OnFinish {
+    let unreported = inbox.unreported.clone();
+    Box::new(move |result| {
+        drop(held);
+        if let Err(error) = result {
+            unreported.record("a send has returned, but its tensor is lost", error);
+        }
+    })
 }

@@ -1,5 +1,5 @@
 //! Wrappers of the Linux calls that several modules share: epoll, abstract Unix sockets, shared
-//! memory, processor affinity and fork handlers.
+//! memory, processor affinity, and handlers for forks and exits.
 //!
 //! A port to another system would replace this module. It would also have to change the few Linux
 //! calls that are made where they are used: in the TCP sockets, the reports to `ringfuse run`, the
@@ -8,6 +8,7 @@
 mod allocation;
 pub(crate) mod cpus;
 mod epoll;
+pub(crate) mod exit;
 pub(crate) mod fork;
 mod heap;
 mod memory;

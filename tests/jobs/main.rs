@@ -3,6 +3,7 @@
 mod adasum;
 mod bad_input;
 mod buffers;
+mod detached;
 mod erased;
 mod failures;
 mod handles;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringfuse::{Config, ErrorKind, ReduceOp, Shaped, UNNAMED};
 use support::assert_mentions;
 
-use crate::{job, on_each_transport};
+use crate::{TRANSPORTS, job, on_each_transport};
 
 #[test]
 fn two_ranks_may_both_make_blocking_sends_of_large_tensors_first() {
@@ -151,14 +151,52 @@ fn a_rank_that_closes_delivers_what_it_sent_and_is_named_by_what_still_needs_it(
 }
 
 #[test]
-fn ranks_that_close_with_unmatched_sends_and_receives_all_end() {
+fn ranks_that_close_with_unmatched_receives_all_end() {
     on_each_transport(3, |comm| {
-        comm.send(&1, (comm.rank() + 1) % 3, 0)?;
         let pending = comm.receive_async(0, None, 1);
-        comm.barrier()?;
         comm.close()?;
         assert_eq!(pending.wait().unwrap_err().kind(), ErrorKind::PeerExited);
         Ok(())
+    });
+}
+
+#[test]
+fn a_send_that_has_returned_and_is_never_received_fails_the_close_of_its_sender() {
+    for transport in TRANSPORTS {
+        let rank = |comm: ringfuse::Communicator| {
+            if comm.rank() > 0 {
+                comm.send(&1, comm.rank() - 1, 4)?;
+            }
+            comm.barrier()?;
+            let closed = comm.close();
+            assert_eq!((closed.is_ok(), &closed), (comm.rank() == 0, &comm.close()));
+            Ok::<_, ringfuse::Error>(())
+        };
+        let launch = move || Config::new().transport(transport).launch(3, rank);
+        let error = support::within_deadline(launch).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerExited);
+        assert_mentions(error, &["its tensor is lost", "with tag 4", "has exited"]);
+    }
+}
+
+#[test]
+fn a_send_to_a_joined_rank_fails_if_it_is_awaited_and_can_get_no_room() {
+    job(Config::new().send_buffer(10_000), 2, |comm| {
+        if comm.rank() == 1 {
+            comm.join()?;
+            for (len, value) in [(6000, 1), (6000, 2), (1, 4)] {
+                assert_eq!(comm.receive_async(vec![0_u8; len], 0, 0).wait()?.0, vec![value; len]);
+            }
+            return Ok(());
+        }
+        comm.send(&[1_u8; 6000], 1, 0)?;
+        let second = comm.send_async(vec![2_u8; 6000], 1, 0);
+        let error = comm.send(&[3_u8; 6000], 1, 0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Joined);
+        assert_mentions(error, &["rank 1 has joined", "RINGFUSE_SEND_BUFFER"]);
+        let fourth = comm.send_async(vec![4_u8], 1, 0);
+        comm.join()?;
+        second.wait().and(fourth.wait()).map(drop)
     });
 }
 

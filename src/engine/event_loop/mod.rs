@@ -3,6 +3,7 @@
 
 mod driven;
 mod ending;
+mod room;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,6 +18,7 @@ use sync::Ended;
 use super::backoff::Backoff;
 use super::clock::Clock;
 use super::control_link::{ControlLink, Incoming};
+use super::detached::Detached;
 use super::device::{DeviceExecutor, DeviceStatus};
 use super::executor::Executor;
 use super::inbox::{Command, Inbox};
@@ -48,6 +50,7 @@ const COMMANDS_PER_PASS: usize = 128;
 /// What the event loop shares with the threads that are not driving it.
 pub(super) struct SharedState {
     pub inbox: Inbox,
+    pub detached: Arc<Detached>,
     /// One for each of this member's ranks.
     pub stats: Vec<Arc<Mutex<Stats>>>,
     pub timeline: SharedTimeline,
@@ -283,12 +286,7 @@ impl EventLoop {
                 self.node.blocked(executor.rank, now);
             }
         }
-        let devices = self.device_status();
-        if devices.backlog == 0 && !devices.is_copying {
-            for no_room in self.executors.iter().filter_map(Executor::no_room) {
-                self.node.report_no_room(no_room.into());
-            }
-        }
+        self.check_room(now);
         self.node.handle_tick(now);
         for overdue in self.executors.iter().filter_map(|it| it.overdue(now)) {
             self.node.report_overdue(overdue.into(), now);

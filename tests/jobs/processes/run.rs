@@ -195,6 +195,73 @@ fn signals_reach_the_ranks() {
     assert_eq!(launcher.finish(), Some(0));
 }
 
+/// The save ends only after the launcher has said that it is still waiting.
+#[test]
+fn by_default_a_save_may_take_long_after_a_signal_or_a_failure() {
+    let script = "trap 'exit 0' USR1; trap 'echo saving' TERM; echo ready $$; \
+                  while :; do sleep 1000 & wait; done";
+    let jobs = [false, true].map(|has_failure| {
+        let arguments = ["run", "-n", "2", "--no-tags", "sh", "-c", script];
+        let mut launcher = Running::start(&mut ringfuse(&arguments));
+        let [_, line] = [(); 2].map(|()| launcher.expect("ready"));
+        match has_failure {
+            true => kill_process(Pid::from_raw(line[6..].parse().unwrap()).unwrap(), Signal::KILL)
+                .unwrap(),
+            false => launcher.signal(Signal::TERM),
+        }
+        launcher
+    });
+    for (mut launcher, code) in jobs.into_iter().zip([0, 128 + 9]) {
+        launcher.expect("saving");
+        assert_mentions(launcher.expect("still running"), &["10m", "--grace"]);
+        launcher.signal(Signal::USR1);
+        assert_eq!(launcher.finish(), Some(code));
+    }
+}
+
+#[test]
+fn a_stopped_rank_does_not_use_up_the_grace_period() {
+    let script = "(until grep -q 'T (stopped)' /proc/$$/status; do sleep 0.01; done; echo stopped) & \
+                  kill -STOP $$";
+    let mut launcher =
+        Running::start(&mut ringfuse(&["run", "-n", "1", "--grace", "1h", "sh", "-c", script]));
+    launcher.expect("stopped");
+    launcher.signal(Signal::TERM);
+    assert_eq!(launcher.finish(), Some(128 + 15));
+}
+
+#[test]
+fn a_hung_rank_that_outlives_sigterm_does_not_use_up_the_grace_period() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        while comm.rank() == 1 {
+            std::thread::park();
+        }
+        comm.barrier()
+    });
+    let mut command = ringfuse(&["run", "-n", "2", "sh", "-c", "trap '' TERM; exec \"$@\"", "sh"]);
+    let outcome = finish(command.args(&program).env("RINGFUSE_STALL_TIMEOUT", "1s"));
+    assert_eq!(outcome.code, Some(1));
+    assert_mentions(outcome.stderr, &["rank 1 hung"]);
+}
+
+#[test]
+fn a_sender_that_never_calls_close_fails_for_a_lost_tensor() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        if comm.rank() == 1 {
+            comm.send(&1, 0, 0)?;
+        }
+        comm.barrier()
+    });
+    let outcome = finish(ringfuse(&["run", "-n", "2"]).args(&program));
+    assert_eq!(outcome.code, Some(1));
+    assert_mentions(
+        outcome.stderr,
+        &["[1] ringfuse: error: ", "its tensor is lost", "rank 1 (pid"],
+    );
+}
+
 #[test]
 fn bad_command_lines_are_explained() {
     let missing = finish(&mut ringfuse(&["run", "-n", "2", "./no-such-program"]));
