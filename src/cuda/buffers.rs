@@ -96,7 +96,7 @@ impl<T: Element> Readable<CudaSlice<T>> for Foreign<T> {
 impl<T: Element> Writable for Foreign<T> {
     fn locate_mut(&mut self) -> RawTensor<'_> {
         // SAFETY: the constructor's contract also covers operations that write.
-        unsafe { locate::<T>((self.address, self.len), &self.stream, true) }
+        unsafe { locate::<T>((self.address, self.len), &self.stream, true) }.foreign()
     }
 }
 
