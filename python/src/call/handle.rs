@@ -28,6 +28,7 @@ use super::operands::Operands;
 use super::request::{Finished, Request, Submitted};
 use super::stream::Stream;
 use super::turns::Turns;
+use super::unawaited::{self, Watched};
 use crate::error::{ErrorKind, Failure};
 use crate::options::CallOptions;
 use crate::waiting::{Deadline, wait_until};
@@ -152,6 +153,9 @@ impl Handle {
     pub(super) fn claim(this: &Bound<'_, Self>, deferred: Option<&Operands>) {
         // This comes first, so that these calls are dropped after the locks.
         let mut superseded = Vec::new();
+        if this.get().is_watched() {
+            unawaited::watch(std::ptr::from_ref(this.get()).addr(), this.clone().unbind());
+        }
         let state = &mut *this.get().state.lock();
         let operands = match (&state.stage, deferred) {
             (Stage::Running(request, _), _) => &request.operands,
@@ -165,6 +169,12 @@ impl Handle {
             }
             state.claims.push(claims.insert(footprint, is_written, this.clone().unbind()));
         }
+    }
+
+    /// An order raises the errors of its collectives, and a receive that nobody waits for harms nothing.
+    fn is_watched(&self) -> bool {
+        !self.is_blocking
+            && (self.place.is_none() || matches!(self.transfer, Some(Kind::Send { .. })))
     }
 
     /// Ends the deferral.
@@ -449,6 +459,9 @@ impl Handle {
         for key in keys {
             CLAIMS.lock().remove(key);
         }
+        if self.is_watched() {
+            unawaited::unwatch(std::ptr::from_ref(self).addr());
+        }
         if let Some(place) = &self.place {
             place.calls.lock().remove(&place.number);
         }
@@ -463,6 +476,20 @@ impl Handle {
             let message = Python::attach(|py| failure.message(py));
             let text = Failure::Library(ErrorKind::Mismatch, message);
             self.state.lock().stage = Stage::Ended(Err(text.into()));
+        }
+    }
+}
+
+impl Watched for Py<Handle> {
+    fn comm(&self) -> &ringfuse::Communicator {
+        &self.get().comm
+    }
+
+    fn unreported_failure(&self) -> Option<Arc<Failure>> {
+        let call = Some(self.get()).filter(|call| !call.is_reported())?;
+        match call.progress_to_end() {
+            Some(progress) => Some(Failure::from(progress.outcome()?.err()?).into()),
+            None => call.failure(),
         }
     }
 }
