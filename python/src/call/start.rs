@@ -193,8 +193,9 @@ fn defer(
     behind: Option<Py<Handle>>,
 ) {
     let deferred = handle.clone().unbind();
+    let charge = ringfuse::erased::charge(&handle.get().comm);
     let task: Task = Box::new(move |py| {
-        let call = deferred.get();
+        let (call, _charge) = (deferred.get(), charge);
         let failed = match wait_in_background(py, call, &conflicts) {
             Ok(()) => submit(deferred.bind(py), request, &conflicts).err(),
             Err(failure) => {
