@@ -104,7 +104,7 @@ def _register_exit_handlers(pid: int) -> None:
         end_threads(error)
         if error is None:
             for job in open_jobs():
-                job.leave(None)
+                job.leave_at_exit()
             exit_if_a_call_has_failed()
 
     class AfterExitHandlers:

@@ -17,7 +17,7 @@ use crate::array::{Bytes, shared};
 use crate::call::{Calls, Handle, Operands, Operation, Request, Role, Round, set_round_owed};
 use crate::error::exception;
 use crate::options::{CallOptions, Parts, ReduceOptions};
-use crate::waiting::wait;
+use crate::waiting::{Deadline, wait, wait_until};
 
 type List<'a, 'py> = &'a Bound<'py, PyList>;
 type Started<'py> = PyResult<Bound<'py, Handle>>;
@@ -62,6 +62,14 @@ impl Communicator {
             {
                 return Err(self.calls.refuse_request(py, request, error));
             }
+        }
+        let comm = self.comm();
+        let wait_for_room = |time| erased::wait_for_room(comm, time);
+        if !request.options.get().will_wait
+            && let Err(error) =
+                wait_until(py, Deadline::NEVER, || erased::has_room(comm), wait_for_room)
+        {
+            return Err(self.calls.refuse_request(py, request, error));
         }
         self.calls.start(py, request)
     }

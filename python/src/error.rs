@@ -1,5 +1,8 @@
 //! Turns the library's errors into the exceptions of `ringfuse/_errors.py`.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -60,6 +63,18 @@ impl ErrorKind {
     }
 }
 
+static KNOWS_OF_LOST_RANKS: AtomicBool = AtomicBool::new(false);
+
+/// Whether the program has had an exception for a rank or a job that has ended, since it last started a
+/// job. It then expects its other calls to have failed too.
+pub fn knows_of_lost_ranks() -> bool {
+    KNOWS_OF_LOST_RANKS.load(Relaxed)
+}
+
+pub fn forget_lost_ranks() {
+    KNOWS_OF_LOST_RANKS.store(false, Relaxed);
+}
+
 /// Why a call has failed. Each wait for the call makes an exception of it.
 pub enum Failure {
     Library(ErrorKind, String),
@@ -71,6 +86,11 @@ pub enum Failure {
 
 impl Failure {
     pub fn exception(&self, py: Python<'_>) -> PyErr {
+        use ErrorKind::*;
+        if self.is_about_ranks() && !matches!(self, Self::Library(Joined | Config | Checkpoint, _))
+        {
+            KNOWS_OF_LOST_RANKS.store(true, Relaxed);
+        }
         match self {
             Self::Library(ErrorKind::Config, message) => PyValueError::new_err(message.clone()),
             Self::Library(kind, message) => {

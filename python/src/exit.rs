@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use pyo3::prelude::*;
+use ringfuse::erased;
 
 use crate::call::{self, unawaited};
 use crate::{group, job, stacks};
@@ -12,6 +13,7 @@ use crate::{group, job, stacks};
 pub fn forget_parent() {
     group::forget_groups();
     call::forget_calls();
+    unawaited::forget_all();
     stacks::forget_threads();
 }
 
@@ -40,8 +42,9 @@ pub fn close_at_exit() {
 }
 
 extern "C" fn close(status: c_int, _: *mut c_void) {
-    job::leave_all(status == 0);
-    if status == 0 {
+    if let Some(error) = job::leave_all(status == 0) {
+        erased::exit_with_error(&error.to_string());
+    } else if status == 0 {
         exit_if_a_call_has_failed();
     }
 }
@@ -50,14 +53,6 @@ extern "C" fn close(status: c_int, _: *mut c_void) {
 #[pyfunction]
 pub fn exit_if_a_call_has_failed() {
     if let Some(error) = unawaited::first_error() {
-        // Ranks may share their output, so the line is written in one piece.
-        let line =
-            format!("ringfuse: error: a call that nobody has waited for has failed: {error}\n");
-        eprint!("{line}");
-        // SAFETY: a null stream stands for all streams. Only `_exit` can change the status by now.
-        unsafe {
-            libc::fflush(std::ptr::null_mut());
-            libc::_exit(1);
-        }
+        erased::exit_with_error(&format!("a call that nobody has waited for has failed: {error}"));
     }
 }

@@ -12,8 +12,9 @@ use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
 use ringfuse::{elastic, erased};
 
+use crate::call::unawaited;
 use crate::communicator::Communicator;
-use crate::error::{ErrorKind, describe_error};
+use crate::error::{ErrorKind, describe_error, exception, forget_lost_ranks, knows_of_lost_ranks};
 use crate::rendezvous::PreparedJob;
 use crate::settings::Settings;
 use crate::waiting::interruptibly;
@@ -37,10 +38,11 @@ struct OpenJob {
 }
 
 impl OpenJob {
-    /// An error is dropped here, since every operation that the failure affected has raised it.
-    fn close(self) {
+    /// Returns the error of a send whose tensor is lost, unless the program leaves `after_error`. The job's
+    /// own failure is dropped here, since every operation that it has affected has got it.
+    fn close(self, after_error: bool) -> Option<ringfuse::Error> {
         drop(self.elastic);
-        let _ = self.comm.close();
+        erased::close(&self.comm, knows_of_lost_ranks()).filter(|_| !after_error)
     }
 }
 
@@ -58,6 +60,7 @@ impl Job {
 
     fn open(&self, open_job: OpenJob) -> Communicator {
         let comm = Communicator::new(open_job.comm.clone());
+        forget_lost_ranks();
         let before = OPEN.lock().insert(self.0.load(Relaxed), open_job);
         drop(before);
         comm
@@ -78,14 +81,25 @@ impl Job {
         Ok(())
     }
 
-    /// If the other ranks still need this one after the `limit`, the job fails.
+    /// If the other ranks still need this one after the `limit`, the job fails. This raises the error of a
+    /// lost send, unless there is a limit: the program then knows that something has failed.
     pub fn close(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<()> {
-        let Some(open_job) = OPEN.lock().remove(&self.0.load(Relaxed)) else { return Ok(()) };
+        let lost = self.close_and_check(py, limit, limit.is_some())?;
+        lost.map_or(Ok(()), |error| Err(exception(error)))
+    }
+
+    fn close_and_check(
+        &self,
+        py: Python<'_>,
+        limit: Option<Duration>,
+        after_error: bool,
+    ) -> PyResult<Option<ringfuse::Error>> {
+        let Some(open_job) = OPEN.lock().remove(&self.0.load(Relaxed)) else { return Ok(None) };
         let comm = open_job.comm.clone();
         let close = move || {
             let comm = open_job.comm.clone();
             let (closing, closed) = channel::<()>();
-            std::thread::scope(|scope| {
+            Ok(std::thread::scope(|scope| {
                 if let Some(limit) = limit {
                     scope.spawn(move || {
                         if closed.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
@@ -93,13 +107,15 @@ impl Job {
                         }
                     });
                 }
-                open_job.close();
+                let lost = open_job.close(after_error);
                 drop(closing);
-            });
-            Ok(())
+                lost
+            }))
         };
-        interruptibly(py, close)
-            .inspect_err(|_| comm.abort("it was interrupted while it shut down"))
+        let lost = interruptibly(py, close)
+            .inspect_err(|_| comm.abort("it was interrupted while it shut down"))?;
+        unawaited::end_job(&comm, after_error);
+        Ok(lost)
     }
 
     fn elastic(&self) -> Option<Arc<elastic::Job>> {
@@ -146,6 +162,13 @@ impl Job {
     /// Leaves the job. On rank 0, which coordinates, it waits for all to leave, unless there is an `error`.
     fn leave(&self, py: Python<'_>, error: Option<Bound<'_, PyBaseException>>) -> PyResult<()> {
         self.leave_because(py, error.as_ref().map(describe_error).as_deref())
+    }
+
+    /// For a process whose exit status no exception can change any more.
+    fn leave_at_exit(&self, py: Python<'_>) -> PyResult<()> {
+        let after_error = LEFT.lock().contains(&self.0.load(Relaxed));
+        let lost = self.close_and_check(py, None, after_error)?;
+        lost.map_or(Ok(()), |error| erased::exit_with_error(&error.to_string()))
     }
 
     pub fn abort(&self, reason: &str) {
@@ -208,6 +231,7 @@ impl RetryPolicy {
 /// Comes before a new job starts.
 #[pyfunction]
 pub fn close_left_jobs(py: Python<'_>) -> PyResult<()> {
+    unawaited::keep_errors_of_closed_jobs();
     let keys = std::mem::take(&mut *LEFT.lock());
     keys.into_iter().try_for_each(|key| Job(key.into()).close(py, Some(GRACE)))
 }
@@ -218,16 +242,21 @@ pub fn open_jobs() -> Vec<Job> {
     OPEN.lock().keys().map(|&key| Job(key.into())).collect()
 }
 
-/// Leaves all open jobs as the process exits. It waits for the other ranks only if it `has_succeeded`.
-pub fn leave_all(has_succeeded: bool) {
+/// Leaves all open jobs as the process exits. It waits for the other ranks only if it `has_succeeded`, and
+/// then returns the error of a lost send.
+pub fn leave_all(has_succeeded: bool) -> Option<ringfuse::Error> {
     let open = OPEN.try_lock().map(|mut open| std::mem::take(&mut *open));
-    for open_job in open.into_iter().flat_map(BTreeMap::into_values) {
+    let mut first_error = None;
+    for (key, open_job) in open.into_iter().flatten() {
         if has_succeeded {
-            open_job.close();
+            let (comm, after_error) = (open_job.comm.clone(), LEFT.lock().contains(&key));
+            first_error = first_error.or(open_job.close(after_error));
+            unawaited::end_job(&comm, after_error);
         } else {
             // Leaving an elastic job waits for nobody, and tells other hosts of the exit.
             drop(open_job.elastic);
             std::mem::forget(open_job.comm);
         }
     }
+    first_error
 }

@@ -225,3 +225,56 @@ def test_a_groups_timeout_holds_when_a_rank_freezes_between_or_during_calls(star
     processes = start_pair(ranks, FROZEN=str(frozen), RINGFUSE_PEER_TIMEOUT="1h")
     output = finish(processes[1 - frozen], 1)
     assert re.search(rf"(?is)timed out after 2 s.*no answer has come from rank {frozen}", output)
+
+
+@pytest.mark.parametrize(
+    "end", ["hvd.shutdown(); hvd.init()", "pass", "while not hvd.poll(handle): pass"]
+)
+def test_a_failed_handle_that_nobody_synchronizes_fails_the_program(end):
+    def ranks():
+        hvd.init()
+        handle = hvd.allreduce_async_(torch.ones(hvd.rank() + 1))
+        exec(os.environ["END"], {"hvd": hvd, "handle": handle})
+
+    assert re.search(r"nobody has waited for.*f32\[1\].*f32\[2\]", run(2, ranks, status=1, END=end))
+
+
+def test_handles_that_have_succeeded_or_share_a_handled_error_need_no_synchronize():
+    def ranks():
+        hvd.init()
+        hvd.allreduce_async_(torch.ones(1))
+        if hvd.rank() == 0:
+            handles = [hvd.allreduce_async_(torch.ones(1)) for _ in range(3)]
+            with pytest.raises(hvd.HorovodInternalError, match="has exited"):
+                hvd.synchronize(handles[0])
+
+    run(2, ranks)
+
+
+@pytest.mark.parametrize(
+    ("send", "end", "buffer"),
+    [
+        ("send", "dist.destroy_process_group()", "1GiB"),
+        ("send", "pass", "1GiB"),
+        ("send", "dist.get_rank() or os._exit(0)", "1GiB"),
+        ("isend", "dist.destroy_process_group()", "0"),
+        ("isend", "pass", "0"),
+    ],
+)
+def test_a_tensor_that_is_never_received_fails_its_sender(start_pair, tmp_path, send, end, buffer):
+    def ranks():
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        # Rank 0 leaves only once the send has returned, and in a way that rank 1 does not notice.
+        if dist.get_rank() == 1:
+            getattr(dist, os.environ["SEND"])(torch.ones(1), 0)
+            open(os.environ["SENT"], "w").close()
+        while not os.path.exists(os.environ["SENT"]):
+            time.sleep(0.01)
+        exec(os.environ["END"])
+
+    variables = {"SEND": send, "END": end, "SENT": str(tmp_path / "sent")}
+    receiver, sender = start_pair(ranks, RINGFUSE_SEND_BUFFER=buffer, **variables)
+    assert re.search(r"(lost|waited for).*rank 0 \(.*has (exited|crashed)", finish(sender, 1))
+    finish(receiver)

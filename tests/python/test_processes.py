@@ -136,6 +136,8 @@ def test_horovods_variables_count_and_warnings_go_to_logging(tmp_path):
             handle = hvd.allreduce_async(torch.ones(1), name="other")
             while not hvd.poll(handle):
                 time.sleep(0.01)
+            with pytest.raises(hvd.HorovodInternalError, match="stalled"):
+                hvd.synchronize(handle)
 
     output = run(
         2,
@@ -212,6 +214,53 @@ def test_mpi4py_communicators_make_jobs_and_process_sets():
     launcher = shutil.which("mpirun.openmpi") or pytest.skip("it needs Open MPI")
     options = "--allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo"
     finish(start([launcher, *options.split(), "-np", 3, *program(ranks)], MPI4PY_MPIABI="openmpi"))
+
+
+def test_an_mpi4py_communicator_is_refused_if_mpi_has_not_started_the_ranks():
+    def ranks():
+        from mpi4py import MPI
+
+        world = MPI.COMM_WORLD
+        for arguments in [(world,), (world.Dup(),), (None, [hvd.ProcessSet(world)])]:
+            with pytest.raises(ValueError, match=r"started 2 ranks.*COMM_WORLD has only.*mpirun"):
+                hvd.init(*arguments)
+        hvd.init(MPI.COMM_SELF)
+        assert hvd.size() == 1
+
+    pytest.importorskip("mpi4py")
+    shutil.which("mpirun.openmpi") or pytest.skip("it needs Open MPI")
+    alone = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_btl": "self"}
+    run(2, ranks, MPI4PY_MPIABI="openmpi", **alone)
+
+
+@pytest.mark.parametrize("tensor", ["torch.ones(1)", "same"])
+def test_a_rank_cannot_queue_calls_without_limit(tensor):
+    def ranks():
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        group = dist.new_group()
+        make = eval(f"lambda: {os.environ['TENSOR']}", {"torch": torch, "same": torch.ones(1)})
+        for _ in range(70_000 * dist.get_rank()):
+            dist.irecv(make(), 0, group)
+        dist.barrier()
+
+    output = run(2, ranks, status=1, TENSOR=tensor, RINGFUSE_PEER_TIMEOUT="3s")
+    assert re.search(r"rank 1 \(.*too far ahead", output), output
+
+
+def test_a_forked_child_gets_an_error_from_stats_and_from_its_parents_handles():
+    def ranks():
+        hvd.init()
+        handle = hvd.allreduce_async(torch.ones(1))
+        if (child := os.fork()) == 0:
+            for call in [hvd.stats, lambda: hvd.poll(handle), lambda: hvd.synchronize(handle)]:
+                with pytest.raises(hvd.HorovodInternalError, match="forked child"):
+                    call()
+            sys.exit()
+        assert (os.waitpid(child, 0)[1], hvd.synchronize(handle).item()) == (0, 1)
+
+    run(1, ranks)
 
 
 def test_the_command_is_all_there_and_passes_signals_on():
