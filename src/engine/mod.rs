@@ -4,7 +4,8 @@
 //! other members over each `control_link`, and hands the decisions to an `executor` for each rank, or
 //! to the `device` executor. The `driver` decides which thread runs the event loop: the background
 //! thread while callers compute, or a caller that would otherwise wait. A small blocking allreduce on one
-//! host first tries the `unnegotiated` path, which needs none of that.
+//! host first tries the `unnegotiated` path, which needs none of that. Operations that no caller
+//! waits for are bounded as `detached`, and their errors are kept as `unreported`.
 
 mod backoff;
 mod clock;
