@@ -81,8 +81,7 @@ def _library_folders() -> list[str]:
     files = [getattr(sys.modules.get(name), "__file__", None) for name in ("ringfuse", "torch")]
     packages = [Path(file).parent for file in files if file]
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    # `faulthandler` writes a path with these escapes.
-    return [f"{it}/".encode("ascii", "backslashreplace").decode() for it in (*packages, *folders)]
+    return [*map(str, packages), *folders]
 
 
 @functools.cache
@@ -105,7 +104,7 @@ def _register_exit_handlers(pid: int) -> None:
         end_threads(error)
         if error is None:
             for job in open_jobs():
-                job.leave(None)
+                job.leave_at_exit()
             exit_if_a_call_has_failed()
 
     class AfterExitHandlers:

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use proto::{Descriptor, Name, RankArgs, RankSet, Request};
 
 use super::communicator::LeaveGuard;
-use super::pending::CallGuards;
+use super::pending::{CallGuards, IfDropped};
 use super::{Communicator, Pending};
 use crate::buffer::Owned;
 use crate::engine::{Completion, Operation, Reply};
@@ -214,11 +214,12 @@ impl Communicator {
             )
         });
         let guards = guards.map(|()| CallGuards::default());
-        Pending::new(completion, driver, guards, |reply, _, _| finish(reply))
+        Pending::new(completion, driver, guards, IfDropped::default(), |reply, _, _| finish(reply))
     }
 
     fn notify<T>(&self, pending: T) -> T {
         self.engine().driver.notify();
+        self.engine().driver.wait_for_room(None);
         pending
     }
 }

@@ -21,7 +21,12 @@ use crate::error::{Error, Result};
 ///
 /// While the handle exists, the operation's name cannot be submitted again. Dropping the handle never
 /// cancels the operation. The other ranks still get their result, and the next submission of the name
-/// queues behind the operation.
+/// queues behind the operation. The operation's error is dropped too, unless it is a send or writes to
+/// [`Foreign`](crate::Foreign) memory. Then [`close`](crate::Communicator::close) returns the error.
+///
+/// A process may have 65,536 operations in flight whose handles it has dropped, with 1 GiB of buffers.
+/// At either limit, an asynchronous call blocks until there is room. If none of those operations moves
+/// for the [peer timeout](crate::Config::peer_timeout), the job fails.
 ///
 /// ```
 /// use ringfuse::ReduceOp;
@@ -40,12 +45,22 @@ pub struct Pending<T, B = T> {
     completion: Arc<Completion<Mutex<Option<Owned<B>>>>>,
     driver: Arc<Driver>,
     guards: CallGuards,
+    if_dropped: IfDropped,
     /// `None` once the result has been taken.
     finish: Option<Finish<T, B>>,
 }
 
 /// Makes the result. The last argument says whether a device is still working on the buffer.
 type Finish<T, B> = Box<dyn FnOnce(Reply, Owned<B>, bool) -> T + Send + Sync>;
+
+/// What the engine must know of an operation whose handle is dropped before it has given its result.
+#[derive(Clone, Copy, Default)]
+pub(super) struct IfDropped {
+    /// The size of the buffers that the operation owns. It saturates far above the limit on such bytes.
+    pub bytes: u32,
+    /// Whether the program can rely on the operation's effect without its handle.
+    pub error_matters: bool,
+}
 
 /// What a caller keeps of an operation until it has the result.
 #[derive(Default)]
@@ -73,19 +88,20 @@ impl<T, B> Pending<T, B> {
         completion: Arc<Completion<Mutex<Option<Owned<B>>>>>,
         driver: Arc<Driver>,
         guards: Result<CallGuards>,
+        if_dropped: IfDropped,
         finish: impl FnOnce(Reply, Owned<B>, bool) -> T + Send + Sync + 'static,
     ) -> Self {
         let guards = guards.unwrap_or_else(|error| {
             completion.complete(Err(error));
             CallGuards::default()
         });
-        Self { completion, driver, guards, finish: Some(Box::new(finish)) }
+        Self { completion, driver, guards, if_dropped, finish: Some(Box::new(finish)) }
     }
 
     /// Whether waiting would return at once.
     #[doc(alias = "poll", alias = "test")]
     pub fn is_done(&self) -> bool {
-        self.completion.is_done()
+        self.driver.is_over(&self.completion)
     }
 
     /// Blocks until the operation has ended.
@@ -109,7 +125,8 @@ impl<T, B> Pending<T, B> {
             "a waker or a destructor that ringfuse runs cannot wait for an operation"
         );
         self.driver.wait(&self.completion, None);
-        self.take_result(self.completion.take().expect("a handle gives its result once"), false)
+        let take = |()| self.completion.take().expect("a handle gives its result once");
+        self.take_result(self.driver.check_process().and_then(take), false)
     }
 
     /// Blocks for at most `timeout`. If the operation has not ended by then, this returns the handle,
@@ -165,6 +182,10 @@ impl<T, B> Pending<T, B> {
         result: Result<Reply>,
         is_in_flight: bool,
     ) -> Result<T, (Error, Owned<B>)> {
+        if self.driver.check_process().is_err() {
+            // A forked child has neither the device's context nor the use of its locks.
+            std::mem::forget(self.guards.launch.take());
+        }
         let _context = self.guards.launch.as_ref().map(|launch| launch.payload.keep_context());
         let result = std::mem::take(&mut self.guards).end(result);
         let (finish, buffer) = self
@@ -174,7 +195,19 @@ impl<T, B> Pending<T, B> {
             .expect("there is one result");
         match result {
             Ok(reply) => Ok(finish(reply, buffer, is_in_flight)),
-            Err(error) => Err((error, buffer)),
+            Err(error) => {
+                self.driver.unreported().note_reported(&error);
+                Err((error, buffer))
+            }
+        }
+    }
+}
+
+impl<T, B> Drop for Pending<T, B> {
+    fn drop(&mut self) {
+        if self.finish.is_some() {
+            let IfDropped { bytes, error_matters } = self.if_dropped;
+            self.driver.detach(&self.completion, bytes as usize, error_matters);
         }
     }
 }
@@ -200,12 +233,13 @@ pub struct Progress {
 impl Progress {
     /// Whether the operation has got there.
     pub fn is_done(&self) -> bool {
-        self.completion.is_done()
+        self.driver.is_over(&self.completion)
     }
 
     /// How the operation has ended, or `None` if it is still running.
     pub fn outcome(&self) -> Option<Result<()>> {
-        self.is_done().then(|| self.completion.error().map_or(Ok(()), Err))
+        let outcome = |()| self.completion.error().map_or(Ok(()), Err);
+        self.is_done().then(|| self.driver.check_process().and_then(outcome))
     }
 
     /// Blocks until [`is_done`](Self::is_done), or for at most `timeout`.
@@ -216,7 +250,7 @@ impl Progress {
     /// Has `waker` woken once [`is_done`](Self::is_done), in place of any earlier waker. The engine
     /// may do so on its own thread, so the waker must not block.
     pub fn register(&self, waker: Waker) {
-        self.completion.register(waker);
+        if self.is_done() { waker.wake() } else { self.completion.register(waker) }
     }
 
     /// On the way to the end, gives the operation so long from now. If it then still waits for some
@@ -224,7 +258,9 @@ impl Progress {
     /// [`Stalled`](crate::ErrorKind::Stalled). On the job's own communicator, or if data has stopped
     /// moving, the job fails. The job's stall timeout applies too.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.completion.set_timeout(timeout);
+        if !self.is_done() {
+            self.completion.set_timeout(timeout);
+        }
     }
 }
 
@@ -233,10 +269,11 @@ impl<T, B> Future for Pending<T, B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         assert!(self.finish.is_some(), "a handle gives its result once");
-        if self.driver.check_process().is_err() {
-            self.driver.wait(&self.completion, None);
-        }
-        match self.completion.take_or_register(context.waker()) {
+        let result = match self.driver.check_process() {
+            Ok(()) => self.completion.take_or_register(context.waker()),
+            Err(why) => Some(Err(why)),
+        };
+        match result {
             Some(result) => {
                 Poll::Ready(self.take_result(result, false).map_err(|(error, _)| error))
             }

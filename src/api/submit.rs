@@ -13,14 +13,13 @@ use proto::{Descriptor, Envelope, Key, Kind, Name, RankArgs, Request, SetId, Sig
 
 use super::call::{Call, UNNAMED, known_result_bytes};
 use super::names::NameGuard;
-use super::pending::CallGuards;
+use super::pending::{CallGuards, IfDropped};
 use super::{Communicator, Pending};
 use crate::buffer::{Buffer, BufferMut, Location, Output, Owned, RawTensor, RawTensors, Regions};
 use crate::collective::AllValues;
 use crate::config::small_allreduce::INLINE_VALUES_BYTES;
 use crate::engine::{Completion, DeviceLaunch, Operation, Reply, UnnegotiatedCall, is_in_callback};
 use crate::error::{Result, error};
-use crate::sys::Access;
 
 impl Communicator {
     /// Checks a call and puts it into the engine's inbox. The caller must then wait or notify the engine.
@@ -172,25 +171,24 @@ impl Communicator {
                 operation.launch = Some::<DeviceLaunch>(Completion::new(operands));
             }
             Some(Location::Shared(_)) if self.0.shares_memory => {
-                let access = match kind {
-                    Kind::Allreduce(_) => Access::Write,
-                    Kind::Reducescatter(_) | Kind::Allgather | Kind::Broadcast { .. } => {
-                        Access::Read
-                    }
+                let is_written = match kind {
+                    Kind::Allreduce(_) => true,
+                    Kind::Reducescatter(_) | Kind::Allgather | Kind::Broadcast { .. } => false,
                     _ => return Ok(()),
                 };
                 let expose = |tensor: &Regions| {
-                    let is_unfit = match access {
-                        Access::Write => tensor.output.is_some(),
-                        Access::Read => tensor.input_within_output().is_some(),
+                    let is_unfit = match is_written {
+                        true => tensor.output.is_some(),
+                        false => tensor.input_within_output().is_some(),
                     };
                     if is_unfit {
                         return None;
                     }
                     let Location::Shared(block) = tensor.input.location() else { return None };
-                    let address =
-                        block.address_in(engine.heap.as_ref()?, tensor.input.address())?;
-                    Some((address, (block.clone(), access)))
+                    let start = tensor.input.address();
+                    let address = block.address_in(engine.heap.as_ref()?, start)?;
+                    let written = start..start + if is_written { tensor.input.len() } else { 0 };
+                    Some((address, (block.clone(), written)))
                 };
                 let exposed: Option<_> = tensors.iter().map(expose).collect();
                 (args.shared_offsets, operation.exposed) = exposed.unwrap_or_default();
@@ -255,11 +253,17 @@ impl Communicator {
             return Err(refusal);
         }
         let completion = Completion::new(());
+        let driver = &self.engine().driver;
         // SAFETY: the wait never unwinds, and without a deadline it ends only with the completion.
         let guards =
-            unsafe { self.submit(call, tensors.into_iter().collect(), completion.clone(), true) }?;
-        self.engine().driver.wait(&completion, None);
-        guards.end(completion.take().expect("it is done")).map(Reply::into_outputs)
+            unsafe { self.submit(call, tensors.into_iter().collect(), completion.clone(), true) };
+        let result = guards.and_then(|guards| {
+            driver.wait(&completion, None);
+            guards.end(completion.take().expect("it is done"))
+        });
+        result
+            .map(Reply::into_outputs)
+            .inspect_err(|error| driver.unreported().note_reported(error))
     }
 
     /// An asynchronous call. `locate` borrows the tensors from `buffers`, and `finish` makes the result.
@@ -290,6 +294,12 @@ impl Communicator {
             .iter()
             .find(|it| it.regions.input.is_on_device())
             .and_then(|it| self.engine().device_backend()?.reclaimer(it.regions.input.location()));
+        let bytes: usize = tensors.iter().map(RawTensor::bytes).sum();
+        let has_foreign_result = tensors.iter().any(|tensor| tensor.has_foreign_result);
+        let if_dropped = IfDropped {
+            bytes: bytes.try_into().unwrap_or(u32::MAX),
+            error_matters: has_foreign_result || matches!(call.kind, Kind::Send { .. }),
+        };
         // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
         // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
         // buffers before the completion is done.
@@ -300,14 +310,16 @@ impl Communicator {
         }
         drop(payload);
         driver.notify();
-        Pending::new(completion, driver.clone(), guards, move |reply, mut buffers, is_in_flight| {
+        driver.wait_for_room(None);
+        let finish = move |reply: Reply, mut buffers: Owned<B>, is_in_flight| {
             if is_in_flight {
                 // Borrowing the buffers again records the device's use of them on their streams, which
                 // cudarc needs for its own ordering of streams.
                 locate(&mut buffers);
             }
             finish(reply.into_outputs(), buffers)
-        })
+        };
+        Pending::new(completion, driver.clone(), guards, if_dropped, finish)
     }
 }
 

@@ -23,12 +23,14 @@ use crate::error::Result;
 /// **Ranks that have left.** A receive fails with [`PeerExited`](crate::ErrorKind::PeerExited) once its
 /// source has closed, but what the source sent before can still be received. A send to a rank that has
 /// closed fails in the same way. If a rank closes after a send to it has already ended, the tensor is lost,
-/// and rank 0 prints a warning.
+/// and the sender's `close` fails.
 ///
 /// **Ranks that have joined.** A receive fails with [`Joined`](crate::ErrorKind::Joined) once its source
 /// has [joined](Self::join) without sending. A receive from any rank fails once every other rank has
 /// joined or closed, so start a send to this rank itself before such a receive. A send to a joined rank
 /// goes to a receive that the rank started before it joined, or else to one that it starts after the join.
+/// If such a send has no room for its copy and can get none before the join ends, waiting for it makes it
+/// fail with `Joined` too.
 impl Communicator {
     /// Sends `buffer` to the rank `to`.
     ///

@@ -4,12 +4,14 @@
 //! other members over each `control_link`, and hands the decisions to an `executor` for each rank, or
 //! to the `device` executor. The `driver` decides which thread runs the event loop: the background
 //! thread while callers compute, or a caller that would otherwise wait. A small blocking allreduce on one
-//! host first tries the `unnegotiated` path, which needs none of that.
+//! host first tries the `unnegotiated` path, which needs none of that. Operations that no caller
+//! waits for are bounded as `detached`, and their errors are kept as `unreported`.
 
 mod backoff;
 mod clock;
 mod completion;
 mod control_link;
+mod detached;
 mod device;
 mod device_operands;
 mod driver;
@@ -29,10 +31,12 @@ mod set_state;
 mod status_server;
 mod timeline_recorder;
 mod unnegotiated;
+mod unreported;
 mod watchdog;
 
 pub(crate) use self::clock::Clock;
 pub(crate) use self::completion::{Completion, Reply};
+pub use self::detached::Charge;
 pub(crate) use self::device::{DeviceBackend, DeviceExecutor, DeviceStatus};
 pub(crate) use self::device_operands::{DeviceLaunch, DeviceOperands};
 pub(crate) use self::driver::Driver;

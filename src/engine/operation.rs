@@ -1,15 +1,17 @@
 //! An operation on its way through the engine, from its submission to its result.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use proto::Descriptor;
 
+use super::completion::OnFinish;
 use super::{Completion, DeviceLaunch, Reply};
 use crate::collective::Operands;
 use crate::error::Result;
-use crate::sys::{Access, SharedBlock};
+use crate::sys::SharedBlock;
 
 /// An operation that all ranks have submitted may outlast its timeout, unless nothing moves for this long.
 pub(crate) const STUCK_AFTER: Duration = Duration::from_secs(1);
@@ -26,11 +28,10 @@ pub(crate) struct Operation {
     pub completion: Option<Arc<Completion>>,
     /// Runs just before the caller can see the result, even if the caller has dropped its handle.
     pub on_finish: Option<OnFinish>,
-    /// The shared buffers whose offsets the request gives to the other ranks.
-    pub exposed: Vec<(Arc<SharedBlock>, Access)>,
+    /// The shared buffers whose offsets the request gives to the other ranks, each with the addresses to
+    /// which those may write.
+    pub exposed: Vec<(Arc<SharedBlock>, Range<usize>)>,
 }
-
-type OnFinish = Box<dyn FnOnce(&Result<Reply>) + Send>;
 
 impl Operation {
     /// Takes the shared buffers away from peers that may still use them after the job has failed.
@@ -40,14 +41,21 @@ impl Operation {
     /// No batch of this member may be running the operation.
     #[allow(unsafe_code)]
     pub(super) unsafe fn quarantine(&self) {
-        // SAFETY: the buffers are still lent to the engine, so only a batch could be using them.
-        self.exposed.iter().for_each(|(block, access)| unsafe { block.quarantine(*access) });
+        for (block, written) in &self.exposed {
+            // SAFETY: those bytes are still lent to the engine, so only a batch could be using them.
+            unsafe { block.quarantine(written.clone()) };
+        }
     }
 
     /// Whether a caller is waiting for the operation, or for its launch on a device.
     pub(super) fn is_awaited(&self) -> bool {
         self.launch.as_ref().is_some_and(|launch| launch.waiters.load(Relaxed) > 0)
             || self.completion.as_ref().is_some_and(|done| done.waiters.load(Relaxed) > 0)
+    }
+
+    /// Like [`is_awaited`](Self::is_awaited), but a task that has polled the handle counts too.
+    pub(super) fn is_wanted(&self) -> bool {
+        self.is_awaited() || self.completion.as_ref().is_some_and(|done| done.has_waker())
     }
 
     /// The timeout that the caller has given the operation, if that has run out.

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use proto::{DType, Key, Rank};
+use proto::{DType, Key, NoRoom, Rank};
 
+use super::completion::OnFinish;
 use super::inbox::Inbox;
 use super::open_operations::{OpenOperation, OpenOperations};
 use super::{DeviceLaunch, Operation, Reply};
@@ -44,6 +45,8 @@ pub(super) struct Outbox {
     waiting: VecDeque<(Key, OpenOperation)>,
     /// The copy of the first waiting send, while it is being made.
     partial: Option<(Partial, Reservation)>,
+    /// Whether the last call of `progress` has found nothing to do.
+    is_still: bool,
 }
 
 enum Partial {
@@ -70,6 +73,7 @@ impl Outbox {
             copied: OpenOperations::default(),
             waiting: VecDeque::new(),
             partial: None,
+            is_still: true,
         }
     }
 
@@ -81,15 +85,28 @@ impl Outbox {
         self.waiting.push_back((key, send));
     }
 
-    /// Takes out the oldest send that has this key.
-    pub fn take(&mut self, key: &Key) -> Option<OpenOperation> {
-        self.copied.take(key).or_else(|| {
-            let index = self.waiting.iter().position(|(waiting, _)| waiting == key)?;
-            if index == 0 {
-                self.partial = None;
-            }
-            self.waiting.remove(index).map(|(_, send)| send)
-        })
+    /// Takes out the send of this key that has `position` older ones.
+    pub fn take(&mut self, key: &Key, position: usize) -> Option<OpenOperation> {
+        let Some(position) = position.checked_sub(self.copied.count(key)) else {
+            return self.copied.take_at(key, position);
+        };
+        let (index, _) =
+            self.waiting.iter().enumerate().filter(|(_, it)| it.0 == *key).nth(position)?;
+        if index == 0 {
+            self.partial = None;
+        }
+        self.waiting.remove(index).map(|(_, send)| send)
+    }
+
+    /// The oldest send for which a caller waits, if copying has come to a halt.
+    pub fn no_room(&self) -> Option<NoRoom> {
+        let is_wanted = |(_, send): &(_, OpenOperation)| send.operation.is_wanted();
+        let index = self.waiting.iter().position(is_wanted).filter(|_| self.is_still)?;
+        let key = self.waiting[index].0.clone();
+        let older = self.waiting.range(..index).filter(|(other, _)| *other == key).count();
+        let position = self.copied.count(&key) + older;
+        let queued = self.copied.iter().count() + self.waiting.len();
+        Some(NoRoom { rank: self.rank, key, position, queued })
     }
 
     /// The sends for which a caller may be waiting.
@@ -121,6 +138,7 @@ impl Outbox {
             let Some(bytes) = step else { break };
             done += bytes.max(LEAST_BYTES);
         }
+        self.is_still = done == 0;
         done > 0
     }
 
@@ -140,7 +158,7 @@ impl Outbox {
         if copy.len() < bytes.len() {
             self.partial = Some((Partial::Host(copy), reservation));
         } else {
-            inbox.finish(self.replace_first(sending(copy, reservation)), Ok(Reply::DONE));
+            inbox.finish(self.replace_first(sending(copy, reservation, inbox)), Ok(Reply::DONE));
         }
         Some(count)
     }
@@ -161,8 +179,8 @@ impl Outbox {
         }
         let launch = Some(copy.clone());
         let reservation = self.partial.take()?.1;
-        let on_finish = Box::new(move |_: &_| drop(reservation));
-        let replacement = Operation { launch, on_finish: Some(on_finish), ..Operation::default() };
+        let on_finish = Some(end_of_copy(reservation, inbox));
+        let replacement = Operation { launch, on_finish, ..Operation::default() };
         devices.finish_copied(self.replace_first(replacement), inbox);
         Some(())
     }
@@ -187,13 +205,24 @@ impl Outbox {
 
 /// An operation that sends `copy`, and that nobody waits for.
 #[allow(unsafe_code)]
-fn sending(mut copy: Vec<u8>, reservation: Reservation) -> Operation {
+fn sending(mut copy: Vec<u8>, reservation: Reservation, inbox: &Inbox) -> Operation {
     let (start, len) = (copy.as_mut_ptr(), copy.len());
     // SAFETY: `on_finish` owns the bytes, which do not move with their `Vec`. The engine has made its
     // last use of an operation's tensors before it runs or drops that function.
     let tensor = unsafe { RawTensor::new(DType::U8, &[len], start, Location::Host, false) };
-    let on_finish = Box::new(move |_: &_| drop((copy, reservation)));
+    let on_finish = end_of_copy((copy, reservation), inbox);
     let mut operation = Operation { on_finish: Some(on_finish), ..Operation::default() };
     operation.operands.tensors.push(tensor.regions);
     operation
+}
+
+/// Frees what the send of a copy has `held`. Its caller has long been told that it has succeeded.
+fn end_of_copy(held: impl Send + 'static, inbox: &Inbox) -> OnFinish {
+    let unreported = inbox.unreported.clone();
+    Box::new(move |result| {
+        drop(held);
+        if let Err(error) = result {
+            unreported.record("a send has returned, but its tensor is lost", error);
+        }
+    })
 }

@@ -32,7 +32,7 @@ NUMBERS = {
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _HOST = torch.device("cpu")
-_INCREMENTS_LISTS = torch.__version__ >= "2.5"
+_INCREMENTS_LISTS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 5)
 _unwrapped = threading.local()
 
 

@@ -16,7 +16,7 @@ use crate::coordinator::{Alarm, Coordinator};
 use crate::relay::Relay;
 use crate::{
     Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, Name, NcclComm,
-    Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
+    NoRoom, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
 };
 
 /// What a node asks its engine to do.
@@ -188,6 +188,14 @@ impl Node {
         }
     }
 
+    /// Says that a caller waits for a send that cannot be copied. The send fails if it never could be.
+    pub fn report_no_room(&mut self, no_room: Box<NoRoom>) {
+        match &mut self.coordinator {
+            Some(coordinator) => coordinator.refuse_if_stuck(*no_room),
+            None => self.send(PARENT, Message::NoRoom(no_room), true),
+        }
+    }
+
     /// Makes the engine give a warning.
     pub fn warn(&mut self, text: String) {
         self.events.push_back(Event::Warning(text));
@@ -239,6 +247,9 @@ impl Node {
             Message::Overdue(overdue) if neighbour.subtree.contains(overdue.rank) => {
                 self.report_overdue(overdue, now)
             }
+            Message::NoRoom(no_room) if neighbour.subtree.contains(no_room.rank) => {
+                self.report_no_room(no_room)
+            }
             Message::Ran(rank, ran) if neighbour.subtree.contains(rank) => {
                 self.report_batches(rank, ran)
             }
@@ -246,6 +257,9 @@ impl Node {
             Message::Trace(trace) if neighbour.subtree.contains(trace.rank) => self.trace(trace),
             Message::Recorded if !from_parent => neighbour.has_traces_to_send = false,
             Message::Query(query) => self.spread(*query, Some(link)),
+            Message::Answer(_, report) if !report.is_plausible(self.layout.size()) => {
+                self.handle_bad_message(link, "its report has a rank, time or count out of range")
+            }
             Message::Answer(id, report) => self.pass_back(id, report, now),
             Message::Hung(ranks) if from_parent => self.announce_hung(ranks),
             Message::Abort(cause) => {
