@@ -90,6 +90,7 @@ impl RendezvousConfig {
         environment: &Environment,
         through_mpi: impl FnOnce(Option<&Placement>, &Settings) -> Result<MpiStart>,
     ) -> Result<Option<Self>> {
+        launcher::check_no_inner_torchrun(environment)?;
         let placement = launcher::detect(settings, environment)?;
         let why_no_mpi = match through_mpi(placement.as_ref(), settings)? {
             MpiStart::Started(config) => return Ok(Some(config)),

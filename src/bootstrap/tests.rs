@@ -52,6 +52,13 @@ fn a_batch_script_is_not_a_launcher() {
 }
 
 #[test]
+fn torchrun_within_ringfuse_run_is_refused() {
+    let outer = "RINGFUSE_LAUNCHER=a RINGFUSE_RANK=0 RINGFUSE_SIZE=1";
+    let error = address(&[outer, TORCHRUN]).err().unwrap();
+    assert!(error.to_string().contains("only one of the two launchers"), "{error}");
+}
+
+#[test]
 fn the_innermost_launcher_counts() {
     let launcher = |variables: &[&str]| place(variables).unwrap().0;
     assert_eq!(launcher(&[SRUN, OPEN_MPI]), Launcher::OpenMpi);

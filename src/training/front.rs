@@ -82,6 +82,10 @@ pub trait Front {
     fn gather(&mut self, comm: &Communicator, name: &str, indices: &[usize]) -> Result<()>;
     /// Passes all weights of a parameter to `sink`.
     fn read_weights(&self, index: usize, sink: Sink<'_>) -> Result<()>;
+    /// Whether `read_weights` waits for a GPU, which a step otherwise does not.
+    fn does_reading_stall(&self) -> bool {
+        false
+    }
     /// Replaces all weights of a parameter.
     fn write_weights(&mut self, index: usize, weights: Source<'_>) -> Result<()>;
 

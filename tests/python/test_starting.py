@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch
-from launching import RINGFUSE, finish, start
+from launching import RINGFUSE, finish, free_port, start
 
 import ringfuse
 import ringfuse.torch as hvd
@@ -62,6 +62,26 @@ SPAWNED = """
 def test_init_takes_its_ranks_from_torch_distributed_and_the_hook_checks_them(script):
     # These are the variables of a Slurm step of one task, in which Lightning's launcher often runs.
     finish(start(script(SPAWNED), SLURM_STEP_NUM_TASKS="1", SLURM_PROCID="0"))
+
+
+TOO_EARLY = """
+    def main(rank, port):
+        hvd.init()
+        address = f"tcp://127.0.0.1:{port}"
+        torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([torch.zeros(1)], lr=1))
+        with pytest.raises(RuntimeError, match="after init_process_group"):
+            optimizer.step()
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)
+"""
+
+
+def test_processes_that_have_each_started_a_job_of_one_rank_do_not_train_alone(script):
+    finish(start([*script(TOO_EARLY), free_port()]))
 
 
 WORKERS = """

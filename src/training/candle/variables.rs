@@ -170,6 +170,10 @@ impl<O: Optimizer> Front for Variables<O> {
         from_candle(tensors::source(&self.all[index]))?(sink)
     }
 
+    fn does_reading_stall(&self) -> bool {
+        self.all.iter().any(|variable| variable.device().is_cuda())
+    }
+
     fn write_weights(&mut self, index: usize, weights: Source<'_>) -> crate::Result<()> {
         tensors::fill(&self.all[index], &weights)
     }

@@ -57,8 +57,10 @@ impl<F: Front> DataParallel<F> {
             return Ok(0);
         }
         let mut digests = vec![self.verification.settings_digest, digest_of(samplers)];
-        for index in self.verification.rotation.take_due().into_iter().flat_map(|it| it.parameters)
-        {
+        let rotation = &mut self.verification.rotation;
+        let is_time = rotation.are_all_due() || !self.front.does_reading_stall();
+        let due = if is_time { rotation.take_due() } else { None };
+        for index in due.into_iter().flat_map(|due| due.parameters) {
             digests.extend(self.digest_of_weights(index)?);
         }
         Ok(self.verification.rotation.fingerprint(&digests))

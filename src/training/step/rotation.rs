@@ -74,6 +74,11 @@ impl Rotation {
         self.made() == 0
     }
 
+    /// For a front that would rather read all parameters at once than a few in each step.
+    pub fn are_all_due(&self) -> bool {
+        self.steps.is_none_or(|Steps { made, compared }| made - compared >= ROTATION_STEPS)
+    }
+
     /// The parameters whose turn has come. `None` if no step has been made since the last call.
     pub fn take_due(&mut self) -> Option<Due> {
         let Some(Steps { made, compared }) = &mut self.steps else {
@@ -132,6 +137,17 @@ mod tests {
             seen.sort_unstable();
             assert_eq!(seen, all);
         }
+    }
+
+    #[test]
+    fn all_parameters_may_be_taken_at_the_end_of_each_rotation() {
+        let mut rotation = rotation(5);
+        let mut step = |_: &u64| {
+            let due = rotation.are_all_due().then(|| rotation.take_due().unwrap());
+            rotation.count_steps(1);
+            due.is_some_and(|due| due.parameters.len() == 5)
+        };
+        assert_eq!(Vec::from_iter((0..200).filter(&mut step)), [0, 96, 192]);
     }
 
     #[test]

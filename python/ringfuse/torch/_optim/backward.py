@@ -55,8 +55,7 @@ def hook_of(parameter: Tensor) -> GradientHook:
     @unserializable_hook
     @torch._disable_dynamo
     def after(own: Tensor) -> None:
-        if gradient.was_absent:
-            unshare_gradient(own)
+        gradient.is_new |= gradient.was_absent
         # Compiled autograd runs its graph in place of autograd's nodes.
         if torch._C._current_autograd_node() is None:
             _after_compiled_accumulation(hook, own, after)

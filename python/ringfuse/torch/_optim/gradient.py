@@ -15,6 +15,7 @@ from torch.utils.weak import TensorWeakRef
 
 from ..._native import GradientView
 from .checksum import checksum
+from .sharing import unshare_gradient
 
 
 class Gradient:
@@ -24,6 +25,8 @@ class Gradient:
         self.sent: Tensor | None = None
         # Whether autograd has last found no gradient to add to.
         self.was_absent = False
+        # Whether the running pass has made the gradient, which may then share its memory.
+        self.is_new = False
         self._excess: Tensor | None = None
         # The reduced tensor, and its version. PyTorch raises a version at each change in place.
         self._reduced: Callable[[], Tensor | None] = lambda: None
@@ -46,6 +49,9 @@ class Gradient:
         return not (grad._values() if grad.is_sparse else grad).any()
 
     def note_version(self) -> None:
+        if self.is_new and (parameter := self.parameter()) is not None:
+            self.is_new = False
+            unshare_gradient(parameter)
         if (grad := self.grad()) is not None:
             self._reduced, self._version = weakref.ref(grad), grad._version
 
