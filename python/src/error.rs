@@ -64,15 +64,22 @@ impl ErrorKind {
 }
 
 static KNOWS_OF_LOST_RANKS: AtomicBool = AtomicBool::new(false);
+static KNOWS_OF_END: AtomicBool = AtomicBool::new(false);
 
 /// Whether the program has had an exception for a rank or a job that has ended, since it last started a
-/// job. It then expects its other calls to have failed too.
+/// job. It then expects its other collectives to have failed too.
 pub fn knows_of_lost_ranks() -> bool {
     KNOWS_OF_LOST_RANKS.load(Relaxed)
 }
 
+/// Whether that exception has been for more than one rank's exit, which fails no send to another rank.
+pub fn knows_of_end() -> bool {
+    KNOWS_OF_END.load(Relaxed)
+}
+
 pub fn forget_lost_ranks() {
     KNOWS_OF_LOST_RANKS.store(false, Relaxed);
+    KNOWS_OF_END.store(false, Relaxed);
 }
 
 /// Why a call has failed. Each wait for the call makes an exception of it.
@@ -85,12 +92,19 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// An exception that the program is about to get.
     pub fn exception(&self, py: Python<'_>) -> PyErr {
         use ErrorKind::*;
         if self.is_about_ranks() && !matches!(self, Self::Library(Joined | Config | Checkpoint, _))
         {
             KNOWS_OF_LOST_RANKS.store(true, Relaxed);
+            KNOWS_OF_END.fetch_or(!matches!(self, Self::Library(PeerExited, _)), Relaxed);
         }
+        self.unseen_exception(py)
+    }
+
+    /// An exception that the program may never hear of, such as one for PyTorch's flight recorder.
+    pub fn unseen_exception(&self, py: Python<'_>) -> PyErr {
         match self {
             Self::Library(ErrorKind::Config, message) => PyValueError::new_err(message.clone()),
             Self::Library(kind, message) => {

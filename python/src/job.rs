@@ -14,7 +14,7 @@ use ringfuse::{elastic, erased};
 
 use crate::call::unawaited;
 use crate::communicator::Communicator;
-use crate::error::{ErrorKind, describe_error, exception, forget_lost_ranks, knows_of_lost_ranks};
+use crate::error::{ErrorKind, describe_error, exception, forget_lost_ranks, knows_of_end};
 use crate::rendezvous::PreparedJob;
 use crate::settings::Settings;
 use crate::waiting::interruptibly;
@@ -42,7 +42,7 @@ impl OpenJob {
     /// own failure is dropped here, since every operation that it has affected has got it.
     fn close(self, after_error: bool) -> Option<ringfuse::Error> {
         drop(self.elastic);
-        erased::close(&self.comm, knows_of_lost_ranks()).filter(|_| !after_error)
+        erased::close(&self.comm, knows_of_end()).filter(|_| !after_error)
     }
 }
 

@@ -1,15 +1,15 @@
 //! The communicator: what it knows about its ranks, and how it closes.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use proto::{Rank, RankSet, SetId, limits};
 
 use super::Pending;
 use super::names::Names;
+use super::samplers::Samplers;
 use crate::buffer::{Element, Shared};
 use crate::config::Transport;
 use crate::engine::{Driver, Engine, SetState};
@@ -54,8 +54,7 @@ pub(super) struct Inner {
     /// Whether all these ranks share memory with each other.
     pub shares_memory: bool,
     pub names: Mutex<Names>,
-    /// The samplers that have divided data among these ranks since their last step.
-    samplers: Mutex<BTreeSet<String>>,
+    samplers: Mutex<Samplers>,
     _parent: Option<Arc<Inner>>,
     pub engine: Arc<Engine>,
 }
@@ -112,18 +111,8 @@ impl Communicator {
         Self(self.0.clone())
     }
 
-    /// A sampler does not communicate, so it leaves its description here for the next step to compare.
-    pub(crate) fn note_sampler(&self, description: String) {
-        /// A program that never steps may use any number of samplers.
-        const KEPT: usize = 64;
-        let mut samplers = self.0.samplers.lock();
-        if samplers.len() < KEPT {
-            samplers.insert(description);
-        }
-    }
-
-    pub(crate) fn take_samplers(&self) -> BTreeSet<String> {
-        std::mem::take(&mut self.0.samplers.lock())
+    pub(crate) fn samplers(&self) -> MutexGuard<'_, Samplers> {
+        self.0.samplers.lock()
     }
 
     /// The part of [`close`](Self::close) that does not wait.

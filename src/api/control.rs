@@ -214,12 +214,14 @@ impl Communicator {
             )
         });
         let guards = guards.map(|()| CallGuards::default());
-        Pending::new(completion, driver, guards, IfDropped::default(), |reply, _, _| finish(reply))
+        Pending::new(completion, driver, guards, IfDropped::of(self.state().rank), |reply, _, _| {
+            finish(reply)
+        })
     }
 
     fn notify<T>(&self, pending: T) -> T {
         self.engine().driver.notify();
-        self.engine().driver.wait_for_room(None);
+        self.engine().driver.wait_for_room(self.state().rank, None);
         pending
     }
 }

@@ -94,26 +94,26 @@ fn handle_of<O>(
     if !will_wait {
         driver.notify();
         if is_unnamed {
-            driver.detach(&completion, 0, false);
+            driver.detach(comm.state().rank, &completion, 0, false);
         }
     }
     let finish = |reply: Reply, _, _| reply.into_outputs();
-    Pending::new(completion, driver.clone(), Ok(guards), IfDropped::default(), finish)
+    Pending::new(completion, driver.clone(), Ok(guards), IfDropped::of(comm.state().rank), finish)
 }
 
 /// Counts a call that a front holds back, as [`submit`] counts one that is in flight.
 pub fn charge(comm: &Communicator) -> Option<Charge> {
-    comm.engine().driver.charge(0)
+    comm.engine().driver.charge(comm.state().rank, 0)
 }
 
 /// Whether the operations with dropped handles are within the limits that [`Pending`] gives.
 pub fn has_room(comm: &Communicator) -> bool {
-    comm.engine().driver.has_room()
+    comm.engine().driver.has_room(comm.state().rank)
 }
 
 /// Blocks until there [is room](has_room), or for at most `timeout`.
 pub fn wait_for_room(comm: &Communicator, timeout: Duration) {
-    comm.engine().driver.wait_for_room(Instant::now().checked_add(timeout));
+    comm.engine().driver.wait_for_room(comm.state().rank, Instant::now().checked_add(timeout));
 }
 
 /// Closes the job's communicator, and returns only the error of a send that has returned. If the program

@@ -19,6 +19,7 @@ mod pending;
 mod prepared_job;
 mod reduce;
 mod reducescatter;
+mod samplers;
 mod scatter;
 mod start;
 mod stats;

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use proto::Rank;
 
 use super::names::NameGuard;
 use crate::buffer::Owned;
@@ -26,7 +27,7 @@ use crate::error::{Error, Result};
 ///
 /// A process may have 65,536 operations in flight whose handles it has dropped, with 1 GiB of buffers.
 /// At either limit, an asynchronous call blocks until there is room. If none of those operations moves
-/// for the [peer timeout](crate::Config::peer_timeout), the job fails.
+/// for the [stall timeout](crate::Config::stall_timeout), the job fails.
 ///
 /// ```
 /// use ringfuse::ReduceOp;
@@ -54,12 +55,25 @@ pub struct Pending<T, B = T> {
 type Finish<T, B> = Box<dyn FnOnce(Reply, Owned<B>, bool) -> T + Send + Sync>;
 
 /// What the engine must know of an operation whose handle is dropped before it has given its result.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct IfDropped {
+    /// The caller's rank in the job. A `Rank` would make every handle larger.
+    pub rank: u16,
     /// The size of the buffers that the operation owns. It saturates far above the limit on such bytes.
     pub bytes: u32,
     /// Whether the program can rely on the operation's effect without its handle.
     pub error_matters: bool,
+}
+
+impl IfDropped {
+    /// For an operation that has no buffers, and whose error concerns only its handle.
+    pub fn of(rank: Rank) -> Self {
+        Self {
+            rank: rank.try_into().expect("a job has at most 65,536 ranks"),
+            bytes: 0,
+            error_matters: false,
+        }
+    }
 }
 
 /// What a caller keeps of an operation until it has the result.
@@ -206,8 +220,8 @@ impl<T, B> Pending<T, B> {
 impl<T, B> Drop for Pending<T, B> {
     fn drop(&mut self) {
         if self.finish.is_some() {
-            let IfDropped { bytes, error_matters } = self.if_dropped;
-            self.driver.detach(&self.completion, bytes as usize, error_matters);
+            let IfDropped { rank, bytes, error_matters } = self.if_dropped;
+            self.driver.detach(rank.into(), &self.completion, bytes as usize, error_matters);
         }
     }
 }

@@ -299,6 +299,7 @@ impl Communicator {
         let if_dropped = IfDropped {
             bytes: bytes.try_into().unwrap_or(u32::MAX),
             error_matters: has_foreign_result || matches!(call.kind, Kind::Send { .. }),
+            ..IfDropped::of(self.state().rank)
         };
         // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
         // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
@@ -310,7 +311,7 @@ impl Communicator {
         }
         drop(payload);
         driver.notify();
-        driver.wait_for_room(None);
+        driver.wait_for_room(self.state().rank, None);
         let finish = move |reply: Reply, mut buffers: Owned<B>, is_in_flight| {
             if is_in_flight {
                 // Borrowing the buffers again records the device's use of them on their streams, which

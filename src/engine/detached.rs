@@ -18,9 +18,10 @@ use crate::error::{Error, error};
 const MOST_OPERATIONS: usize = 1 << 16;
 const MOST_BYTES: usize = 1 << 30;
 
-/// The detached operations of one member.
+/// The detached operations of one rank. A thread that drives several ranks must be able to give each its
+/// call, so ranks do not share a limit.
 pub(crate) struct Detached {
-    /// How an error refers to the member.
+    /// How an error refers to the rank.
     who: String,
     /// How long a caller waits for room while nothing moves.
     timeout: Duration,
@@ -90,7 +91,7 @@ impl Detached {
         Some(error!(
             Stalled,
             "{who} is too far ahead of the other ranks: it has reached the limit of {limit} in flight \
-             that nobody waits for, and none has ended for {timeout:?} (RINGFUSE_PEER_TIMEOUT). Wait \
+             that nobody waits for, and none has ended for {timeout:?} (RINGFUSE_STALL_TIMEOUT). Wait \
              for a handle now and then"
         ))
     }
@@ -114,5 +115,25 @@ impl Drop for Charge {
             self.detached.is_full.store(false, Relaxed);
             room.complete(Ok(Reply::DONE));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_standstill_with_a_waiting_caller_fails_the_job() {
+        let [start, soon, late] = [0, 9, 10].map(Duration::from_secs);
+        let detached = Arc::new(Detached::new("rank 1".into(), late));
+        let charge = detached.charge(MOST_BYTES + 1);
+        assert!([start, late].iter().all(|&now| detached.check(false, now).is_none()));
+        detached.room().unwrap().waiters.fetch_add(1, Relaxed);
+        assert!(detached.check(false, soon).is_none());
+        let error = detached.check(false, late).unwrap().to_string();
+        assert!(error.contains("rank 1 is too far ahead") && error.contains("1 GiB"), "{error}");
+        assert!(detached.check(true, late).is_none());
+        drop(charge);
+        assert!(!detached.is_full() && detached.room().is_none());
     }
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use proto::{LeaveCause, Request};
+use proto::{LeaveCause, Rank, Request};
 use sync::ProgressLock;
 
+use super::detached::Detached;
 use super::event_loop::{EventLoop, SharedState};
 use super::inbox::{Inbox, is_in_callback};
 use super::unreported::Unreported;
@@ -109,14 +110,25 @@ impl Driver {
         &self.shared.inbox.unreported
     }
 
+    fn detached(&self, rank: Rank) -> &Arc<Detached> {
+        let all = &self.shared.detached;
+        &all[rank - all[0].0].1
+    }
+
     /// Counts an operation as detached. `None` in a forked child.
-    pub fn charge(&self, bytes: usize) -> Option<Charge> {
-        self.check_process().ok().map(|()| self.shared.detached.charge(bytes))
+    pub fn charge(&self, rank: Rank, bytes: usize) -> Option<Charge> {
+        self.check_process().ok().map(|()| self.detached(rank).charge(bytes))
     }
 
     /// Counts the operation as detached until it ends. If its `error_matters`, that is kept for `close`.
-    pub fn detach<P>(&self, completion: &Completion<P>, bytes: usize, error_matters: bool) {
-        let Some(charge) = self.charge(bytes) else { return };
+    pub fn detach<P>(
+        &self,
+        rank: Rank,
+        completion: &Completion<P>,
+        bytes: usize,
+        error_matters: bool,
+    ) {
+        let Some(charge) = self.charge(rank, bytes) else { return };
         let unreported = error_matters.then(|| self.unreported().clone());
         completion.detach(move |result| {
             drop(charge);
@@ -127,14 +139,14 @@ impl Driver {
     }
 
     /// Whether an asynchronous call may return without waiting for detached operations to end.
-    pub fn has_room(&self) -> bool {
-        !self.shared.detached.is_full() || is_in_callback() || self.failure().is_some()
+    pub fn has_room(&self, rank: Rank) -> bool {
+        !self.detached(rank).is_full() || is_in_callback() || self.failure().is_some()
     }
 
     /// Returns when there [is room](Self::has_room) or has just been, or when the deadline has passed.
-    pub fn wait_for_room(&self, deadline: Option<Instant>) {
-        if !self.has_room()
-            && let Some(room) = self.shared.detached.room()
+    pub fn wait_for_room(&self, rank: Rank, deadline: Option<Instant>) {
+        if !self.has_room(rank)
+            && let Some(room) = self.detached(rank).room()
         {
             self.wait(&room, deadline);
         }

@@ -67,7 +67,10 @@ impl Engine {
             Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout, is_elastic };
         let shared = Arc::new(SharedState {
             inbox: Inbox::new(FailureOrigin::new(LauncherClient::of(settings), is_elastic)),
-            detached: Detached::new(layout.describe(connections.me), peer_timeout).into(),
+            detached: ranks
+                .clone()
+                .map(|it| (it, Detached::new(format!("rank {it}"), stall_timeout).into()))
+                .collect(),
             stats: ranks.clone().map(|_| Arc::new(Mutex::new(Stats::new(layout.size())))).collect(),
             timeline: Arc::default(),
             notifier: connections.notifier.clone(),

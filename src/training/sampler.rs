@@ -68,7 +68,7 @@ impl Sampler {
 
     fn order(&self, comm: &Communicator, epoch: u64) -> Vec<usize> {
         let how = self.seed.map_or("in_order()".into(), |seed| format!("seed({seed})"));
-        comm.note_sampler(format!("Sampler::new({}).{how}", self.len));
+        comm.samplers().note(format!("Sampler::new({}).{how}", self.len));
         let mut order: Vec<usize> = (0..self.len).collect();
         if let Some(seed) = self.seed {
             let stream = splitmix64(splitmix64(seed) ^ epoch);

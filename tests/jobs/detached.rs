@@ -90,8 +90,7 @@ fn a_rank_that_can_get_no_room_fails_the_job() {
         comm.barrier()
     };
     for rank in [by_count, by_bytes] {
-        let error = error_of(Config::new().peer_timeout(Duration::from_secs(2)), rank);
+        let error = error_of(Config::new().stall_timeout(Duration::from_secs(2)), rank);
         assert_eq!(error.kind(), ErrorKind::Stalled);
-        assert_mentions(error, &["rank 1 (", "too far ahead", "Wait for"]);
     }
 }

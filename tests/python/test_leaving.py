@@ -278,3 +278,18 @@ def test_a_tensor_that_is_never_received_fails_its_sender(start_pair, tmp_path, 
     receiver, sender = start_pair(ranks, RINGFUSE_SEND_BUFFER=buffer, **variables)
     assert re.search(r"(lost|waited for).*rank 0 \(.*has (exited|crashed)", finish(sender, 1))
     finish(receiver)
+
+
+def test_an_error_about_one_rank_does_not_excuse_a_lost_send():
+    def ranks():
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="has exited"):
+                dist.recv(torch.ones(1), 1)
+            # This is how PyTorch's flight recorder follows a call.
+            dist.isend(torch.ones(1), 2).get_future_result().wait()
+
+    output = run(3, ranks, status=1, RINGFUSE_SEND_BUFFER="0")
+    assert re.search(r"waited for.*rank 2 \(.*has exited", output), output

@@ -243,10 +243,11 @@ def test_a_rank_cannot_queue_calls_without_limit(tensor):
         make = eval(f"lambda: {os.environ['TENSOR']}", {"torch": torch, "same": torch.ones(1)})
         for _ in range(70_000 * dist.get_rank()):
             dist.irecv(make(), 0, group)
-        dist.barrier()
+        if dist.get_rank() == 0:
+            signal.pause()
 
-    output = run(2, ranks, status=1, TENSOR=tensor, RINGFUSE_PEER_TIMEOUT="3s")
-    assert re.search(r"rank 1 \(.*too far ahead", output), output
+    output = run(2, ranks, status=1, TENSOR=tensor, RINGFUSE_STALL_TIMEOUT="3s")
+    assert "rank 1 is too far ahead" in output, output
 
 
 def test_a_forked_child_gets_an_error_from_stats_and_from_its_parents_handles():

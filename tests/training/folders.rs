@@ -52,6 +52,16 @@ fn a_folder_belongs_to_one_job_from_its_first_save_until_it_closes() {
 }
 
 #[test]
+fn a_copy_of_a_running_jobs_folder_is_free() {
+    let ([folder, copy], first) = ([(); 2].map(|()| tempfile::tempdir().unwrap()), new_job());
+    save(&first, folder.path(), 1).unwrap();
+    let mut command = std::process::Command::new("cp");
+    assert!(command.arg("-rT").arg(folder.path()).arg(copy.path()).status().unwrap().success());
+    save(&new_job(), copy.path(), 2).unwrap();
+    save(&first, folder.path(), 3).unwrap();
+}
+
+#[test]
 fn of_jobs_that_start_together_exactly_one_saves() {
     for _ in 0..10 {
         let (folder, together) = (tempfile::tempdir().unwrap(), Barrier::new(4));

@@ -113,3 +113,17 @@ fn one_rank_may_use_a_sampler_of_its_own() {
         Result::<_>::Ok(flat(&model))
     }));
 }
+
+#[test]
+fn ranks_may_start_two_data_sets_anew_at_different_steps() {
+    same_on_all_ranks(job(2, |comm| {
+        let mut model = model(comm, "model", ADAM, Strategy::new())?;
+        let samplers = [Sampler::new(7), Sampler::new(9)];
+        let mut samples = samplers.map(|it| it.shard(comm, 0)).concat();
+        for step in 1..4 {
+            model.step(comm, gradients(&model, &samples))?;
+            samples = samplers[(step + comm.rank()) % 2].shard(comm, step as u64);
+        }
+        Result::<_>::Ok(flat(&model))
+    }));
+}

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .._native import confirm, confirm_readable
+from ._guard import is_in_dynamo
 
 # Functions that run before a file is opened, and so truncated. Those of PyTorch and safetensors are
 # inner ones, which a program reaches however it has imported `save` or `save_file`.
@@ -49,7 +50,8 @@ def _precede(owner: object, name: str, check: Callable[[], None]) -> None:
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        check()
+        if not is_in_dynamo():
+            check()
         return function(*args, **kwargs)
 
     setattr(owner, name, checked)

@@ -485,6 +485,10 @@ impl Watched for Py<Handle> {
         &self.get().comm
     }
 
+    fn is_send(&self) -> bool {
+        matches!(self.get().transfer, Some(Kind::Send { .. }))
+    }
+
     fn unreported_failure(&self) -> Option<Arc<Failure>> {
         let call = Some(self.get()).filter(|call| !call.is_reported())?;
         match call.progress_to_end() {

@@ -7,11 +7,13 @@ use parking_lot::Mutex;
 use ringfuse::Communicator;
 use ringfuse::erased::{self, Progress};
 
-use crate::error::{Failure, knows_of_lost_ranks};
+use crate::error::{Failure, knows_of_end, knows_of_lost_ranks};
 
 /// A call whose error no later call would raise.
 pub(super) trait Watched: Send {
     fn comm(&self) -> &Communicator;
+
+    fn is_send(&self) -> bool;
 
     /// The call's failure, unless the program has been told of it.
     fn unreported_failure(&self) -> Option<Arc<Failure>>;
@@ -67,8 +69,9 @@ pub fn keep_errors_of_closed_jobs() {
 
 fn unnoticed_error(call: &dyn Watched) -> Option<String> {
     let failure = call.unreported_failure()?;
+    let is_expected = if call.is_send() { knows_of_end() } else { knows_of_lost_ranks() };
     match &*failure {
-        _ if failure.is_about_ranks() && knows_of_lost_ranks() => None,
+        _ if failure.is_about_ranks() && is_expected => None,
         Failure::Library(_, why) | Failure::Refused(why) => Some(why.clone()),
         Failure::Python(_) => Some("making its result has raised an exception".into()),
     }

@@ -93,7 +93,7 @@ impl Handle {
 
     /// The error of a call that has ended. Reading it does not count as telling the program.
     fn exception<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyBaseException>> {
-        self.failure().map(|failure| failure.exception(py).value(py).clone())
+        self.failure().map(|failure| failure.unseen_exception(py).value(py).clone())
     }
 
     #[getter]

@@ -115,6 +115,10 @@ impl OptimizerState {
     fn before_clearing(&self, py: Python<'_>) -> PyResult<()> {
         with_machine(py, |machine, gradients| machine.clear(self.0, gradients))
     }
+
+    fn after_clearing(&self, py: Python<'_>) -> PyResult<()> {
+        with_machine(py, |machine, gradients| machine.note_local_versions(gradients))
+    }
 }
 
 impl Drop for OptimizerState {

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyTuple};
 use twox_hash::XxHash3_64;
 
 /// The stub's `Replica.settings()`.
@@ -54,15 +54,13 @@ impl OptimizerSettings<'_> {
     }
 }
 
-/// Equal numbers give the same text, whatever their types. Any object that is not plain data gives one
-/// text, and so does a tensor on a GPU, for which the host would have to wait.
+/// Equal numbers give the same text, whatever their types. All other objects give one text, because
+/// a string may well name this rank's device. So does a tensor on a GPU, for which the host would wait.
 fn write_value(text: &mut String, value: &Bound<'_, PyAny>) {
     if value.is_none() {
         text.push_str("None");
     } else if let Ok(flag) = value.cast::<PyBool>() {
         text.push_str(if flag.is_true() { "True" } else { "False" });
-    } else if let Ok(string) = value.cast::<PyString>() {
-        text.push_str(&string.to_string_lossy());
     } else if value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>() {
         text.push('(');
         for (index, item) in value.try_iter().into_iter().flatten().flatten().enumerate() {

@@ -16,8 +16,9 @@ const REMEDIES: Remedies = Remedies {
     settings: "Give all ranks the same settings, and step their schedulers alike. After an uneven epoch, \
                pass the optimizer and its scheduler to hvd.join_and_sync",
     weights: "Call hvd.broadcast_parameters before the first step and after one rank has loaded weights, \
-              and hvd.join_and_sync, with any GradScaler, in place of hvd.join. Change .grad and not .grad.data. If the \
-              script treats all ranks alike, their hardware rounds differently, or is faulty",
+              and hvd.join_and_sync, with any GradScaler, in place of hvd.join. Change .grad and not \
+              .grad.data. If the forward pass writes to the parameter, or the ranks' hardware rounds \
+              differently, give verify=False. Otherwise the hardware is faulty",
 };
 
 /// Its lock is never held while Python code runs.
@@ -62,9 +63,15 @@ impl Verification {
         turns.is_done = false;
     }
 
-    /// Verifies in a round of its own, unless a status round has done so since the last step.
+    /// Whether a round has verified the present step. All ranks have the same answer.
+    fn is_done(&self, set: &Members) -> bool {
+        let turns = self.turns.lock();
+        turns.is_done && turns.epoch == set.members.epoch
+    }
+
+    /// Verifies in a round of its own, for a step that has no status round.
     fn verify(&self, set: &Members, replica: Replica<'_>) -> PyResult<()> {
-        if self.turns.lock().is_done || !self.applies_to(set) {
+        if !self.applies_to(set) {
             return Ok(());
         }
         let own = Fingerprint(self.fingerprint(set, &replica)?);
@@ -83,6 +90,7 @@ impl Verification {
             let mut turns = self.turns.lock();
             if std::mem::replace(&mut turns.epoch, set.members.epoch) != set.members.epoch {
                 turns.rotation.restart();
+                turns.is_done = false;
             }
             turns.rotation.take_due()
         };
@@ -101,7 +109,7 @@ impl Verification {
     }
 
     pub fn is_first_step(&self) -> bool {
-        self.turns.lock().rotation.is_first_step()
+        self.names.is_some() && self.turns.lock().rotation.is_first_step()
     }
 
     /// If the fingerprints differ, finds out why, and fails unless the reason is harmless.
@@ -117,8 +125,10 @@ impl Verification {
 
     fn describe(&self, replica: &Replica<'_>) -> PyResult<Description> {
         let Some(names) = &self.names else { return Ok(Description::default()) };
-        let checksums: Vec<i64> = replica.call_method0("checksum_of_each")?.extract()?;
-        let weights = names.iter().cloned().zip(checksums.into_iter().map(i64::cast_unsigned));
+        let checksums: Vec<Option<i64>> = replica.call_method0("checksum_of_each")?.extract()?;
+        let named =
+            |(name, sum): (&String, Option<i64>)| Some((name.clone(), sum?.cast_unsigned()));
+        let weights = names.iter().zip(checksums).filter_map(named);
         let settings = settings_of(replica)?.describe()?;
         Ok(Description { settings, weights: weights.collect(), ..Description::default() })
     }

@@ -35,7 +35,7 @@ pub struct Arguments {
     #[arg(required_unless_present_any = ["hosts", "hostfile", "check_build", "agent"])]
     pub ranks: Option<u32>,
     /// How long the ranks have to exit after a signal such as SIGTERM, before they are killed, or
-    /// `never`. The default is 10 minutes, and 3 seconds for a rank that has hung until the stall timeout
+    /// `never`. The default is 10 minutes after a signal, a minute after a failure, and 3 seconds for a rank that has hung until the stall timeout
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub grace: Option<Duration>,
     /// Set a variable for all ranks, or pass on one that is otherwise kept from other hosts

@@ -50,7 +50,7 @@ const COMMANDS_PER_PASS: usize = 128;
 /// What the event loop shares with the threads that are not driving it.
 pub(super) struct SharedState {
     pub inbox: Inbox,
-    pub detached: Arc<Detached>,
+    pub detached: Vec<(Rank, Arc<Detached>)>,
     /// One for each of this member's ranks.
     pub stats: Vec<Arc<Mutex<Stats>>>,
     pub timeline: SharedTimeline,

@@ -15,7 +15,9 @@ impl EventLoop {
             }
         }
         let is_moving = self.host_backlog() + devices.backlog > 0;
-        if let Some(cause) = self.shared.detached.check(is_moving, now) {
+        if let Some(cause) =
+            self.shared.detached.iter().find_map(|(_, it)| it.check(is_moving, now))
+        {
             self.shared.inbox.abort(cause);
         }
     }

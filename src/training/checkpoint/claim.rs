@@ -70,7 +70,7 @@ fn check_is_free(
     job: &JobScope,
     seen: Option<u64>,
 ) -> Result<(), String> {
-    let is_running = path.as_deref().map(is_running).transpose()?;
+    let is_running = path.as_deref().map(|path| is_running(root, path)).transpose()?;
     let other = match path.as_deref().and_then(Claim::read) {
         Some(claim) if claim.job == job.id => format!("another process set ({})", claim.process),
         Some(claim) => format!("job {} ({})", claim.job, claim.process),
@@ -91,7 +91,7 @@ fn check_is_free(
 
 /// Whether the holder of the claim at `path` is running. For a holder on another host, this waits for its
 /// next heartbeat. It compares no clocks, because those of two hosts may differ.
-fn is_running(path: &Path) -> Result<bool, String> {
+fn is_running(root: &Path, path: &Path) -> Result<bool, String> {
     let (start, mut previous) = (Instant::now(), None);
     loop {
         // Opening the file makes a network file system fetch its current times.
@@ -107,7 +107,7 @@ fn is_running(path: &Path) -> Result<bool, String> {
         }
         // A claim is empty until its holder has written it, which also changes its time.
         let claim = Claim::read(path);
-        if let Some(is_running) = claim.as_ref().and_then(Claim::is_running_on_this_host) {
+        if let Some(is_running) = claim.as_ref().and_then(|it| it.is_running_on_this_host(root)) {
             return Ok(is_running);
         } else if previous.replace(beat).is_some_and(|previous| previous != beat) {
             return Ok(true);
@@ -123,7 +123,7 @@ fn try_claim(root: &Path, number: u64, job: &JobScope) -> Result<(), String> {
     let (path, holder) = (folder::claim_path(root, number), Holder::of(job));
     // This comes first, or a job that reads the claim at once would take its holder for dead.
     let heartbeat = holder.heartbeat().map_err(with_path(&path))?;
-    let text = serde_json::to_vec(&holder.claim(job)).map_err(with_path(&path))?;
+    let text = serde_json::to_vec(&holder.claim(job, root)).map_err(with_path(&path))?;
     let mut file = match File::create_new(&path) {
         Err(why) if why.kind() == ErrorKind::AlreadyExists => return Ok(()),
         file => file.map_err(with_path(&path))?,

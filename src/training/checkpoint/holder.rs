@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -37,6 +38,8 @@ pub(super) struct Claim {
     pub process: String,
     /// See [`this_host`].
     host: Option<String>,
+    /// The device and the inode of the folder on that host. A copy of the folder has a copy of the claim.
+    folder: Option<[u64; 2]>,
     lease_seconds: u64,
 }
 
@@ -50,9 +53,12 @@ impl Claim {
         Duration::from_secs(self.lease_seconds)
     }
 
-    /// Whether the holder is running, or `None` if this host cannot tell.
-    pub fn is_running_on_this_host(&self) -> Option<bool> {
+    /// Whether the holder is running and has claimed `root`, or `None` if this host cannot tell.
+    pub fn is_running_on_this_host(&self, root: &Path) -> Option<bool> {
         this_host().filter(|host| self.host.as_ref() == Some(host))?;
+        if self.folder? != identity(root)? {
+            return Some(false);
+        }
         match UnixDatagram::unbound().ok()?.connect_addr(&address(self.holder)) {
             Ok(()) => Some(true),
             Err(why) => (why.kind() == io::ErrorKind::ConnectionRefused).then_some(false),
@@ -90,13 +96,14 @@ impl Holder {
         self.seen.lock().extend(std::path::absolute(root).map(|root| (root, number)));
     }
 
-    pub fn claim(&self, job: &JobScope) -> Claim {
+    pub fn claim(&self, job: &JobScope, root: &Path) -> Claim {
         Claim {
             job: job.id.clone(),
             generation: job.generation,
             holder: self.id,
             process: format!("{}, pid {}", hostname(), std::process::id()),
             host: this_host(),
+            folder: identity(root),
             lease_seconds: LEASE.as_secs(),
         }
     }
@@ -175,6 +182,10 @@ impl Drop for Socket {
 
 fn address(holder: u64) -> SocketAddr {
     unix::address(&format!("holder of claims {holder}"))
+}
+
+fn identity(folder: &Path) -> Option<[u64; 2]> {
+    fs::metadata(folder).ok().map(|it| [it.dev(), it.ino()])
 }
 
 /// A text that is equal for two processes only if they can find each other's sockets: they have one

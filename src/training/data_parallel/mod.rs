@@ -173,7 +173,7 @@ impl<F: Front> DataParallel<F> {
     /// Makes a step together with the other ranks. A rank that `has_run_out` is in `finish_epoch`.
     fn step_together(&mut self, comm: &Communicator, has_run_out: bool) -> Result<()> {
         self.local_step()?;
-        let samplers = comm.take_samplers();
+        let samplers = comm.samplers().take_new();
         let step = Step {
             name: Some(self.name.clone()),
             has_run_out,

@@ -15,7 +15,8 @@ const REMEDIES: Remedies = Remedies {
     settings: "Give all ranks the same optimizer and the same strategy",
     weights: "After `join`, give all ranks the model of the last rank, or use `finish_epoch`. All ranks \
               must load the same checkpoint, make the same changes, and give the optimizer the same \
-              settings. If they do, their hardware rounds differently, or is faulty",
+              settings. If they do, their hardware is faulty, or rounds differently and needs \
+              `Strategy::unverified`",
 };
 
 pub(super) struct Verification {
@@ -79,7 +80,9 @@ impl<F: Front> DataParallel<F> {
             weights.extend(self.digest_of_weights(index)?.map(|digest| (name, digest)));
         }
         let settings = self.verification.settings.clone();
-        status_round::compare(comm, &Description { settings, samplers, weights }, REMEDIES)
+        let recent_samplers = comm.samplers().recent();
+        let own = Description { settings, samplers, recent_samplers, weights };
+        status_round::compare(comm, &own, REMEDIES)
     }
 
     /// `None` for a parameter that may differ between the ranks.

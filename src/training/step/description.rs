@@ -21,6 +21,8 @@ pub struct Description {
     /// The samplers that this rank has used since the last step. A rank may have used more than another,
     /// to evaluate for example.
     pub samplers: BTreeSet<String>,
+    /// Those, and earlier ones. Ranks may start a data set anew at different steps.
+    pub recent_samplers: BTreeSet<String>,
     /// A digest of each parameter's weights, by the parameter's name.
     pub weights: BTreeMap<String, u64>,
 }
@@ -79,8 +81,8 @@ impl Said<Description> {
         let mut users = self.by_rank().filter(|(_, it)| !it.samplers.is_empty());
         let Some((first, ours)) = users.next() else { return Ok(()) };
         for (other, theirs) in users {
-            let only_ours = ours.samplers.difference(&theirs.samplers).next();
-            let only_theirs = theirs.samplers.difference(&ours.samplers).next();
+            let only_ours = ours.samplers.difference(&theirs.recent_samplers).next();
+            let only_theirs = theirs.samplers.difference(&ours.recent_samplers).next();
             if let (Some(ours), Some(theirs)) = (only_ours, only_theirs) {
                 return Err(error!(
                     Mismatch,

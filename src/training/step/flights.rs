@@ -85,7 +85,7 @@ impl Machine {
         for id in std::mem::take(&mut self.set(set).received) {
             self.gradient(id).note_version(tensors)?;
         }
-        Ok(())
+        self.note_local_versions(tensors)
     }
 
     /// See [`Tensors::scale`].

@@ -188,13 +188,12 @@ impl Gradient {
         self.is_in_step |= std::mem::take(&mut self.is_as_applied);
     }
 
-    /// Says that a backward pass has ended. It may have added to the gradient and have `kept_it_local`.
-    pub fn end_pass<T: Tensors>(
-        &mut self,
-        kept_it_local: bool,
-        tensors: &mut T,
-    ) -> Result<(), T::Error> {
-        self.has_local_version |= kept_it_local && self.flight.is_none();
+    /// Says that a backward pass has added to the gradient, and has not sent it.
+    pub fn keep_local(&mut self) {
+        self.has_local_version |= self.flight.is_none();
+    }
+
+    pub fn note_local_version<T: Tensors>(&mut self, tensors: &mut T) -> Result<(), T::Error> {
         if self.has_local_version { tensors.note_version(self.id) } else { Ok(()) }
     }
 

@@ -289,6 +289,12 @@ impl Machine {
         self.gradients.values_mut().try_for_each(|gradient| gradient.look_for_changes(tensors))
     }
 
+    /// Says that it is not the program that has raised versions since `look_for_changes`. Autograd or an
+    /// optimizer has, perhaps through another view of a local gradient's buffer.
+    pub fn note_local_versions<T: Tensors>(&mut self, tensors: &mut T) -> Result<(), T::Error> {
+        self.gradients.values_mut().try_for_each(|gradient| gradient.note_local_version(tensors))
+    }
+
     /// Says that autograd is about to add to the gradient.
     pub fn before_accumulation<T: Tensors>(
         &mut self,
@@ -320,13 +326,16 @@ impl Machine {
         optimizer.passes = 0;
         optimizer.has_stepped = true;
         self.is_accumulating = false;
-        self.for_each_gradient(id, |gradient| gradient.mark_applied(tensors))
+        self.for_each_gradient(id, |gradient| gradient.mark_applied(tensors))?;
+        self.note_local_versions(tensors)
     }
 
-    /// Says that the optimizer is about to zero or drop its gradients.
+    /// Says that the optimizer is about to zero or drop its gradients. A driver that zeroes them in place
+    /// then calls [`note_local_versions`](Self::note_local_versions).
     pub fn clear<T: Tensors>(&mut self, id: OptimizerId, tensors: &mut T) -> Result<(), T::Error> {
         self.optimizer(id).passes = 0;
-        self.for_each_gradient(id, |gradient| gradient.clear(tensors))
+        self.for_each_gradient(id, |gradient| gradient.clear(tensors))?;
+        self.look_for_changes(tensors)
     }
 }
 

@@ -60,13 +60,13 @@ impl Pass {
     ) -> Result<DueSets, T::Error> {
         self.optimizers.retain(|id| machine.optimizers.contains_key(id));
         let (due, accumulating) = self.count(machine);
-        let is_kept_local =
-            |id: &GradientId| machine.owner(*id).is_some_and(|it| accumulating.contains(&it));
-        self.computed.retain(|id| !accumulating.is_empty() && is_kept_local(id));
-        machine.is_accumulating = false;
-        for (id, gradient) in &mut machine.gradients {
-            gradient.end_pass(self.computed.contains(id), tensors)?;
+        for &id in self.computed.iter().filter(|_| !accumulating.is_empty()) {
+            if machine.owner(id).is_some_and(|owner| accumulating.contains(&owner)) {
+                machine.gradient(id).keep_local();
+            }
         }
+        machine.is_accumulating = false;
+        machine.note_local_versions(tensors)?;
         Ok(due)
     }
 

@@ -56,7 +56,7 @@ impl Rotation {
     /// Says that the program has changed weights outside a step, perhaps by loading them. Some programs
     /// do that after every step, so this restarts the rotation at most once in its length.
     pub fn note_change(&mut self) {
-        if self.made() >= self.calm_until {
+        if self.steps.is_some() && self.made() >= self.calm_until {
             self.restart();
             self.calm_until = ROTATION_STEPS;
         }
@@ -165,6 +165,6 @@ mod tests {
             rotation.count_steps(1);
             is_restart
         };
-        assert_eq!(Vec::from_iter((0..200).filter(&mut step)), [0, 96, 192]);
+        assert_eq!(Vec::from_iter((0..200).filter(&mut step)), [0, 1, 97, 193]);
     }
 }

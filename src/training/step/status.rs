@@ -244,8 +244,8 @@ impl Said<Status> {
             return Err(error!(
                 Mismatch,
                 "rank {rank} has changed its gradients, by clipping for example, before they were \
-                 reduced. That happens after fewer backward passes than backward_passes_per_step. Call \
-                 optimizer.synchronize() before the change"
+                 reduced. They are local until backward_passes_per_step passes have been made. Make the \
+                 change after the last of those, or call optimizer.synchronize() before it"
             ));
         }
         let is_late = self.has_gradients_to_send() && !self.are_all_stepping();

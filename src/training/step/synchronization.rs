@@ -79,6 +79,7 @@ pub struct Synchronization {
     is_epoch_ending: bool,
     /// The numbers of gradients whose layouts the last status round has left unsure.
     unsure: Vec<usize>,
+    has_reduced_again: bool,
 }
 
 impl Synchronization {
@@ -102,6 +103,7 @@ impl Synchronization {
             totals: Totals::default(),
             is_epoch_ending: false,
             unsure: Vec::new(),
+            has_reduced_again: false,
         }
     }
 
@@ -327,6 +329,11 @@ impl Synchronization {
         statuses: &Said<Status>,
         tensors: &mut T,
     ) -> Result<Action, T::Error> {
+        if std::mem::replace(&mut self.has_reduced_again, true) {
+            let why = "the ranks' gradients still differ after their reduction. A compressor must give \
+                       all ranks the same tensor back";
+            return Err(error!(Mismatch, "{why}").into());
+        }
         if let Goal::Step(optimizer, _) = self.goal {
             machine.optimizer(optimizer).hides_changes |= statuses.are_changes_hidden();
         }

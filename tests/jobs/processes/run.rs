@@ -211,9 +211,9 @@ fn by_default_a_save_may_take_long_after_a_signal_or_a_failure() {
         }
         launcher
     });
-    for (mut launcher, code) in jobs.into_iter().zip([0, 128 + 9]) {
+    for (mut launcher, (code, time)) in jobs.into_iter().zip([(0, "is 10m"), (128 + 9, "is 1m")]) {
         launcher.expect("saving");
-        assert_mentions(launcher.expect("still running"), &["10m", "--grace"]);
+        assert_mentions(launcher.expect("still running"), &[time, "--grace"]);
         launcher.signal(Signal::USR1);
         assert_eq!(launcher.finish(), Some(code));
     }

@@ -88,6 +88,19 @@ def test_a_model_may_drop_a_short_accumulation(rank, set_to_none):
     assert_like(model, reference)
 
 
+def test_two_optimizers_may_keep_their_local_gradients_in_one_buffer(rank, size):
+    weights, flat = [nn.Parameter(torch.zeros(1)) for _ in range(2)], torch.zeros(2)
+    weights[0].grad, weights[1].grad = flat.split(1)
+    optimizers = [
+        hvd.DistributedOptimizer(SGD([each], lr=1), backward_passes_per_step=2) for each in weights
+    ]
+    (sum(weights) * rank).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    assert weights == [-(size - 1) / 2] * 2
+
+
 def test_a_parameter_that_is_put_into_a_group_is_reduced_by_its_first_backward_pass(rank, size):
     old, new = (nn.Parameter(torch.zeros(1)) for _ in range(2))
     optimizer = hvd.DistributedOptimizer(SGD([old], lr=1))

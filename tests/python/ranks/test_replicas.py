@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def others():
     return "rank 0" if hvd.size() == 2 else f"ranks 0-{hvd.size() - 2}"
 
 
-@pytest.mark.parametrize("kind", ["plain", "adasum"])
+@pytest.mark.parametrize("kind", WRAPPERS)
 def test_a_forgotten_broadcast_fails_the_first_step_and_a_broadcast_mends_it(rank, kind):
     model = network(seed=rank)
     optimizer = WRAPPERS[kind](sgd(model.parameters()), model.named_parameters())
@@ -116,6 +117,49 @@ def test_weights_that_only_rank_0_loads_are_compared_at_the_next_step(rank, is_s
         next_step(model, optimizer)
 
 
+def test_a_sharded_step_never_mixes_weights_that_only_rank_0_has_changed(rank):
+    model, optimizer, _, _ = pair(sgd, shard=True)
+    for _ in range(2):
+        steps(model, optimizer, 3)
+        if rank == 0:
+            model[0].reset_parameters()
+        with difference("weights differ"):
+            steps(model, optimizer, 1)
+        hvd.broadcast_parameters(model.state_dict(), 0)
+
+
+def test_a_compressor_that_gives_each_rank_another_result_is_an_error(rank):
+    class Skewed(hvd.Compression.none):
+        decompress = staticmethod(lambda tensor, _: tensor + rank)
+
+    with difference("A compressor must give all ranks the same"):
+        steps(*pair(sgd, compression=Skewed)[:2], 1)
+
+
+def test_a_step_that_has_failed_on_some_ranks_leaves_them_at_the_same_point(rank):
+    model, optimizer, _, _ = pair(sgd, op=hvd.Adasum)
+    if rank == 0:
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+    hvd.join()
+    steps(model, optimizer, 2)
+    assert_equal_on_all_ranks(model)
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it needs a scaler for the CPU")
+def test_a_rank_may_synchronize_before_its_scaler_has_ever_been_used(rank):
+    model, optimizer, _, _ = pair(sgd)
+    scaler = torch.amp.GradScaler(model[0].weight.device.type)
+    for count in (2 * (rank == 0), 2):
+        for step in range(count):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step, rank)).backward()
+            optimizer.synchronize()
+            scaler.step(optimizer), scaler.update()
+        hvd.join_and_sync(model, optimizer, scaler)
+    assert_equal_on_all_ranks(model)
+
+
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it needs a scaler for the CPU")
 def test_a_scaler_that_is_left_out_of_the_sync_fails_the_next_epoch(rank):
     model, optimizer, _, _ = pair(sgd)
@@ -187,6 +231,11 @@ def test_a_copy_steps_only_once_it_is_wrapped_again(rank, duplicate):
     assert_like(model, reference)
     steps(model, hvd.DistributedOptimizer(optimizer), 2)
     assert_equal_on_all_ranks(model)
+
+
+def test_a_dropped_copy_is_freed_at_once():
+    dropped = weakref.ref(copy.deepcopy(pair(sgd)[1]))
+    assert dropped() is None
 
 
 def test_a_shallow_copy_leaves_the_original_alone():

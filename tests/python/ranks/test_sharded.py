@@ -236,7 +236,20 @@ def move_state(optimizer):
         state.update({key: it.to(it.device, copy=True) for key, it in state.items()})
 
 
-@pytest.mark.parametrize("change", [lambda it: it.state.clear(), zero_moments, move_state])
+def move_data_on_rank_0(optimizer):
+    for parameter, state in optimizer.state.items() if hvd.rank() == 0 else []:
+        state["exp_avg"].data = state["exp_avg"].data.to(parameter, copy=True)
+
+
+def halve_moments(optimizer):
+    for state in optimizer.state.values():
+        state.update(exp_avg=0.5 * state["exp_avg"], exp_avg_sq=state["exp_avg_sq"] / 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda it: it.state.clear(), zero_moments, move_state, move_data_on_rank_0, halve_moments],
+)
 def test_a_change_of_the_state_has_the_effect_that_it_has_unsharded(change):
     model, optimizer, reference, plain = both = pair(adam, shard=True)
     step_both(*both, range(2))

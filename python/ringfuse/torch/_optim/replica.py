@@ -32,25 +32,24 @@ class Replica:
         self._parameters = parameters
         self.verification = Verification([*names, _SCALER] if self._is_verified else None)
         self._wait_for_gpus: Callable[[], int] = lambda: 0
-        self._version = self._present_version()
+        self._versions = self._present_versions()
 
     def set_scaler(self, scaler: object) -> None:
         """Ranks that scale their losses differently would average gradients of unequal weight."""
         self._scaler = weakref.ref(scaler)
 
     def before_step(self) -> None:
-        if self._version != self._present_version():
-            self._version = self._present_version()
+        if self._versions != (present := self._present_versions()):
+            self._versions = present
             self.verification.note_change()
 
     def after_steps(self, count: int) -> None:
-        self._version = self._present_version()
+        self._versions = self._present_versions()
         self.verification.count_steps(count)
 
-    def _present_version(self) -> int:
+    def _present_versions(self) -> list[int]:
         """Loading a model changes all its parameters, so one of them is enough to show it."""
-        last = self._parameters[-1:]
-        return last[0]._version if last and not _is_inference(last[0]) else 0
+        return list(map(_version, self._parameters[-1:]))
 
     def settings(self) -> tuple[str, list[str], list[dict[str, Any]]]:
         keys = list(getattr(self._plain, "defaults", None) or ["lr"])
@@ -62,8 +61,9 @@ class Replica:
         on_host, self._wait_for_gpus = start_checksum(self._readable(indices))
         return hash((on_host, 0 if is_restart else wait_for_earlier()))
 
-    def checksum_of_each(self) -> list[int]:
-        return [checksum(self._readable([index])) for index in range(len(self._parameters) + 1)]
+    def checksum_of_each(self) -> list[int | None]:
+        each = (self._readable([index]) for index in range(len(self._parameters) + 1))
+        return [checksum(tensors) if tensors else None for tensors in each]
 
     def _readable(self, indices: list[int]) -> list[Tensor]:
         """An optimizer may list parameters that have no values, such as lazy ones."""
@@ -76,8 +76,35 @@ class Replica:
         return [each for each in tensors if each is not None]
 
 
-def _is_inference(parameter: Tensor) -> bool:
-    return type(parameter) is Parameter and parameter.is_inference()
+class ShardedReplica(Replica):
+    """A sharded step makes the ranks' weights equal, by taking a share of each rank's.
+
+    So a difference must be found before that step, even if the host has to wait for a GPU.
+    """
+
+    def before_step(self) -> None:
+        """`checksum_of_due` finds the changes."""
+
+    def _present_versions(self) -> list[int]:
+        return list(map(_version, self._parameters))
+
+    def checksum_of_due(self, indices: list[int], is_restart: bool) -> int:
+        if is_restart:
+            super().checksum_of_due([], is_restart)
+            return checksum(self._readable(indices))
+        changed = 0
+        if self._versions != (present := self._present_versions()):
+            places = [at for at, old in enumerate(self._versions) if old != present[at]]
+            changed = checksum(self._readable(places))
+        return hash((changed, super().checksum_of_due(indices, is_restart)))
+
+
+def _version(parameter: Tensor) -> int:
+    try:
+        return parameter._version
+    except RuntimeError:
+        # A tensor that was made in inference mode has none.
+        return 0
 
 
 def _values(parameter: Tensor) -> Tensor | None:

@@ -34,6 +34,7 @@ from .._ops.objects import broadcast_object
 from .._ops.waits import synchronize
 from .backward import members_of
 from .reductions import Reducer
+from .replica import ShardedReplica
 from .share import Cut, History, Share
 from .steppers import ReducingStepper
 from .wrapper import Closure, PlainStep
@@ -66,7 +67,16 @@ class _Step(NamedTuple):
     scaler: dict[str, Tensor]
 
 
+class _Whole(NamedTuple):
+    """A tensor of the state on its way to a recalled rank, whose GPU may have another number."""
+
+    on_host: Tensor
+    was_on_host: bool
+
+
 class ShardedStepper(ReducingStepper):
+    replica_class = ShardedReplica
+
     def __init__(
         self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str], is_verified: bool
     ) -> None:
@@ -166,8 +176,8 @@ class ShardedStepper(ReducingStepper):
                             f"rank {root} has changed {key!r} in the state of the {self.key} while "
                             "this rank had joined. Change it between epochs, or consolidate first"
                         )
-                elif isinstance(value, Tensor):
-                    value = value.to(parameter.device) if value.device.type != "cpu" else value
+                elif isinstance(value, _Whole):
+                    value = value.on_host.to("cpu" if value.was_on_host else parameter.device)
                 self.plain.state[parameter][key] = value
 
     @torch.no_grad()
@@ -268,7 +278,12 @@ def _outline(state: dict[str, Any]) -> list[tuple[str, int | None]]:
 
 
 def _without_shares(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: it.history if isinstance(it, Share) else it for key, it in state.items()}
+    def sendable(value: Any) -> Any:
+        if isinstance(value, Share):
+            return value.history
+        return _Whole(value.cpu(), value.is_cpu) if isinstance(value, Tensor) else value
+
+    return {key: sendable(value) for key, value in state.items()}
 
 
 def _checked(key: str, share: Share, cut: Cut) -> Tensor:

@@ -11,9 +11,12 @@ from torch import Tensor
 
 # Each of these does to a share what it would do to that part of the whole tensor.
 _CHANGES = {"zero_", "fill_", "mul_", "div_"}
-_COPIES = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "clone", "zeros_like"}
+_RESULTS = {"zeros_like", "mul", "div"}
+_COPIES = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "clone"}
 _ALIASES = {"detach", "data"}
-_QUERIES = {"dtype", "device", "is_cpu", "is_cuda", "is_sparse", "is_floating_point", "layout"}
+_QUERIES = {"dtype", "device", "layout", "requires_grad", "grad", "_grad", "is_floating_point"}
+_QUERIES |= {"is_cpu", "is_cuda", "is_sparse"}
+_KNOWN = _CHANGES | _RESULTS | _COPIES | _ALIASES | _QUERIES
 
 
 class Cut(NamedTuple):
@@ -56,22 +59,33 @@ class Share(Tensor):
     def __torch_function__(
         cls, function: Any, _: object, arguments: Any = (), options: Any = None
     ) -> Any:
-        is_getter = function.__name__ == "__get__"
-        name = function.__self__.__name__ if is_getter else function.__name__
+        is_property = function.__name__ in ("__get__", "__set__")
+        name = function.__self__.__name__ if is_property else function.__name__
         share, *rest = arguments or [None]
         others = [*rest, *(options or {}).values()]
-        is_known = name in _CHANGES | _COPIES | _ALIASES | _QUERIES
-        if not (is_known and isinstance(share, Share)) or any(map(torch.is_tensor, others)):
+        tensors = [each for each in others if isinstance(each, Tensor)]
+        if name == "data" and [type(each) for each in (share, *tensors)] == [Share, Share]:
+            vars(share).update(vars(tensors[0]))
+            return None
+        # `to` takes only the type and the device from a tensor.
+        needs_whole = any(name != "to" or isinstance(each, Share) for each in tensors)
+        if needs_whole or name not in _KNOWN or not isinstance(share, Share):
             raise RuntimeError(
                 f"{name} needs a whole tensor, but this rank has only its share of the optimizer's "
                 "state. Call optimizer.consolidate_state_dict() on all ranks first"
             )
         result = function(share.plain, *rest, **options or {})
-        if name in _CHANGES:
-            share.history.checksum = share.history.after(name, others)
         if name in _QUERIES:
             return result
-        if result is share.plain:
-            return share
-        history = share.history if name in _ALIASES else History(share.history.after(name))
-        return Share.of(result, share.cut, history)
+        if name in _CHANGES:
+            share.history.checksum = share.history.after(name, others)
+        return share if result is share.plain else share._derive(result, name, others)
+
+    def _derive(self, result: Tensor, name: str, arguments: list[Any]) -> Share:
+        if name in _ALIASES:
+            return Share.of(result, self.cut, self.history)
+        # One rank alone may move its shares, to make room for an evaluation for example.
+        if name in _COPIES and result.dtype == self.plain.dtype:
+            return Share.of(result, self.cut, History(self.history.checksum))
+        action = (name, arguments) if name in _RESULTS else result.dtype
+        return Share.of(result, self.cut, History(self.history.after(action)))

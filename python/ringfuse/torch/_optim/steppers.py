@@ -37,7 +37,7 @@ class ReducingStepper(Stepper):
 
     def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
         if self.is_skipping:
-            self.verify()
+            self.verify(unless_done=True)
         elif closure is None:
             self.synchronize()
         else:

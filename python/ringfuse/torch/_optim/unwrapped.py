@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,7 @@ def refuse_step(why: str) -> None:
         raise RuntimeError(f"this step would make the ranks' weights differ, because {why}")
 
 
-def reduce_to_copy(plain: Any, _: object = None) -> Any:
+def reduce_to_copy(plain: Any) -> Any:
     """What `copy` and `pickle` make of a distributed optimizer, and of each copy of one."""
     twin = object.__new__(type(plain))
     vars(twin).update({name: it for name, it in vars(plain).items() if name != "__reduce_ex__"})
@@ -49,5 +50,6 @@ def restore_copy(plain: Any) -> Any:
     if hasattr(plain, "_optimizer_step_pre_hooks"):
         plain._optimizer_step_pre_hooks = plain._optimizer_step_pre_hooks.copy()
     set_step_guard(plain, functools.partial(refuse_step, why))
-    vars(plain)["__reduce_ex__"] = functools.partial(reduce_to_copy, plain)
+    own = weakref.ref(plain)
+    vars(plain)["__reduce_ex__"] = lambda _: reduce_to_copy(own())
     return plain

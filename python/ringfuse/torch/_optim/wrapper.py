@@ -30,12 +30,13 @@ class Stepper:
     """All that ringfuse adds to one optimizer. This base class makes plain steps."""
 
     reduces_gradients = False
+    replica_class = Replica
 
     def __init__(
         self, plain: Optimizer, reducer: Reducer, names: dict[Tensor, str], is_verified: bool
     ) -> None:
         self.plain, self.reducer, self._names = plain, reducer, names
-        self.replica = Replica(plain, is_verified)
+        self.replica = self.replica_class(plain, is_verified)
         self.process_set = reducer.process_set
         self.parameters: list[Tensor] = []
         self.is_skipping = self.has_stepped = False
@@ -64,10 +65,12 @@ class Stepper:
             self.parameters = given
 
     @torch._disable_dynamo
-    def verify(self) -> None:
-        """Compares the ranks' replicas, unless `synchronize` has done so for this step."""
-        self.replica.before_step()
-        self.replica.verification.verify(members_of(self.process_set), self.replica)
+    def verify(self, unless_done: bool = False) -> None:
+        """Compares the ranks' replicas, perhaps only if `synchronize` has not done so already."""
+        members, verification = members_of(self.process_set), self.replica.verification
+        if not (unless_done and verification.is_done(members)):
+            self.replica.before_step()
+            verification.verify(members, self.replica)
 
     def before_plain_step(self) -> None:
         """Runs if the script steps the plain optimizer, and has never stepped the wrapper."""
@@ -139,7 +142,9 @@ class Wrapper:
     def zero_grad(self: Any, *arguments: Any, **options: Any) -> Any:
         self._ringfuse.claim_parameters()
         self._ringfuse.state.before_clearing()
-        return super().zero_grad(*arguments, **options)  # type: ignore[misc]
+        result = super().zero_grad(*arguments, **options)  # type: ignore[misc]
+        self._ringfuse.state.after_clearing()
+        return result
 
     def add_param_group(self: Any, *arguments: Any, **options: Any) -> None:
         super().add_param_group(*arguments, **options)  # type: ignore[misc]

@@ -36,6 +36,8 @@ use crate::telemetry::LauncherReport;
 const TIME_TO_NOTICE: Duration = Duration::from_secs(1);
 /// Ranks that outlive a signal for this long are either saving or stuck.
 const TIME_TO_EXIT: Duration = Duration::from_secs(3);
+/// The survivors of a failure may save too, but more often they wait for the lost rank in other libraries.
+const GRACE_AFTER_FAILURE: Duration = Duration::from_mins(1);
 /// After a signal and the grace period, how long the supervisor still waits for a host that hangs.
 const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(10);
 /// Ranks that are too few get this long to give up by themselves, with an error that says more.
@@ -170,9 +172,16 @@ impl Supervisor<'_> {
         !is_over || self.hosts.all.iter().any(|host| matches!(host.state, HostState::Closing))
     }
 
+    fn grace_period(&self) -> Duration {
+        match (self.arguments.grace, self.ending_signal) {
+            (None, None) => GRACE_AFTER_FAILURE,
+            _ => self.arguments.grace_period(),
+        }
+    }
+
     /// The ranks have been told to end. Telling them again does not prolong their time.
     fn begin_grace_period(&mut self) {
-        let grace = self.arguments.grace_period().max(Duration::from_millis(10));
+        let grace = self.grace_period().max(Duration::from_millis(10));
         let kill = self.next_signal.filter(|&(_, signal)| signal == Signal::KILL);
         self.next_signal = kill.or(Some((Deadline::after(grace), Signal::KILL)));
         self.exits_due_at.get_or_insert(Deadline::after(TIME_TO_EXIT));
@@ -191,7 +200,7 @@ impl Supervisor<'_> {
         self.signal(Signal::KILL, is_given_up);
         let running = self.hosts.running().map(|(rank, _)| rank);
         let late: RankSet = running.filter(|&rank| !is_given_up(self, rank)).collect();
-        let grace = self.arguments.grace_period();
+        let grace = self.grace_period();
         let is_first_time = !std::mem::replace(&mut self.are_exits_late, true);
         if is_first_time && !late.is_empty() && grace > TIME_TO_EXIT {
             let period = match grace {
@@ -229,8 +238,8 @@ impl Supervisor<'_> {
             self.policy.is_ending = true;
             self.ending_signal.get_or_insert(signal.as_raw());
             self.begin_grace_period();
-            // Only the terminal counts, because a scheduler's one signal may arrive by two ways.
-            if self.are_exits_late && signal == Signal::INT && !must_forward {
+            // An early repetition does not count, because one signal may arrive by two ways.
+            if self.are_exits_late && signal == Signal::INT {
                 self.signal(Signal::KILL, |_, _| true);
                 self.gives_up_at = Some(Deadline::after(TIME_TO_CLEAN_UP));
             }
