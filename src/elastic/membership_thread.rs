@@ -111,7 +111,7 @@ pub(super) fn run(
     let rules = Rules {
         min_ranks: settings.min_ranks.unwrap_or(1),
         initial_size: discovery.initial_size,
-        search_time: discovery.search_time().min(settings.start_timeout / 2),
+        seeds: discovery.seed_names(),
         start_timeout: settings.start_timeout,
         peer_timeout: settings.peer_timeout,
         shared_settings: [vec![version], settings.shared()].concat(),
@@ -169,6 +169,11 @@ impl MembershipThread {
         {
             self.consensus.end_generation(generation.id.number, now);
         }
+        // The next generation may need a member that has taken over the seed address of a lost one.
+        if self.net.me.is_hidden && self.consensus.is_voting() {
+            self.net.listen_at_seed(true);
+        }
+        self.consensus.set_hidden(self.net.me.is_hidden);
         self.consensus.handle_tick(now);
         self.send_messages()?;
 

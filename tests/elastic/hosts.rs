@@ -50,3 +50,46 @@ fn a_restarted_coordinator_finds_the_job_at_another_address_and_a_wrong_secret_i
     assert_mentions(job.start(1).expect("error: "), &["RINGFUSE_SECRET"]);
     job.finish(&mut ranks);
 }
+
+#[test]
+fn a_restarted_founder_that_cannot_reach_the_newcomer_starts_no_second_job() {
+    let program = rank_program(|| train());
+    let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut) else { return };
+    let mut job = Job::new(&program, 1, 1).on(&hosts, &[0, 1, 1]);
+    let mut ranks = job.start_all();
+    for rank in [1, 2] {
+        ranks.push(job.start(rank));
+        ranks[rank].expect("goes on from step");
+    }
+    ranks[0].signal(Signal::KILL);
+    ranks[2].expect("rank 1 of 2 goes on");
+    hosts.cut(0, &[1]);
+    job = job.set("RINGFUSE_START_TIMEOUT", "5s");
+    assert_mentions(job.start(0).expect("error: "), &["no new job can start", "10.77.0.2:29500"]);
+    job.finish(&mut ranks[1..]);
+}
+
+#[test]
+fn newcomers_carry_a_job_on_alone_only_if_one_of_them_gets_a_seed_address() {
+    let program = rank_program(|| train());
+    for host in [0, 1] {
+        let Some(hosts) = Hosts::new(2) else { return };
+        let job = Job::new(&program, 1, 1).on(&hosts, &[0, host, host]);
+        let mut job = job.set("RINGFUSE_COORDINATOR", "10.77.0.1:29500");
+        let mut ranks = job.start_all();
+        if host == 1 {
+            job = job.set("RINGFUSE_START_TIMEOUT", "6s");
+        }
+        for rank in [1, 2] {
+            ranks.push(job.start(rank));
+            ranks[rank].expect("goes on from step");
+        }
+        ranks[0].signal(Signal::KILL);
+        if host == 0 {
+            ranks[2].expect("rank 1 of 2 goes on");
+            job.finish(&mut ranks[1..]);
+        } else {
+            assert_mentions(ranks[1].expect("error: "), &["has lost all of its initial ranks"]);
+        }
+    }
+}

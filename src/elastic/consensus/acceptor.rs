@@ -34,6 +34,10 @@ impl Acceptor {
         self.started_at.get_or_insert(now);
     }
 
+    pub fn is_voting(&self) -> bool {
+        self.started_at.is_some()
+    }
+
     /// Handles a message from a member of the same generation.
     pub fn handle(&mut self, state: &mut State, from: &Peer, body: Body, now: Duration) {
         self.unreachable.remove(&from.id);
@@ -54,7 +58,7 @@ impl Acceptor {
                 state.deaths.extend(deaths.into_iter().map(|(id, vote)| (id, (generation, vote))));
                 match &mut self.proposer {
                     Some(own) if vote.promised > own.ballot => self.yield_to(vote.promised, now),
-                    Some(own) => own.record(from.id, vote, candidates, now),
+                    Some(own) => own.record(from, vote, candidates, now),
                     None => {}
                 }
             }
@@ -75,10 +79,10 @@ impl Acceptor {
         self.choose_proposer(state, started_at, now);
         // The proposer sends no messages to itself, so this member's own votes are passed to it here.
         let proposer = self.proposer.as_mut()?;
-        proposer.record(state.me.id, self.vote.clone(), state.candidates.peers(), now);
+        proposer.record(&state.me, self.vote.clone(), state.candidates.peers(), now);
         if let Some(proposal) = proposer.try_propose(state, &self.unreachable, now) {
             self.vote.cast(proposer.ballot, Some(proposal));
-            proposer.record(state.me.id, self.vote.clone(), Vec::new(), now);
+            proposer.record(&state.me, self.vote.clone(), Vec::new(), now);
         }
         let tally = proposer.tally(state, now);
         let chosen = proposer.chosen(state);
@@ -151,13 +155,14 @@ impl Vote {
 }
 
 /// Whether a quorum has answered, but there are too few processes for a new generation.
-fn is_below_minimum(Tally { present, voters, candidates }: Tally, min_ranks: usize) -> bool {
+fn is_below_minimum(Tally { present, voters, candidates, .. }: Tally, min_ranks: usize) -> bool {
     2 * present > voters && present + candidates < min_ranks
 }
 
-/// Says which condition for a new generation was not met: the minimum size, or the quorum.
+/// Says which condition for a new generation was not met: the minimum size, a member that is not
+/// hidden, or the quorum.
 fn timeout_error(tally: Tally, min_ranks: usize) -> Error {
-    let Tally { present, voters, candidates } = tally;
+    let Tally { present, voters, candidates, are_all_hidden } = tally;
     let size = present + candidates;
     let quorum = voters / 2 + 1;
     let ranks = |count| if count == 1 { "1 rank".to_owned() } else { format!("{count} ranks") };
@@ -167,6 +172,13 @@ fn timeout_error(tally: Tally, min_ranks: usize) -> Error {
             "at its largest, the job has {} and needs {min_ranks} (RINGFUSE_MIN_RANKS). No others came within \
              RINGFUSE_START_TIMEOUT",
             ranks(size)
+        );
+    } else if are_all_hidden && present >= quorum {
+        return error!(
+            PeerLost,
+            "the job has lost all of its initial ranks, and no other rank listens at an address of \
+             RINGFUSE_COORDINATOR, so a restart would run a second job beside this one. List the \
+             hosts of newcomers there too"
         );
     }
     error!(

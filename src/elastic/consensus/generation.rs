@@ -22,6 +22,9 @@ pub(crate) struct Peer {
     pub addresses: Vec<SocketAddr>,
     /// The port on which it hosts the rendezvous of a generation in which it is rank 0.
     pub rendezvous_port: u16,
+    /// Whether a new job could start without noticing it: it has neither one of the initial ranks nor
+    /// a seed address. Only the sender of a message is up to date in this.
+    pub is_hidden: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,6 +18,8 @@ pub(crate) enum Event {
     Death(PeerId, AcceptorState),
     /// Nothing listens at the process's addresses. That ends the wait for it, but proves no death.
     Unreachable(PeerId),
+    /// Nothing listens at the seed address with this index.
+    VacantSeed(usize),
 }
 
 /// Times are counted from the moment at which this value is made.
@@ -46,6 +48,16 @@ impl Consensus {
     /// Whether any process waits to be admitted.
     pub fn has_candidates(&self) -> bool {
         !self.state.candidates.is_empty()
+    }
+
+    /// Whether this process is a member of a generation that needs a successor.
+    pub fn is_voting(&self) -> bool {
+        self.acceptor.as_ref().is_some_and(Acceptor::is_voting)
+    }
+
+    /// Updates [`Peer::is_hidden`] of this process.
+    pub fn set_hidden(&mut self, is_hidden: bool) {
+        self.state.me.is_hidden = is_hidden;
     }
 
     /// Whether a member of this generation has died before the work was done.
@@ -84,6 +96,7 @@ impl Consensus {
                     acceptor.unreachable.insert(id);
                 }
             }
+            Event::VacantSeed(seed) => _ = self.candidate.seeds_without_job.insert(seed),
         }
         self.handle_tick(now);
     }
@@ -138,6 +151,13 @@ impl Consensus {
                     }
                 }
             }
+            // Several seed addresses may lead to one process, even to the one that asks.
+            (Body::Probe(seed), None) if ours.is_none() && from.id != state.me.id => {
+                state.send(&from, Body::NoJob(seed));
+            }
+            (Body::Probe(seed) | Body::NoJob(seed), None) if ours.is_none() => {
+                self.candidate.seeds_without_job.insert(seed);
+            }
             // Of two processes in different generations, the one that is behind must catch up.
             _ if theirs.is_some_and(|id| id.is_after(ours)) => state.send(&from, Body::Ping),
             _ if ours.is_some_and(|id| id.is_after(theirs)) => {
@@ -183,7 +203,7 @@ impl Consensus {
         state.generation = Some(generation.clone());
         state.is_work_done = false;
         if is_candidate && !is_listed {
-            self.candidate = Candidate { requested_at: None, answered_at: now };
+            self.candidate = Candidate { answered_at: now, ..Candidate::default() };
             return;
         }
         // A dropped member starts afresh too: its last state must show that its generation is over.

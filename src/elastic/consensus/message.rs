@@ -61,6 +61,10 @@ pub(crate) enum Body {
     Voted { vote: Vote, deaths: Vec<(PeerId, Vote)>, candidates: Vec<Peer> },
     /// The sender is leaving the job. This counts as a proof of its death.
     Leave(AcceptorState),
+    /// Before it starts a new job, rank 0 asks at the seed address with this index for a running one.
+    Probe(usize),
+    /// The answer of a process that knows of no job.
+    NoJob(usize),
 }
 
 /// How far a proposer has got. The acceptors are told, so that each can explain a timeout.
@@ -71,13 +75,15 @@ pub(crate) struct Tally {
     /// The members that are not proven dead.
     pub voters: usize,
     pub candidates: usize,
+    /// Whether the present members and the candidates are all [hidden](Peer::is_hidden).
+    pub are_all_hidden: bool,
 }
 
 /// Where a message goes. A *seed address* is one that every process knows from its settings.
 pub(crate) enum Recipient {
     Peer(Peer),
-    /// The process that listens at the first seed address. There is never more than one.
-    FirstSeed,
-    /// The processes that listen at the other seed addresses.
+    /// The process that listens at the seed address with this index. There is never more than one.
+    Seed(usize),
+    /// The processes that listen at all seed addresses but the first.
     OtherSeeds,
 }

@@ -17,6 +17,13 @@
 //! member of `Q` were in `P` or `E`, then `Q` would have to be larger than `P`, and `P` larger than
 //! `Q`. So the later proposer sees the proposal that `Q` accepted, and proposes the same.
 //!
+//! # Why a restart starts no second job
+//!
+//! A restarted process has the settings that it had at first, so it cannot tell that it is a restart.
+//! A new job therefore needs a process of each initial rank, and proof that no member listens at any
+//! seed address. And every generation needs a member that denies one of the two, by having an initial
+//! rank or a seed address.
+//!
 //! Messages may be lost, duplicated or reordered. A process that waits for an answer sends its
 //! message again.
 

@@ -24,6 +24,7 @@ pub(super) struct Proposer {
 struct Answer {
     vote: Vote,
     candidates: Vec<Peer>,
+    is_hidden: bool,
     received_at: Duration,
 }
 
@@ -32,9 +33,10 @@ impl Proposer {
         Self { ballot, started_at: now, ..Self::default() }
     }
 
-    pub fn record(&mut self, from: PeerId, vote: Vote, candidates: Vec<Peer>, now: Duration) {
+    pub fn record(&mut self, from: &Peer, vote: Vote, candidates: Vec<Peer>, now: Duration) {
         if vote.promised == self.ballot {
-            self.answers.insert(from, Answer { vote, candidates, received_at: now });
+            let answer = Answer { vote, candidates, is_hidden: from.is_hidden, received_at: now };
+            self.answers.insert(from.id, answer);
         }
     }
 
@@ -87,10 +89,17 @@ impl Proposer {
     pub fn tally(&self, state: &State, now: Duration) -> Tally {
         let present = self.present(state, now);
         let candidates = self.candidates(state, now);
-        Tally { present: present.len(), voters: voters(state), candidates: candidates.len() }
+        let are_all_hidden = present.values().all(|answer| answer.is_hidden)
+            && candidates.values().all(|peer| peer.is_hidden);
+        Tally {
+            present: present.len(),
+            voters: voters(state),
+            candidates: candidates.len(),
+            are_all_hidden,
+        }
     }
 
-    /// A new proposal, unless it would have fewer members than the minimum.
+    /// A new proposal, unless it would have fewer members than the minimum, or only hidden ones.
     fn survivors_and_candidates(&self, state: &State, now: Duration) -> Option<Arc<Generation>> {
         let present = self.present(state, now);
         let id = state.current().id;
@@ -99,7 +108,9 @@ impl Proposer {
         let mut members: Vec<_> = all.take(limits::ELASTIC_RANKS).cloned().collect();
         members.sort_by_key(|member| member.launcher_rank.unwrap_or(usize::MAX));
         let id = GenerationId { number: id.number + 1, ..id };
-        (members.len() >= state.rules.min_ranks).then(|| Arc::new(Generation { id, members }))
+        let is_viable =
+            members.len() >= state.rules.min_ranks && !self.tally(state, now).are_all_hidden;
+        is_viable.then(|| Arc::new(Generation { id, members }))
     }
 
     /// The answers of the members that have answered recently and are not proven dead.

@@ -18,8 +18,8 @@ pub(crate) struct Rules {
     pub min_ranks: usize,
     /// The size of generation 0, if this process is one of those that would start a new job.
     pub initial_size: Option<usize>,
-    /// How long a process looks for a running job before it starts a new one.
-    pub search_time: Duration,
+    /// What errors call each seed address.
+    pub seeds: Vec<String>,
     pub start_timeout: Duration,
     pub peer_timeout: Duration,
     pub shared_settings: SharedSettings,

@@ -47,7 +47,7 @@ impl Simulation {
         let rules = Rules {
             min_ranks,
             initial_size: Some(hosts.len()),
-            search_time: Duration::from_millis(200),
+            seeds: Vec::new(),
             start_timeout: Duration::from_secs(20),
             peer_timeout: Duration::from_secs(1),
             shared_settings: Vec::new(),
@@ -114,7 +114,7 @@ impl Simulation {
         while let Some((to, message)) = self.processes[index].consensus.poll_message() {
             let recipients = match to {
                 Recipient::Peer(peer) => peer.id.0 as usize..peer.id.0 as usize + 1,
-                Recipient::FirstSeed => 0..1,
+                Recipient::Seed(index) => index..index + 1,
                 Recipient::OtherSeeds => 1..self.processes.len(),
             };
             for to in recipients.filter(|&to| !self.processes[to].is_dead) {

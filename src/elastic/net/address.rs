@@ -14,7 +14,7 @@ use crate::sys::{Poller, unix};
 use crate::transport::{Credential, Identity, Purpose, Socket, dial};
 
 /// How long one address gets to answer. If it does not, the next message for it dials it again.
-pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The local socket of the process with this id.
 pub(super) fn of_peer(id: PeerId) -> net::SocketAddr {

@@ -3,11 +3,9 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use proto::{Rank, limits};
 
-use super::address::DIAL_TIMEOUT;
 use crate::bootstrap::launcher::{self, Placement};
 use crate::bootstrap::{RankKind, RendezvousAddress, RendezvousConfig, check_rank, network};
 use crate::config::{Environment, Settings};
@@ -93,11 +91,16 @@ impl Discovery {
         Ok(())
     }
 
-    /// How long a running job may take to answer at its seed addresses.
-    pub fn search_time(&self) -> Duration {
+    /// What errors call each seed address.
+    pub fn seed_names(&self) -> Vec<String> {
         match &self.seeds {
-            Seeds::Network { addresses, .. } if addresses.len() > 1 => DIAL_TIMEOUT,
-            _ => Duration::from_millis(200),
+            Seeds::Network { addresses, .. } => addresses.clone(),
+            Seeds::Host { .. } => {
+                vec![
+                    "another process of this job on this host".to_owned();
+                    limits::ELASTIC_LOCAL_RANKS
+                ]
+            }
         }
     }
 

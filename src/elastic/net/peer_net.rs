@@ -84,8 +84,11 @@ impl PeerNet {
         let poller = Arc::new(Poller::new(settings.peer_timeout).map_err(failed)?);
         let description = format!("{}, pid {}", sys::hostname(), std::process::id());
         let launcher_rank = discovery.launcher_rank;
+        // On one host, every process gets a seed address.
+        let is_hidden =
+            discovery.initial_size.is_none() && matches!(discovery.seeds, Seeds::Network { .. });
         let mut this = Self {
-            me: Peer { id, launcher_rank, description, ..Peer::default() },
+            me: Peer { id, launcher_rank, description, is_hidden, ..Peer::default() },
             poller: poller.clone(),
             seeds: discovery.seeds.clone(),
             state_file: StateFile::new(id).map_err(failed)?,
@@ -157,14 +160,19 @@ impl PeerNet {
         let seeds = self.seeds.clone();
         let indices = match (to, &seeds) {
             (Recipient::Peer(peer), _) => return self.send_to_peer(peer, &frame),
-            (Recipient::FirstSeed, _) => 0..1,
+            (&Recipient::Seed(index), _) => index..index + 1,
             (Recipient::OtherSeeds, Seeds::Host { .. }) => 1..ELASTIC_LOCAL_RANKS,
             (Recipient::OtherSeeds, Seeds::Network { addresses, .. }) => 1..addresses.len(),
         };
         for (index, target) in indices.map(|index| (index, Target::Seed(index))) {
             match &seeds {
                 Seeds::Host { job } => {
-                    _ = self.connect_locally(target, &address::of_seed(job, index))
+                    let outcome = self.connect_locally(target, &address::of_seed(job, index));
+                    // Only a probe waits for this news, and most of these addresses are vacant.
+                    if matches!(to, Recipient::Seed(_)) && outcome.is_err_and(|it| is_refused(&it))
+                    {
+                        self.events.push(Ok(Event::VacantSeed(index)));
+                    }
                 }
                 Seeds::Network { addresses, .. } => {
                     self.dial(target, || address::resolve(&addresses[index]), &frame);
@@ -198,7 +206,7 @@ impl PeerNet {
 
     /// Listens at a free network seed address of this host. A new job starts at the first seed
     /// address, so only rank 0 and members of a running job may take that one.
-    fn listen_at_seed(&mut self, may_take_first: bool) {
+    pub fn listen_at_seed(&mut self, may_take_first: bool) {
         let Seeds::Network { addresses, secret } = &self.seeds else { return };
         let listen = |&index: &usize| {
             let seed = &addresses[index];
@@ -210,6 +218,7 @@ impl PeerNet {
         if let Some(listener) = indices.find_map(listen) {
             self.inbound.tcp_listeners.push(listener);
             self.own_seeds.clear();
+            self.me.is_hidden = false;
         }
     }
 
@@ -278,6 +287,11 @@ impl PeerNet {
                          elastic job. Check RINGFUSE_SECRET",
                         addresses[index]
                     )));
+                }
+                // A name that does not resolve has no failures. One with several addresses is vacant if
+                // its host has refused at any, since the others may be of a family without a route.
+                (Err(failures), Target::Seed(index)) if failures.iter().any(is_refused) => {
+                    self.events.push(Ok(Event::VacantSeed(index)));
                 }
                 _ => {}
             }
