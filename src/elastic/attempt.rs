@@ -7,6 +7,7 @@ use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::Location;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -14,6 +15,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Job;
+use super::comparison::check_equal;
+use super::digest::Digest;
 use super::retry::RetryPolicy;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::{Communicator, ReduceOp};
@@ -67,13 +70,18 @@ impl Job {
     /// row that has failed with no commit and no change of members.
     ///
     /// A rank whose `body` has returned counts as [joined](Communicator::join) while the others finish.
+    ///
+    /// A newcomer runs the program from the top. It fails if the job has meanwhile gone on to a call of
+    /// `run` at another place in the program.
     #[doc(alias = "retry", alias = "recover")]
+    #[track_caller]
     pub fn run<S: Serialize + DeserializeOwned, T>(
         &self,
         state: &mut S,
         mut body: impl FnMut(&Attempt<'_>, &mut S) -> Result<T, BoxError>,
     ) -> Result<T, BoxError> {
         self.set_work_done(false);
+        let caller = Digest::of(&Location::caller().to_string())?.whole();
         let origin =
             if self.is_founder() || self.has_run.load(Relaxed) { INITIAL } else { NO_STATE };
         let commit = &RefCell::new(Commit {
@@ -95,7 +103,7 @@ impl Job {
                 has_committed: Cell::new(false),
                 needs_attachments: Cell::new(false),
             };
-            let outcome = attempt.sync(state).map_err(BoxError::from).and_then(|()| {
+            let outcome = attempt.sync(state, caller).map_err(BoxError::from).and_then(|()| {
                 // Until a sync succeeds, an earlier attempt's result may still be the final one. A rank
                 // that has finished never syncs again, so a successful sync shows that none has.
                 result = None;
@@ -117,7 +125,7 @@ impl Job {
             };
             if is_done && let Some(result) = result.take() {
                 self.has_run.store(true, Relaxed);
-                self.had_attachments.store(commit.borrow().attachment != [0; 2], Relaxed);
+                self.had_attachments.fetch_or(commit.borrow().attachment != [0; 2], Relaxed);
                 self.set_work_done(true);
                 return Ok(result);
             }
@@ -134,8 +142,9 @@ impl Attempt<'_> {
 
     /// Keeps a copy of `state` in memory. Pass the value that the body was given.
     ///
-    /// All ranks that have not joined must call this at the same point, with equal states. Once it
-    /// has returned `Ok` on one of them, all of them hold the commit.
+    /// All ranks that have not joined must call this at the same point, with equal states. If the states
+    /// differ, it fails on all of them and names the field. The order within maps and hash sets does not
+    /// count. Once it has returned `Ok` on one rank, all hold the commit.
     ///
     /// Newcomers are admitted here too. If any are waiting, this method commits and then returns an
     /// error, which the body must pass on.
@@ -147,7 +156,15 @@ impl Attempt<'_> {
                 "this job commits tensors, and a state without them could not be restored. Use Commits::commit"
             ));
         }
-        self.admit(self.record(Some(serialize(state)?), None)?)
+        self.admit(self.record(Some(self.encode(state)?), None)?)
+    }
+
+    /// Returns the bytes of `state` for a commit. It fails unless the ranks have equal states, because a
+    /// recovery gives all ranks the state of one.
+    pub(crate) fn encode<S: Serialize>(&self, state: &S) -> Result<Vec<u8>> {
+        let bytes = serialize(state)?;
+        check_equal(&self.comm, &Digest::of(state)?)?;
+        Ok(bytes)
     }
 
     /// Makes [`commit`](Self::commit) fail for the rest of this attempt.
@@ -155,7 +172,7 @@ impl Attempt<'_> {
         self.needs_attachments.set(true);
     }
 
-    /// Whether the previous call of [`Job::run`] in this process has ended with an attachment.
+    /// Whether an earlier call of [`Job::run`] has ended with an attachment. It is the same on all ranks.
     pub(crate) fn has_dropped_attachments(&self) -> bool {
         self.job.had_attachments.load(Relaxed)
     }
@@ -216,19 +233,29 @@ impl Attempt<'_> {
         })
     }
 
-    /// Sets `state`, on all ranks, to the newest commit that any of them holds.
-    fn sync<S: DeserializeOwned>(&self, state: &mut S) -> Result<()> {
+    /// Sets `state`, on all ranks, to the newest commit that any of them holds. `caller` stands for the
+    /// place from which `run` was called.
+    fn sync<S: DeserializeOwned>(&self, state: &mut S, caller: u64) -> Result<()> {
         let mut commit = self.commit.borrow_mut();
         let [made_in, made_at] = commit.attachment;
-        let own = [commit.origin, commit.count, commit.bytes.len() as u64, made_in, made_at];
+        let (len, has_dropped) = (commit.bytes.len() as u64, self.has_dropped_attachments().into());
+        let own = [commit.origin, commit.count, len, made_in, made_at, has_dropped, caller];
         let all = self.comm.allgather("ringfuse.commits", &own)?;
-        let ranks = all.as_slice().as_chunks::<5>().0.iter().enumerate();
+        let ranks = all.as_slice().as_chunks::<7>().0.iter().enumerate();
         // In reverse, so that the lowest rank wins among those with the newest commit.
         let newest = ranks.rev().max_by_key(|(_, [origin, count, ..])| (origin, count));
-        let (root, &[origin, _, len, made_in, made_at]) = newest.expect("there is a rank");
+        let (root, &[origin, _, len, made_in, made_at, has_dropped, roots_caller]) =
+            newest.expect("there is a rank");
         if origin == NO_STATE {
             return Err(error!(Startup, "every rank that held the job's state has been lost"));
+        } else if commit.origin == NO_STATE && caller != roots_caller {
+            return Err(error!(
+                Mismatch,
+                "this newcomer has reached the program's first call of Job::run, but the job is in \
+                 another. Put all stages of the training into one run, and the stage into the state"
+            ));
         }
+        self.job.had_attachments.fetch_or(has_dropped != 0, Relaxed);
         if root == self.comm.rank() {
             // A broadcast only reads the root's buffer, even if it fails. The other ranks receive into
             // a new buffer, so that a failure leaves their commit intact.
@@ -251,7 +278,7 @@ impl fmt::Debug for Attempt<'_> {
     }
 }
 
-pub(crate) fn serialize<S: Serialize>(state: &S) -> Result<Vec<u8>> {
+fn serialize<S: Serialize>(state: &S) -> Result<Vec<u8>> {
     postcard::to_stdvec(state)
         .map_err(|why| error!(InvalidArgument, "the state cannot be stored: {why}"))
 }

@@ -30,7 +30,9 @@
 // `attempt` has the commits and the retry loop. The membership thread runs the `consensus` over the
 // sockets of `net`, and starts an engine for each generation that is chosen.
 mod attempt;
+mod comparison;
 mod consensus;
+mod digest;
 mod membership_handle;
 mod membership_thread;
 mod net;
@@ -43,7 +45,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 pub use self::attempt::Attempt;
-pub(crate) use self::attempt::{deserialize, serialize};
+pub(crate) use self::attempt::deserialize;
 use self::membership_handle::MembershipHandle;
 use self::membership_thread::Command;
 use self::net::Discovery;
@@ -103,7 +105,7 @@ pub struct Job {
     /// Whether `run` has finished in this process. From then on the state that the process passes to
     /// `run` is valid, as a founder's is.
     has_run: AtomicBool,
-    /// Whether the last commit of that run had tensors attached.
+    /// Whether an earlier run of the job has ended with a commit that had tensors attached.
     had_attachments: AtomicBool,
     /// The number of the current generation, and its communicator.
     current: Mutex<(u64, Communicator)>,

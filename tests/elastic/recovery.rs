@@ -1,8 +1,11 @@
 //! How an elastic job on one host recovers from lost ranks and admits new ones.
 
+use std::collections::{HashMap, HashSet};
+
 use ringfuse::training::Sampler;
 use ringfuse::{ErrorKind, ReduceOp};
 use rustix::process::{Signal, getpid, kill_process};
+use serde::{Deserialize, Serialize};
 use support::assert_mentions;
 use support::program::rank_program;
 
@@ -191,5 +194,74 @@ fn a_restarted_sole_founder_is_admitted_to_the_running_job_instead_of_starting_a
     ranks[1].expect("rank 0 of 1 goes on");
     ranks[0] = job.start(0);
     assert!(step_in(&ranks[0].expect("goes on from step")) >= committed);
+    job.finish(&mut ranks);
+}
+
+#[test]
+fn a_restarted_sole_founder_starts_no_job_while_a_member_is_frozen() {
+    let program = rank_program(|| train());
+    let mut job = Job::new(&program, 1, 1);
+    let mut ranks = job.start_all();
+    ranks.push(job.start(1));
+    ranks[1].expect("committed step");
+    ranks[0].signal(Signal::KILL);
+    ranks[1].expect("rank 0 of 1 goes on");
+    ranks[1].signal(Signal::STOP);
+    job = job.set("RINGFUSE_START_TIMEOUT", "2s");
+    assert_mentions(job.start(0).expect("error: "), &["no new job can start"]);
+    ranks[1].signal(Signal::CONT);
+    job.finish(&mut ranks[1..]);
+}
+
+#[test]
+fn states_that_differ_are_refused_but_the_order_of_a_hash_table_does_not_count() {
+    #[derive(Default, Serialize, Deserialize)]
+    struct Tables {
+        counts: HashMap<(u32, u32), HashSet<u32>>,
+        order: Vec<usize>,
+    }
+    let program = rank_program(|| {
+        let ran = ringfuse::elastic::init()?.run(&mut Tables::default(), |attempt, state| {
+            let comm = attempt.communicator();
+            if comm.size() == 3 {
+                state.counts = (0..50).map(|key| ((key, key), (0..key).collect())).collect();
+                attempt.commit(state)?;
+                state.order = if comm.rank() == 1 { vec![1, 2] } else { vec![2, 1] };
+                let error = attempt.commit(state).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Mismatch);
+                assert_mentions(error, &["field `order`", "between ranks 0, 2 and rank 1"]);
+                comm.barrier()?;
+                if comm.rank() == 2 {
+                    kill_process(getpid(), Signal::KILL).unwrap();
+                }
+                comm.barrier()?;
+            }
+            assert_eq!((state.counts.len(), state.order.len()), (50, 0));
+            Ok(())
+        });
+        ran.map_err(unbox)
+    });
+    let job = Job::new(&program, 3, 2);
+    let [mut first, _second, _lost] = [0, 1, 2].map(|rank| job.start(rank));
+    assert_eq!(first.finish(), Some(0), "{}", first.output());
+}
+
+#[test]
+fn a_newcomer_that_is_in_an_earlier_run_than_the_job_is_refused() {
+    let program = rank_program(|| {
+        let (job, stop) = (ringfuse::elastic::init()?, std::env::var("TEST_STOP").unwrap());
+        job.run(&mut (), |_, ()| Ok(())).map_err(unbox)?;
+        let ran = job.run(&mut (), |attempt, state| {
+            println!("goes on from step 0");
+            while !std::fs::exists(&stop)? {
+                attempt.commit(state)?;
+            }
+            Ok(())
+        });
+        ran.map_err(unbox).inspect(|()| println!("ends with success"))
+    });
+    let job = Job::new(&program, 1, 1);
+    let mut ranks = job.start_all();
+    assert_mentions(job.start(1).expect("error: "), &["first call of Job::run"]);
     job.finish(&mut ranks);
 }

@@ -258,6 +258,8 @@ fn a_commit_that_could_not_be_restored_is_refused_and_a_lost_ranks_part_comes_ba
             };
             assert_mentions(commit("x".into(), true).unwrap_err(), &["differs between ranks"]);
             assert_mentions(commit("x".into(), false).unwrap_err(), &["ranks 0 and 1 both have"]);
+            let error = commits.commit(&own, Checkpoint::new()).unwrap_err();
+            assert_mentions(error, &["the state differs between rank 0 and rank 1"]);
             let alone = ringfuse::Config::new().rank(0).size(1).init()?;
             let foreign = Model::new(&alone, Strategy::new().sharded())?;
             let error = commits.commit(&(), foreign.checkpoint()?).unwrap_err();
@@ -291,7 +293,7 @@ fn a_checkpoint_without_the_state_of_a_job_is_refused() {
 }
 
 #[test]
-fn a_save_that_fails_is_not_committed_and_a_second_run_says_where_it_starts() {
+fn a_save_that_fails_is_not_committed_and_a_second_run_is_refused() {
     let program = rank_program(|| {
         let (job, mut attempts) = (ringfuse::elastic::init()?, 0);
         let ran = job.run(&mut 0, |attempt, step| {
@@ -308,10 +310,10 @@ fn a_save_that_fails_is_not_committed_and_a_second_run_says_where_it_starts() {
             Ok(*step)
         });
         assert_eq!(ran.map_err(unbox)?, 1);
+        job.run(&mut (), |_, ()| Ok(())).map_err(unbox)?;
         job.run(&mut 0, |attempt, step| Ok(Commits::new(attempt).restore(step).map(drop)?))
             .map_err(unbox)
     });
     let mut rank = Job::new(&program, 1, 1).start(0);
-    assert_eq!(rank.finish(), Some(0), "{}", rank.output());
-    assert_mentions(rank.output(), &["the commits of the previous Job::run have ended with it"]);
+    assert_mentions(rank.expect("error: "), &["an earlier Job::run has committed tensors"]);
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::snapshot::{Recovery, Snapshot};
 use super::{Checkpoint, StoredCheckpoint};
 use crate::Result;
-use crate::elastic::{Attempt, deserialize, serialize};
+use crate::elastic::{Attempt, deserialize};
 use crate::error::error;
 use crate::telemetry::warn;
 
@@ -93,24 +93,20 @@ impl<'a> Commits<'a> {
     ///
     /// The tensors are those of the newest commit. If the job has not committed yet, or if a part of the
     /// commit is lost, they are those of the newest checkpoint in the folder, and `state` is set back to
-    /// that checkpoint too. If a part is lost and there is no checkpoint, the call fails.
+    /// that checkpoint too. If a part is lost and there is no checkpoint, the call fails. It also fails
+    /// if an earlier [`Job::run`](crate::elastic::Job::run) has committed tensors, which ended with that run.
     ///
     /// Rank 0 gives a warning if tensors come from a copy, or if the job goes back to a checkpoint.
     pub fn restore<S: DeserializeOwned>(&mut self, state: &mut S) -> Result<Option<Restored>> {
         let restored = match self.attempt.attachment::<Snapshot>() {
-            None => {
-                let restored = self.open(state)?;
-                if self.attempt.has_dropped_attachments() {
-                    let start = restored.as_ref().map_or("no tensors".to_owned(), |it| {
-                        it.checkpoint.path().display().to_string()
-                    });
-                    self.warn(&format!(
-                        "the commits of the previous Job::run have ended with it, so this run starts from {start}. \
-                         To keep training one model, put the loop over the epochs inside one run"
-                    ));
-                }
-                restored
+            None if self.attempt.has_dropped_attachments() => {
+                return Err(error!(
+                    InvalidArgument,
+                    "an earlier Job::run has committed tensors, and this run would start without them. \
+                     Put all epochs and stages of the training into one run"
+                ));
             }
+            None => self.open(state)?,
             Some(held) => {
                 Some(match Snapshot::recover(self.attempt.communicator(), held.as_deref())? {
                     Recovery::Complete(snapshot, copied) => self.go_on(snapshot, &copied)?,
@@ -128,7 +124,8 @@ impl<'a> Commits<'a> {
     /// All ranks must call this, and none may have joined. The body must pass on any error, because
     /// newcomers are admitted here too.
     pub fn commit<S: Serialize>(&self, state: &S, checkpoint: Checkpoint<'_>) -> Result<()> {
-        self.record(serialize(state)?, self.snapshot(&checkpoint)?)
+        let snapshot = self.snapshot(&checkpoint)?;
+        self.record(self.attempt.encode(state)?, snapshot)
     }
 
     /// Makes a [`commit`](Self::commit), and also writes it, with `state`, as a new checkpoint into the
@@ -140,8 +137,8 @@ impl<'a> Commits<'a> {
                 "Commits::save needs a folder. Set one with Commits::folder"
             ));
         };
-        let (comm, state) = (self.attempt.communicator(), serialize(state)?);
         let snapshot = self.snapshot(&checkpoint)?;
+        let (comm, state) = (self.attempt.communicator(), self.attempt.encode(state)?);
         let mut checkpoint = checkpoint;
         // It is no replicated tensor, because equal states may differ in their bytes, as hash maps do.
         if comm.rank() == 0 {
