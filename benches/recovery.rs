@@ -16,8 +16,15 @@ const KILLS: usize = 40;
 #[derive(serde::Serialize, serde::Deserialize)]
 struct State {
     weights: Vec<f32>,
-    killed_at: Option<SystemTime>,
+    killed_at: Option<Duration>,
     delays: Vec<Duration>,
+}
+
+/// The time at which the last rank gets here. A state must be the same on all ranks.
+fn common_time(comm: &ringfuse::Communicator) -> ringfuse::Result<Duration> {
+    let mut nanos = [SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64];
+    comm.allreduce("time", &mut nanos, ReduceOp::Max)?;
+    Ok(Duration::from_nanos(nanos[0]))
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
@@ -36,7 +43,7 @@ fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         loop {
             comm.allreduce("weights", &mut state.weights, ReduceOp::Average)?;
             if let Some(killed) = state.killed_at.take() {
-                state.delays.push(killed.elapsed()?);
+                state.delays.push(common_time(comm)? - killed);
             }
             if comm.size() < RANKS {
                 attempt.commit(state)?;
@@ -44,7 +51,7 @@ fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
                 return Ok(());
             } else {
                 // The time must be committed before the kill, so each delay also includes one commit.
-                state.killed_at = Some(SystemTime::now());
+                state.killed_at = Some(common_time(comm)?);
                 attempt.commit(state)?;
                 if comm.rank() == state.delays.len() % RANKS {
                     kill_process(getpid(), Signal::KILL)?;
