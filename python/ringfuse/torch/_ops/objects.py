@@ -76,7 +76,8 @@ def broadcast_optimizer_state(
     is_split = getattr(optimizer, "_is_state_split", None)
     if is_split is not None and broadcast_object(is_split, root_rank):
         optimizer.consolidate_state_dict()
-    broadcast_state(optimizer.state_dict, optimizer.load_state_dict, root_rank)
+    save = getattr(optimizer, "_state_dict_for_all", optimizer.state_dict)
+    broadcast_state(save, optimizer.load_state_dict, root_rank)
 
 
 def broadcast_state(
