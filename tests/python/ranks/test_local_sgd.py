@@ -76,6 +76,19 @@ def test_a_state_from_the_middle_of_a_period_resumes_bit_for_bit(rank):
     assert_like(second[0], first[0], rtol=0, atol=0)
 
 
+def test_one_ranks_state_from_the_middle_of_a_period_is_not_given_to_another(rank, several):
+    model = network()
+    optimizer = hvd.LocalSGD(sgd(model.parameters()), 2)
+    local_step(model, optimizer, 0, rank)
+    with pytest.raises(hvd.HorovodInternalError, match="Call join_and_sync first"):
+        hvd.broadcast_optimizer_state(optimizer, 0)
+    another = hvd.allgather_object(optimizer.state_dict())[rank - 1]
+    with pytest.raises(hvd.HorovodInternalError, match="has only the steps of rank"):
+        optimizer.load_state_dict(another)
+    hvd.join_and_sync(model, optimizer)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 def test_each_type_ends_in_the_weights_that_the_rust_toolkit_gets(rank, size, dtype):
     lines = (Path(__file__).parents[2] / "training/local_sgd_cases.txt").read_text().splitlines()

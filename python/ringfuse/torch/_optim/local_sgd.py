@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._horovod.process_sets import ProcessSet, global_process_set, is_member
+from ..._errors import program_error
+from ..._horovod.process_sets import ProcessSet, global_process_set, is_member, world
 from ..._native import FloatType, Period
 from .._compression import Compression, Compressor
 from .._ops.objects import broadcast_state
@@ -20,6 +21,10 @@ from .reductions import Reducer, Wait
 from .wrapper import Closure, PlainStep, Stepper, Wrapper, check_is_plain, wrap
 
 _STATE_KEY = "ringfuse.local_sgd"
+OPEN_PERIOD = (
+    "a period of LocalSGD is under way, so one rank's state lacks the other ranks' local steps. "
+    "Call join_and_sync first"
+)
 _DTYPES = {
     FloatType.F16: torch.float16,
     FloatType.Bf16: torch.bfloat16,
@@ -76,7 +81,26 @@ class LocalStepper(Stepper):
 
     def save(self) -> dict[str, Any]:
         steps = {"local_steps": self.period.local_steps, "outer_steps": self.period.outer_steps}
-        return {**steps, "start": self._start, "velocity": self._velocity}
+        owner = {"owner": self._place()} if self.has_open_period() else {}
+        return {**steps, **owner, "start": self._start, "velocity": self._velocity}
+
+    def has_open_period(self) -> bool:
+        """Whether this rank has made steps that other ranks have yet to hear of."""
+        return self.period.local_steps > 0 and len(self.process_set.ranks) > 1
+
+    def check_may_load(self, saved: dict[str, Any]) -> None:
+        """Only if each rank takes its own part of an open period does every local step count."""
+        if "owner" in saved and list(saved["owner"]) != self._place():
+            raise program_error(
+                "this state is from within a period of LocalSGD, and has only the steps of rank "
+                "{} of {}. Load each rank's own state, or save after join_and_sync. To go on "
+                "without the other ranks' steps, delete its key {!r}".format(
+                    *saved["owner"], _STATE_KEY
+                )
+            )
+
+    def _place(self) -> list[int]:
+        return [world().rank, world().size]
 
     def name(self) -> str:
         shapes = [list(each.shape) for each in self.parameters]
@@ -151,11 +175,17 @@ def _wide(tensor: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Local(Wrapper):
+    def _state_dict_for_all(self: Any) -> Any:
+        if self._ringfuse.has_open_period():
+            raise program_error(OPEN_PERIOD)
+        return self.state_dict()
+
     def state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
         inner = super().state_dict(*arguments, **options)  # type: ignore[misc]
         return {**inner, _STATE_KEY: self._ringfuse.save()}
 
     def load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
+        self._ringfuse.check_may_load(state_dict.get(_STATE_KEY, {}))
         inner = {key: value for key, value in state_dict.items() if key != _STATE_KEY}
         super().load_state_dict(inner)
         self._ringfuse.load(state_dict.get(_STATE_KEY))
