@@ -179,6 +179,238 @@ def test_an_error_that_comes_back_in_every_attempt_is_not_retried_for_ever(fault
     assert output.count("an attempt of rank 0") == attempts, output
 
 
+def test_values_that_differ_are_named_but_those_that_differ_by_design_are_committed():
+    def ranks():
+        import collections
+
+        hvd.init()
+        rank, words = hvd.rank(), [f"word {index}" for index in range(50)]
+
+        def commit(state, **values):
+            hvd.elastic.run(lambda it: (vars(it).update(values), it.commit()))(state)
+
+        for value, path in [
+            (rank // 2 + 0.5, "x"),
+            ({"a": 1, "b": torch.tensor([0, rank // 2])}, "x['b']"),
+            ([collections.deque([{rank // 2}])], "x"),
+            (torch.tensor([[1, 2], [3, rank // 2]]).numpy().T, "x"),
+        ]:
+            state = hvd.elastic.ObjectState(x=None)
+            with pytest.raises(hvd.HorovodInternalError) as error:
+                commit(state, x=value)
+            assert f"state.{path} differs between ranks [0, 1] and ranks [2]" in str(error.value)
+            state.restore()
+            assert state.x is None
+        # Each process has a hash seed of its own.
+        circle = [set(words), dict.fromkeys(set(words)), float("nan"), [0, 0.0, -0.0][rank], len]
+        circle.append(circle)
+        commit(hvd.elastic.ObjectState(x=None), x=circle)
+
+        for name, own in {"dataset": range(9 + rank), "seed": rank, "shuffle": not rank}.items():
+            sampler = hvd.elastic.ElasticSampler(**{"dataset": range(9), name: own})
+            with pytest.raises(hvd.HorovodInternalError, match=f"state.sampler.{name} differs"):
+                hvd.elastic.run(lambda _: None)(hvd.elastic.ObjectState(sampler=sampler))
+        sampler = hvd.elastic.ElasticSampler(range(9))
+        with pytest.raises(hvd.HorovodInternalError, match="processed_num'] differs"):
+            state = hvd.elastic.ObjectState(sampler=sampler)
+            hvd.elastic.run(lambda it: (sampler.record_batch(0, rank), it.commit()))(state)
+
+        @hvd.elastic.run
+        def train(state):
+            state.model(torch.randn(4, 2)).square().sum().backward()
+            state.optimizer.step()
+            state.best = {key: it.clone() for key, it in state.model.state_dict().items()}
+            if state.scaler:
+                state.scaler.load_state_dict({**state.scaler.state_dict(), "scale": 2.0**rank})
+            state.commit()
+
+        torch.manual_seed(rank)
+        for is_local in (True, False):
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+            adam, scaler = torch.optim.Adam(model.parameters()), None
+            if is_local and hasattr(torch.amp, "GradScaler"):
+                scaler = torch.amp.GradScaler("cpu")
+            ours = hvd.LocalSGD(adam, 1) if is_local else hvd.DistributedOptimizer(adam)
+            train(hvd.elastic.TorchState(model, ours, best=None, scaler=scaler))
+        with pytest.raises(hvd.HorovodInternalError, match=r"state.model\['0.weight'\] differs"):
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+            alone = torch.optim.SGD(model.parameters(), 0.1)
+            train(hvd.elastic.TorchState(model, alone, best=None, scaler=None))
+
+    run(3, ranks, "--min-ranks 3", PYTHONHASHSEED="random")
+
+
+def test_a_rank_that_has_joined_commits_the_values_of_the_rank_that_has_not():
+    def ranks():
+        hvd.init()
+        sampler = hvd.elastic.ElasticSampler(range(5), pad=False)
+
+        @hvd.elastic.run
+        def train(state):
+            sampler.set_epoch(0)
+            for index, _ in enumerate(sampler):
+                sampler.record_batch(index, 1)
+                state.steps += 1
+            hvd.join()
+            state.commit()
+            if hvd.size() == 2:
+                assert state.steps == 3 - hvd.rank()
+                hvd.barrier()
+                if hvd.rank() == 0:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                hvd.barrier()
+            print(f"{state.steps} steps")
+
+        train(hvd.elastic.ObjectState(sampler=sampler, steps=0))
+
+    assert "] 3 steps" in run(2, ranks, "--min-ranks 1")
+
+
+def test_what_a_recovery_would_get_wrong_is_refused():
+    def ranks():
+        hvd.init()
+
+        def refused(phrase, train, period=None, before=lambda _: None):
+            model = torch.nn.Linear(1, 1)
+            sgd = torch.optim.SGD(model.parameters(), 0.1)
+            ours = hvd.LocalSGD(sgd, period) if period else sgd
+            state = hvd.elastic.TorchState(model, ours)
+            before(state)
+            with pytest.raises(hvd.HorovodInternalError, match=phrase):
+                hvd.elastic.run(train)(state)
+
+        def backward(state):
+            state.model(torch.ones(1)).backward()
+
+        def step(state):
+            backward(state)
+            state.optimizer.step()
+            state.optimizer.zero_grad()
+
+        def repeat(times, *actions):
+            return lambda state: [action(state) for action in actions * times]
+
+        commit, save = hvd.elastic.TorchState.commit, hvd.elastic.TorchState.save
+        refused("commits do not count", repeat(11, backward, commit, step))
+        refused("commits do not count", repeat(2, backward, commit, *[step] * 1000))
+        refused("commits do not count", repeat(11, step, commit, step), period=2)
+        refused("save.. within a step", repeat(1, backward, save))
+        refused("period of LocalSGD is under way", step, period=2, before=step)
+        refused("gradients from before", repeat(1, step, commit), before=backward)
+        sampler = hvd.elastic.ElasticSampler(range(9))
+
+        def forget_sampler(_):
+            sampler.set_epoch(0)
+            sampler.record_batch(0, 1)
+            raise hvd.HorovodInternalError
+
+        refused("Put it into the state", forget_sampler)
+
+    assert "the latest commits do not count" in run(2, ranks, "--min-ranks 2")
+
+
+def test_a_gan_that_leaves_gradients_at_every_commit_is_protected_and_admits_a_newcomer():
+    def ranks():
+        hvd.init()
+        models = {name: torch.nn.Linear(1, 1) for name in ("generator", "critic")}
+        first, second = (
+            hvd.DistributedOptimizer(
+                torch.optim.SGD(it.parameters(), 0.01), it.named_parameters(name)
+            )
+            for name, it in models.items()
+        )
+        state = hvd.elastic.ObjectState(**models, first=first, second=second, steps=0, sizes=[])
+
+        @hvd.elastic.run
+        def train(state):
+            print(f"{hvd.size()} ranks go on from step {state.steps}")
+            state.sizes.append(hvd.size())
+            while state.steps < 15 or hvd.size() < 2:
+                for model, optimizer in (state.critic, second), (state.generator, first):
+                    model.zero_grad()
+                    state.critic(state.generator(torch.ones(1))).tanh().backward()
+                    optimizer.step()
+                state.steps += 1
+                if state.steps == 14 and state.sizes == [2] and hvd.rank() == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                state.commit()
+
+        train(state)
+
+    output = run(2, ranks, "--min-ranks 1 --max-restarts 1")
+    assert "1 ranks go on from step 13" in output and "do not count" not in output, output
+    assert output.count("2 ranks go on") == 4
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it needs PyTorch 2.3")
+def test_a_scaler_unscales_again_after_a_failure_and_a_sync_from_a_stale_rank_0_is_refused():
+    def ranks():
+        hvd.init()
+        weight = torch.nn.Parameter(torch.zeros(1))
+        sgd, scaler, faults = torch.optim.SGD([weight], 1), torch.amp.GradScaler("cpu"), [1]
+
+        def fail_once(*_):
+            if faults and faults.pop():
+                raise hvd.HorovodInternalError
+
+        @hvd.elastic.run
+        def train(state):
+            scaler.scale(weight.sum()).backward()
+            scaler.step(sgd)
+            scaler.update()
+
+        sgd.register_step_pre_hook(fail_once)
+        train(hvd.elastic.TorchState(optimizer=sgd))
+        assert weight.item() == -1
+
+        class Own(hvd.elastic.ObjectState):
+            steps = 0
+
+            def sync(self):
+                self.steps = hvd.broadcast_object(self.steps, 0 if is_wrong else self.root_rank)
+
+        @hvd.elastic.run
+        def commit_alone(state):
+            # Rank 0 has joined, and so misses the commit.
+            if hvd.rank() == 1 and state.steps == 0:
+                state.steps = 1
+                state.commit()
+                raise hvd.HorovodInternalError
+
+        is_wrong = False
+        commit_alone(state := Own())
+        assert state.steps == 1
+        is_wrong = True
+        with pytest.raises(hvd.HorovodInternalError, match="replaced state.steps by the value"):
+            commit_alone(Own())
+
+    run(2, ranks, "--min-ranks 2")
+
+
+def test_a_newcomer_that_is_in_an_earlier_function_than_the_job_is_refused():
+    def ranks():
+        hvd.init()
+        state, attempts = hvd.elastic.ObjectState(), []
+
+        @hvd.elastic.run
+        def first(state):
+            pass
+
+        @hvd.elastic.run
+        def second(state):
+            attempts.append(hvd.size())
+            hvd.barrier()
+            if hvd.rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            while len(attempts) < 3:
+                state.check_host_updates()
+
+        first(state)
+        second(state)
+
+    assert "first elastic function" in run(2, ranks, "--min-ranks 1 --max-restarts 1")
+
+
 @pytest.mark.parametrize("length", [0, 1, 7, 23, 24])
 def test_a_sampler_that_does_not_pad_gives_each_sample_once_when_the_size_changes(
     length, monkeypatch

@@ -60,3 +60,57 @@ def test_an_epoch_that_was_committed_whole_is_not_repeated_after_a_restore():
     for left in (0, 6):
         sampler.set_epoch(0)
         assert len(list(sampler)) * hvd.size() == left
+
+
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_a_commit_counts_if_its_gradients_are_cleared_and_not_if_they_are_applied(has_closure):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    state = hvd.elastic.TorchState(model, batches=0)
+
+    def backward():
+        model(torch.ones(2)).backward()
+
+    def start_afresh():
+        optimizer.zero_grad(set_to_none=False)
+        backward()
+
+    for work, batches in [(backward, 0), (start_afresh, 1)]:
+        optimizer.step()
+        backward()
+        state.batches = 1
+        state.commit()
+        optimizer.step(work if has_closure else work())
+        state.restore()
+        assert state.batches == batches
+    assert not model.weight._backward_hooks
+
+
+def test_a_subclass_with_its_own_save_keeps_its_last_commit_between_steps():
+    class Own(hvd.elastic.TorchState):
+        def save(self):
+            super().save()
+            saved.append(self.batches)
+
+    saved, model = [], torch.nn.Linear(2, 1)
+    state = Own(model, torch.optim.SGD(model.parameters(), 0.1), batches=0)
+    for state.batches in range(1, 6):
+        model(torch.ones(2)).backward()
+        if state.batches % 2 == 0:
+            state.optimizer.step()
+        state.commit()
+    state.restore()
+    assert saved == [2, 4] and state.batches == 4
+
+
+def test_a_second_run_starts_a_finished_epoch_again_on_all_ranks():
+    sampler = hvd.elastic.ElasticSampler(range(6))
+
+    @hvd.elastic.run
+    def train(state):
+        sampler.set_epoch(0)
+        sampler.record_batch(0, count := len(list(sampler)))
+        return count * hvd.size()
+
+    state = hvd.elastic.ObjectState(sampler=sampler)
+    assert [train(state), train(state)] == [6, 6]

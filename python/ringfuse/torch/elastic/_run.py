@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from ..._errors import HorovodInternalError
 from ..._horovod.job import JOB, enter_generation
 from ..._native import ErrorKind, RetryPolicy
 from .._ops.barrier import join
+from ._parts import reset_scalers
 from ._state import HostsUpdatedInterrupt, ObjectState
 
 T = TypeVar("T")
@@ -24,6 +26,8 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     neither is an error that keeps coming back although no rank is lost. A rank whose function has
     returned counts as joined.
     """
+
+    function = zlib.crc32(getattr(func, "__qualname__", type(func).__qualname__).encode())
 
     @functools.wraps(func)
     def attempts(state: ObjectState, *arguments: Any, **options: Any) -> T:
@@ -41,16 +45,18 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             commits = state._own_commits
             try:
                 if comm is None:
-                    state.save()
+                    state._save()
                 else:
                     enter_generation(comm)
-                state._choose_root()
+                is_recovering = state._choose_root(function, comm is not None)
                 results.clear()
                 if comm is not None:
+                    reset_scalers()
                     state.restore()
                     state.on_reset()
-                state._sync_with_root()
+                state._sync_with_root(is_recovering)
                 results.append(func(state, *arguments, **options))
+                state._ledger.check_nothing_carried()
                 join()
                 break
             except HostsUpdatedInterrupt:

@@ -8,7 +8,10 @@ from collections.abc import Iterator, Sized
 
 import torch.utils.data
 
+from ..._errors import program_error
+from ..._horovod.job import JOB
 from ..._horovod.process_sets import world
+from ._progress import count_work
 
 
 class ElasticSampler(torch.utils.data.Sampler):
@@ -23,8 +26,8 @@ class ElasticSampler(torch.utils.data.Sampler):
     ) -> None:
         self.dataset, self.shuffle, self.seed, self.pad = dataset, shuffle, seed, pad
         self.epoch = self.processed_num = 0
-        self._is_restored = False
-        self.reset()
+        self._generation: int | None = None
+        self._start(is_restored=False)
 
     def set_epoch(self, epoch: int) -> None:
         """Starts an epoch, or goes on with it if it is under way or has just been restored."""
@@ -36,17 +39,23 @@ class ElasticSampler(torch.utils.data.Sampler):
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Says that every rank has been through one more batch."""
         self.processed_num += batch_size * world().size
+        count_work()
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
-        self._is_restored = True
-        self.reset()
+        self._start(is_restored=True)
 
     def reset(self) -> None:
         """Divides the samples that have not been recorded among the present ranks."""
+        if self.processed_num and self._generation != JOB.generation():
+            raise program_error(
+                "the job has gone back to a commit, but this ElasticSampler has not. Put it into "
+                "the state"
+            )
+        self._generation = JOB.generation()
         order, comm = list(range(len(self.dataset))), world()
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
@@ -57,8 +66,19 @@ class ElasticSampler(torch.utils.data.Sampler):
         self.num_samples = len(self.indices)
 
     def __iter__(self) -> Iterator[int]:
+        self._follow_ranks()
         self._is_restored = False
         return iter(self.indices)
 
     def __len__(self) -> int:
+        self._follow_ranks()
         return self.num_samples
+
+    def _start(self, is_restored: bool) -> None:
+        """Takes the present position to be that of all ranks."""
+        self._is_restored, self._generation = is_restored, JOB.generation()
+        self.reset()
+
+    def _follow_ranks(self) -> None:
+        if JOB.generation() not in (None, self._generation):
+            self.reset()

@@ -1,0 +1,170 @@
+"""Follows the steps of this process's optimizers, and what becomes of the gradients at a commit.
+
+A gradient that no step has applied may be the first part of an accumulated one, or a leftover, such
+as that of a step which a GradScaler has skipped. Only what the program does next tells which.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import unserializable_hook
+
+from ..._horovod.process_sets import global_process_set
+from .._guard import outside_graphs
+
+# For each optimizer, by the id of each parameter, the gradient of its last step and its version.
+_applied: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, int]]] = weakref.WeakKeyDictionary()
+_watches: weakref.WeakSet[GradientWatch] = weakref.WeakSet()
+# How many steps, batches and commits this rank has made between each two joins.
+_work: collections.Counter[int] = collections.Counter()
+_steps = 0
+
+
+class Fate(enum.IntEnum):
+    """What has become of some gradients. The fate of several ranks' gradients is the greatest."""
+
+    NONE = 0
+    CLEARED = 1
+    UNDECIDED = 2
+    APPLIED = 3
+
+
+@functools.cache
+def follow_steps() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def stepped_optimizers() -> list[Any]:
+    return list(_applied)
+
+
+def steps() -> int:
+    return _steps
+
+
+def joins() -> int:
+    """A count that rises at the end of each join, and in each new generation."""
+    return global_process_set._epoch
+
+
+def count_work() -> None:
+    _work[joins()] += 1
+
+
+def work_before_joins(since: int) -> list[int]:
+    """The work before each join, newest first. A rank that has missed nothing has the greatest."""
+    return [_work[each] for each in reversed(range(since, joins()))]
+
+
+def look_at_gradients() -> None:
+    for watch in _watches:
+        watch.look(list(watch._is_kept))
+
+
+def with_unapplied_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    def is_applied(parameter: Tensor) -> bool:
+        noted = (each[id(parameter)] for each in _applied.values() if id(parameter) in each)
+        grad: Any = parameter.grad
+        return any(tensor() is grad and version == grad._version for tensor, version in noted)
+
+    found = [each for each in parameters if each.grad is not None and not is_applied(each)]
+    # All kernels are launched before the first result is waited for.
+    return list(itertools.compress(found, [_has_gradient(each) for each in found]))
+
+
+class GradientWatch:
+    """Finds out whether the present gradients of some parameters are cleared before their step.
+
+    A program may clear a gradient through `.data`, so the values decide. They stay on their device
+    until `fate` is called. If no optimizer steps the parameters, the watch `is_blind`, and takes
+    any sign of use for a step.
+    """
+
+    def __init__(self, parameters: list[Tensor], is_blind: bool) -> None:
+        self._is_kept: dict[Tensor, Any] = dict.fromkeys(parameters, True)
+        self._versions = {each: each._version for each in parameters if is_blind}
+        self._are_applied: list[Any] = []
+        for parameter in parameters:
+            self._hook(parameter)
+        _watches.add(self)
+
+    def fate(self) -> Fate:
+        """As of the last look at the gradients."""
+        # The passes of one step make one fate, which is known once some gradient has gone.
+        if self._versions and all(self._is_kept.get(each) for each in self._versions):
+            return Fate.UNDECIDED
+        if any(self._are_applied):
+            return Fate.APPLIED
+        return Fate.UNDECIDED if any(self._is_kept.values()) else Fate.CLEARED
+
+    def look(self, parameters: Iterable[Tensor]) -> None:
+        for each in filter(self._is_kept.__contains__, parameters):
+            if self._versions.get(each, each._version) != each._version:
+                self._apply([each])
+            elif each.grad is None:
+                del self._is_kept[each]
+            else:
+                self._is_kept[each] = _has_gradient(each) & self._is_kept[each]
+
+    def after_step(self, parameters: list[Tensor]) -> None:
+        self._apply([*parameters, *self._versions])
+
+    def _apply(self, parameters: list[Tensor]) -> None:
+        self._are_applied += [self._is_kept.pop(it) for it in parameters if it in self._is_kept]
+
+    def _hook(self, parameter: Tensor) -> None:
+        ours = weakref.ref(self)
+
+        @unserializable_hook
+        @outside_graphs
+        def before_accumulation(_: Tensor) -> None:
+            if watch := ours():
+                watch.look([parameter])
+                if watch._versions:
+                    watch._are_applied.append(watch._is_kept.get(parameter))
+
+        # A GAN may have frozen the parameter for the moment.
+        requires_grad, parameter.requires_grad = parameter.requires_grad, True
+        weakref.finalize(self, parameter.register_hook(before_accumulation).remove)
+        parameter.requires_grad = requires_grad
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _has_gradient(parameter: Tensor) -> Tensor:
+    grad: Any = parameter.grad
+    return (grad._values() if grad.is_sparse else grad).detach().any()
+
+
+@outside_graphs
+def _before_step(optimizer: Any, *_: object) -> None:
+    for watch in _watches:
+        watch.look(parameters_of(optimizer))
+
+
+@outside_graphs
+def _after_step(optimizer: Any, *_: object) -> None:
+    """A closure may clear the gradients within the step, so only now do they count as applied."""
+    global _steps
+    _steps += 1
+    count_work()
+    parameters = parameters_of(optimizer)
+    for watch in _watches:
+        watch.after_step(parameters)
+    grads = ((id(each), each.grad) for each in parameters)
+    _applied[optimizer] = {at: (weakref.ref(it), it._version) for at, it in grads if it is not None}
