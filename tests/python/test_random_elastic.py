@@ -74,7 +74,7 @@ class Training:
     def step(self):
         if self.script.kind == "by hand":
             for each in self.model.parameters():
-                each.detach().sub_(0.1 * each.grad)
+                each.data.sub_(0.1 * each.grad)
             return
         self.optimizer.step()
         if self.script.has_scheduler:

@@ -114,3 +114,26 @@ def test_a_second_run_starts_a_finished_epoch_again_on_all_ranks():
 
     state = hvd.elastic.ObjectState(sampler=sampler)
     assert [train(state), train(state)] == [6, 6]
+
+
+def test_a_step_that_runs_no_hooks_is_known_by_its_weights():
+    class Unhooked(torch.optim.SGD):
+        def step(self):
+            for each in model.parameters():
+                each.data -= each.grad
+
+        step.hooked = True
+
+    model = torch.nn.Linear(2, 1)
+    state = hvd.elastic.TorchState(model, Unhooked(model.parameters(), 1), batches=0)
+    for state.batches in range(1, 6):
+        model(torch.ones(2)).backward()
+        if state.batches % 3 == 0:
+            state.optimizer.step()
+        state.commit()
+        if state.batches % 3 == 0:
+            state.optimizer.zero_grad()
+    state.optimizer.step()
+    state.optimizer.zero_grad()
+    state.restore()
+    assert state.batches == 3

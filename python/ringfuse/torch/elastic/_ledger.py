@@ -87,21 +87,25 @@ class Ledger:
         counts = fate, self.misses, uncounted, self._has_carried()
         return Status(*numbers, *counts, is_recovering, **present)
 
-    def settle(self, everyone: list[Status]) -> Any:
-        """Decides the open commit if that is possible. Returns its snapshot if it counts."""
+    def settle(self, everyone: list[Status]) -> tuple[bool, Any]:
+        """Returns whether the open commit has turned out to count, and then this rank's snapshot.
+
+        A rank that has missed the commit has no snapshot.
+        """
         if any(each.has_carried_gradients for each in everyone):
             raise _carried_gradients()
-        # A rank misses commits while it has joined, so all ranks take the highest numbers.
+        # A rank misses commits while it has joined, so all ranks take the newest numbers.
         self._latest = 1 + max(each.latest for each in everyone)
-        self.misses = max(each.misses for each in everyone)
-        fate, commit = common_fate(everyone), self.open
+        self.misses = max(everyone, key=lambda each: each.latest).misses
+        (version, fate), commit = common_fate(everyone), self.open
         if fate != Fate.UNDECIDED:
             self.open = None
         self.misses += fate == Fate.APPLIED
-        if fate != Fate.CLEARED or commit is None:
-            return None
-        self._count(self._open_number)
-        return commit.snapshot
+        if fate != Fate.CLEARED:
+            return False, None
+        own = commit.snapshot if commit and (self.era, self._open_number) == version else None
+        self._count(self._saved if own is None else self._open_number)
+        return True, own
 
     def count_whole(self) -> None:
         self.open = None
@@ -113,7 +117,7 @@ class Ledger:
             self._uncounted_since = steps_of(parts)
 
     def is_overdue(self, everyone: list[Status]) -> bool:
-        uncounted = max(each.uncounted_steps for each in everyone)
+        uncounted = max(everyone, key=lambda each: each.latest).uncounted_steps
         return self.misses >= _MOST_MISSES or uncounted >= _MOST_STEPS
 
     def check_nothing_carried(self) -> None:
@@ -131,18 +135,23 @@ class Ledger:
         return fate == Fate.APPLIED
 
 
-def common_fate(everyone: list[Status]) -> Fate:
-    """The fate of the open commit, which is none unless all ranks with a state hold the same."""
-    holders = [each for each in everyone if each.era != NO_STATE]
-    if len({(each.era, each.open) for each in holders}) != 1:
-        return Fate.NONE
-    return Fate(max(each.fate for each in holders))
+def common_fate(everyone: list[Status]) -> tuple[tuple[int, int], Fate]:
+    """The era, number and fate of the open commit of the ranks that have missed no commit."""
+    newest = max(everyone, key=lambda each: (each.era, each.latest))
+    version = newest.era, newest.open
+    fates = [each.fate for each in everyone if (each.era, each.open) == version]
+    # A commit stays open only if all ranks hold it, since they must agree on when to make the next.
+    is_dropped = max(fates) == Fate.UNDECIDED and len(fates) < len(everyone)
+    return version, Fate.NONE if is_dropped else Fate(max(fates))
 
 
 def newest_rank(everyone: list[Status]) -> int:
     """The first rank with the newest commit that counts."""
-    counts = common_fate(everyone) == Fate.CLEARED
-    versions = [(each.era, each.open if counts else each.saved) for each in everyone]
+    version, fate = common_fate(everyone)
+    versions = [
+        version if fate == Fate.CLEARED and (it.era, it.open) == version else (it.era, it.saved)
+        for it in everyone
+    ]
     if max(versions)[0] == NO_STATE:
         raise program_error("every rank that held the job's state has been lost")
     return versions.index(max(versions))

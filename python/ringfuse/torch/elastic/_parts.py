@@ -16,6 +16,7 @@ from .._optim.wrapper import _steppers
 from ._progress import (
     GradientWatch,
     parameters_of,
+    runs_step_hooks,
     stepped_optimizers,
     with_unapplied_gradients,
 )
@@ -42,8 +43,10 @@ class Parts:
         known = [each for each in known if not own.isdisjoint(parameters_of(each))]
         stepped = own & set[Tensor]().union(*map(parameters_of, known))
         # The program may update the weights itself, or through an optimizer of copies of them.
-        self._is_blind = bool(of_modules) and of_modules.isdisjoint(stepped)
-        self._trained = own if self._is_blind else stepped
+        is_by_hand = bool(of_modules) and of_modules.isdisjoint(stepped)
+        self._trained = own if is_by_hand else stepped
+        plain = [_steppers[each].plain if each in _steppers else each for each in known]
+        self._is_blind = is_by_hand or not all(map(runs_step_hooks, plain))
         self.steppers = list({_steppers[each] for each in known if each in _steppers})
         self.local_steppers = [each for each in self.steppers if isinstance(each, LocalStepper)]
 

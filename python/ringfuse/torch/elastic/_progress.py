@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import (
+    Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -30,6 +31,8 @@ _watches: weakref.WeakSet[GradientWatch] = weakref.WeakSet()
 # How many steps, batches and commits this rank has made between each two joins.
 _work: collections.Counter[int] = collections.Counter()
 _steps = 0
+# Among these is the code of the wrapper that runs the hooks of a step.
+_HOOKED_STEP = Optimizer.profile_hook_step.__code__.co_consts
 
 
 class Fate(enum.IntEnum):
@@ -45,6 +48,14 @@ class Fate(enum.IntEnum):
 def follow_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+
+
+def runs_step_hooks(optimizer: Any) -> bool:
+    """In PyTorch 2.1, any use of `torch.compile` takes the hooks out of all optimizers' steps."""
+    step = type(optimizer).step
+    while step and getattr(step, "__code__", step) not in _HOOKED_STEP:
+        step = getattr(step, "__wrapped__", None)
+    return step is not None
 
 
 def stepped_optimizers() -> list[Any]:
@@ -88,42 +99,42 @@ def with_unapplied_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
 class GradientWatch:
     """Finds out whether the present gradients of some parameters are cleared before their step.
 
-    A program may clear a gradient through `.data`, so the values decide. They stay on their device
-    until `fate` is called. If no optimizer steps the parameters, the watch `is_blind`, and takes
-    any sign of use for a step.
+    A program may write through `.data`, so the values decide. The answers stay on their device
+    until `fate` is called. If no hook tells of the parameters' steps, the watch `is_blind`, and
+    takes a change of the weights for their step.
     """
 
     def __init__(self, parameters: list[Tensor], is_blind: bool) -> None:
         self._is_kept: dict[Tensor, Any] = dict.fromkeys(parameters, True)
-        self._versions = {each: each._version for each in parameters if is_blind}
-        self._are_applied: list[Any] = []
+        self._is_applied: dict[Tensor, Any] = dict.fromkeys(parameters, False)
+        self._weights = {each: each.detach().clone() for each in parameters if is_blind}
         for parameter in parameters:
             self._hook(parameter)
         _watches.add(self)
 
     def fate(self) -> Fate:
         """As of the last look at the gradients."""
-        # The passes of one step make one fate, which is known once some gradient has gone.
-        if self._versions and all(self._is_kept.get(each) for each in self._versions):
-            return Fate.UNDECIDED
-        if any(self._are_applied):
+        if any(self._is_applied.values()):
             return Fate.APPLIED
         return Fate.UNDECIDED if any(self._is_kept.values()) else Fate.CLEARED
 
     def look(self, parameters: Iterable[Tensor]) -> None:
         for each in filter(self._is_kept.__contains__, parameters):
-            if self._versions.get(each, each._version) != each._version:
-                self._apply([each])
-            elif each.grad is None:
+            if each in self._weights:
+                has_changed = (each.detach() != self._weights[each]).any()
+                self._apply(each, has_changed & self._is_kept[each])
+            if each.grad is None:
                 del self._is_kept[each]
             else:
-                self._is_kept[each] = _has_gradient(each) & self._is_kept[each]
+                self._is_kept[each] = self._is_kept[each] & _has_gradient(each)
 
     def after_step(self, parameters: list[Tensor]) -> None:
-        self._apply([*parameters, *self._versions])
+        for each in filter(self._is_kept.__contains__, [*parameters, *self._weights]):
+            self._apply(each, self._is_kept.pop(each))
 
-    def _apply(self, parameters: list[Tensor]) -> None:
-        self._are_applied += [self._is_kept.pop(it) for it in parameters if it in self._is_kept]
+    def _apply(self, parameter: Tensor, is_applied: Any) -> None:
+        # This is not in place, because the old answer may be from within `inference_mode`.
+        self._is_applied[parameter] = self._is_applied[parameter] | is_applied
 
     def _hook(self, parameter: Tensor) -> None:
         ours = weakref.ref(self)
@@ -133,8 +144,6 @@ class GradientWatch:
         def before_accumulation(_: Tensor) -> None:
             if watch := ours():
                 watch.look([parameter])
-                if watch._versions:
-                    watch._are_applied.append(watch._is_kept.get(parameter))
 
         # A GAN may have frozen the parameter for the moment.
         requires_grad, parameter.requires_grad = parameter.requires_grad, True

@@ -182,10 +182,11 @@ class ObjectState:
 
     def _settle(self, everyone: list[Status]) -> bool:
         """Returns whether the open commit has turned out to count."""
-        if (snapshot := self._ledger.settle(everyone)) is not None:
+        counts, snapshot = self._ledger.settle(everyone)
+        if snapshot is not None:
             self._saved = snapshot
-            self._own_commits += 1
-        return snapshot is not None
+        self._own_commits += counts
+        return counts
 
     def _commit_whole(self, parts: Parts) -> None:
         missed = self._compare(parts)
