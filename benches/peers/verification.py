@@ -45,10 +45,10 @@ class Run:
 
 
 def main() -> None:
-    *shape, rotations = MODELS[sys.argv[1] if len(sys.argv) > 1 else "wide"]
+    width, layers, samples, rotations = MODELS[sys.argv[1] if len(sys.argv) > 1 else "wide"]
     hvd.init()
     torch.set_num_threads(1)
-    verified, unverified = Run(*shape, verify=True), Run(*shape, verify=False)
+    verified, unverified = (Run(width, layers, samples, verify) for verify in (True, False))
     verified.step(), unverified.step()
     steps, costs = [], []
     for _ in range(rotations):

@@ -83,7 +83,8 @@ fn unverified_ranks_may_differ() {
 
 #[test]
 fn samplers_with_different_seeds_or_lengths_fail_the_next_step() {
-    let samplers: [(fn(usize) -> Sampler, _); 2] = [
+    type OfRank = fn(usize) -> Sampler;
+    let samplers: [(OfRank, _); 2] = [
         (|rank| Sampler::new(9).seed(rank as u64), "rank 1 from Sampler::new(9).seed(1)"),
         (|rank| Sampler::new(9 + rank / 2).in_order(), "rank 2 from Sampler::new(10).in_order()"),
     ];

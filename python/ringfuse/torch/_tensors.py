@@ -214,7 +214,7 @@ def mark_overwritten(tensors: Tensors) -> None:
         return
     for tensor in tensors:
         if not tensor.is_inference():
-            torch._C._increment_version(tensor)  # type: ignore[arg-type]
+            torch._C._increment_version(tensor)
 
 
 def from_engine(gathered: Gathered, like: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ mod sums;
 mod verification;
 
 use self::sums::Sums;
-use self::verification::Verification;
+use self::verification::{Verification, Weights};
 use super::Strategy;
 use super::front::{Front, Parameter};
 use super::local_sgd::{LocalSgd, Period};
@@ -174,19 +174,21 @@ impl<F: Front> DataParallel<F> {
     fn step_together(&mut self, comm: &Communicator, has_run_out: bool) -> Result<()> {
         self.local_step()?;
         let samplers = comm.samplers().take_new();
+        let weights = Weights::of(&self.front, self.local_sgd.as_ref());
         let step = Step {
             name: Some(self.name.clone()),
             has_run_out,
             terms: self.period.map_or(self.sums.batches(), |period| period.has_begun().into()),
             rates: if self.period.is_some() { Vec::new() } else { self.front.rates() },
-            fingerprint: self.fingerprint(&samplers)?,
+            fingerprint: self.verification.fingerprint(comm, &weights, &samplers)?,
             looks_for_hidden_changes: false,
             needs_all_ranks: self.strategy.needs_all_ranks(),
         };
         let (means, totals) = self.sums.average(comm, &mut self.front, step)?;
         means.iter().for_each(|&(index, _)| self.verification.note_gradient(index));
         if totals.do_fingerprints_differ {
-            self.compare(comm, samplers)?;
+            let weights = Weights::of(&self.front, self.local_sgd.as_ref());
+            self.verification.compare(comm, &weights, samplers)?;
         }
         self.verification.rotation.count_steps(self.strategy.period.unwrap_or(1));
         if let (Some(local_sgd), Some(period)) = (&mut self.local_sgd, &mut self.period) {

@@ -144,3 +144,23 @@ def test_bad_arguments():
         hvd.DistributedOptimizer(twins[0])
     with pytest.raises(ValueError, match="a name"):
         hvd.join_and_sync(*twins)
+
+
+def test_the_outer_momentum_leaves_a_frozen_parameter_alone():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = hvd.LocalSGD(torch.optim.SGD([weight], lr=1), period=1, outer_momentum=0.9)
+    weight.sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    frozen = weight.requires_grad_(False).clone()
+    optimizer.step()
+    assert weight == frozen != 0
+
+
+def test_syncing_a_model_without_its_open_period_is_an_error(several):
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = hvd.LocalSGD(torch.optim.SGD(model.parameters(), lr=1), period=2)
+    optimizer.step()
+    with pytest.raises(ValueError, match="Pass that optimizer too"):
+        hvd.join_and_sync(model)
+    hvd.join_and_sync(model, optimizer)

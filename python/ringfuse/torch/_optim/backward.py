@@ -133,4 +133,4 @@ def _will_accumulate(parameter: Any) -> bool:
     if is_lazy(parameter) or not (parameter.is_leaf and parameter.requires_grad):
         return False
     node = torch.autograd.graph.get_gradient_edge(parameter).node
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.nn import Module
+
 from .._ops.barrier import join
 from .._ops.objects import broadcast_state
 from .._ops.rounds import collective
 from .local_sgd import LocalStepper
-from .wrapper import Wrapper
+from .wrapper import Wrapper, stepper_of
 
 
 def join_and_sync(*holders: Any) -> int:
@@ -23,6 +25,8 @@ def join_and_sync(*holders: Any) -> int:
     others = [_Options(holder) if _has_own_state(holder) else holder for holder in holders]
     if len({(each.process_set, each.name()) for each in local}) < len(local):
         raise ValueError("two LocalSGD optimizers have the same shapes. Give each of them a name")
+
+    _check_no_period_is_left_out(holders, local)
 
     def load(states: list[Any]) -> None:
         for holder, state in zip(others, states):
@@ -40,6 +44,15 @@ def join_and_sync(*holders: Any) -> int:
     guarded = collective("broadcast")(broadcast_state)
     guarded(lambda: [holder.state_dict() for holder in others], load, last)
     return last
+
+
+def _check_no_period_is_left_out(holders: tuple[Any, ...], listed: list[LocalStepper]) -> None:
+    """The newest rank's model would replace the other ranks' local steps."""
+    synced = {each for it in holders if isinstance(it, Module) for each in it.parameters()}
+    for stepper in list(stepper_of.values()):
+        is_open = isinstance(stepper, LocalStepper) and stepper.has_open_period()
+        if is_open and stepper not in listed and not synced.isdisjoint(stepper.parameters):
+            raise ValueError("a period of LocalSGD is under way. Pass that optimizer too")
 
 
 class _Options:

@@ -18,6 +18,8 @@ from .._ops.reduction import ActiveAverage, Reduction
 from .._ops.rounds import collective
 from .backward import members_of
 from .reductions import Reducer, Wait
+from .replica import LocalReplica
+from .unwrapped import NOT_THE_WRAPPER, refuse_step
 from .wrapper import Closure, PlainStep, Stepper, Wrapper, check_is_plain, wrap
 
 _STATE_KEY = "ringfuse.local_sgd"
@@ -45,6 +47,7 @@ def LocalSGD(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
     name: str | None = None,
+    verify: bool = True,
 ) -> Any:
     """An instance of the optimizer's class with which each rank takes `period` steps alone.
 
@@ -53,20 +56,28 @@ def LocalSGD(
     default rate and momentum, that simply averages the weights. End each epoch with
     `join_and_sync`.
 
-    Two such optimizers whose parameters have the same shapes each need a `name`.
+    Two such optimizers whose parameters have the same shapes each need a `name`. A period fails if
+    it leaves the ranks with different weights, unless `verify=False`.
     """
     check_is_plain(optimizer)
     reducer = Reducer(process_set, Reduction(ActiveAverage), compression)
     outer_loop = Period(period, outer_rate, outer_momentum)
-    return wrap(_Local, LocalStepper(optimizer, reducer, outer_loop, name))
+    return wrap(_Local, LocalStepper(optimizer, reducer, outer_loop, name, verify))
 
 
 class LocalStepper(Stepper):
+    replica_class = LocalReplica
+
     def __init__(
-        self, plain: Optimizer, reducer: Reducer, period: Period, name: str | None
+        self,
+        plain: Optimizer,
+        reducer: Reducer,
+        period: Period,
+        name: str | None,
+        is_verified: bool,
     ) -> None:
         self.is_member = is_member(reducer.process_set)
-        super().__init__(plain, reducer, {}, True)
+        super().__init__(plain, reducer, {}, is_verified)
         self.period, self._name = period, name
         self.load(None)
 
@@ -109,7 +120,13 @@ class LocalStepper(Stepper):
         return f"local SGD of {self._name or weights}"
 
     def _weights(self) -> list[Tensor]:
-        return [it.detach() for it in self.parameters if it.is_floating_point() or it.is_complex()]
+        return [each.detach() for each in self._floats()]
+
+    def _floats(self) -> list[Tensor]:
+        return [each for each in self.parameters if each.is_floating_point() or each.is_complex()]
+
+    def before_plain_step(self) -> None:
+        refuse_step(NOT_THE_WRAPPER)
 
     def step(self, plain_step: PlainStep, closure: Closure | None) -> Any:
         if not self.is_member:
@@ -127,7 +144,11 @@ class LocalStepper(Stepper):
     @torch._disable_dynamo
     def _after_step(self) -> None:
         if self.period.count_local_step():
+            steps = self.period.local_steps
             self.start_outer_step()()
+            # Only now should the weights agree. `join_and_sync` cannot wait for such a round.
+            self.replica.after_steps(steps)
+            self.verify()
 
     def start_outer_step(self) -> Callable[[], None]:
         """Sends this rank's changes. The result waits for the mean, and applies it."""
@@ -147,11 +168,13 @@ class LocalStepper(Stepper):
         means = list(map(_wide, means, weights))
         if momentum:
             self._velocity += map(torch.zeros_like, means[len(self._velocity) :])
-            for mean, velocity in zip(means, self._velocity):
-                velocity.mul_(momentum).add_(mean)
-                mean.add_(velocity * momentum)
-        for weight, start, mean in zip(weights, self._start, means):
-            weight.copy_(start - mean.mul_(self.period.outer_rate))
+        for index, (parameter, start, mean) in enumerate(zip(self._floats(), self._start, means)):
+            # A frozen parameter is only averaged, or else the momentum would go on moving it.
+            if parameter.requires_grad:
+                if momentum:
+                    mean.add_(self._velocity[index].mul_(momentum).add_(mean) * momentum)
+                mean.mul_(self.period.outer_rate)
+            weights[index].copy_(start - mean)
         self._start = []
         self.period.count_outer_step()
 

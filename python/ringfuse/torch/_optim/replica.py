@@ -76,6 +76,12 @@ class Replica:
         return [each for each in tensors if each is not None]
 
 
+class LocalReplica(Replica):
+    def settings(self) -> tuple[str, list[str], list[dict[str, Any]]]:
+        """The inner optimizer is each rank's own, and the outer one shows in the weights."""
+        return "LocalSGD", [], []
+
+
 class ShardedReplica(Replica):
     """A sharded step makes the ranks' weights equal, by taking a share of each rank's.
 

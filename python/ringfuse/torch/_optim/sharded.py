@@ -37,7 +37,7 @@ from .reductions import Reducer
 from .replica import ShardedReplica
 from .share import Cut, History, Share
 from .steppers import ReducingStepper
-from .wrapper import Closure, PlainStep
+from .wrapper import Closure, PlainStep, runs_step_hooks
 
 # The optimizers that update each element from that element's own gradient and state alone.
 _ELEMENT_WISE = "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop ASGD"
@@ -132,6 +132,8 @@ class ShardedStepper(ReducingStepper):
         with plain.register_step_pre_hook(update), plain.register_step_post_hook(restore) as hook:
             plain._optimizer_step_post_hooks.move_to_end(hook.id, last=False)
             try:
+                if not runs_step_hooks(plain):
+                    update()
                 yield
             finally:
                 restore()

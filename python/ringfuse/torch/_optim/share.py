@@ -52,7 +52,7 @@ class Share(Tensor):
         share.plain, share.cut, share.history = plain, cut, history
         return share
 
-    def __repr__(self, **_: object) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:
         return f"this rank's share of a tensor of shape {list(self.cut.shape)}"
 
     @classmethod

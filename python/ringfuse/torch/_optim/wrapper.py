@@ -24,6 +24,8 @@ from .unwrapped import NOT_THE_WRAPPER, reduce_to_copy, refuse_step, set_step_gu
 Closure = Callable[[], Any]
 # The plain optimizer's step, with all its arguments but the closure.
 PlainStep = Callable[[Any], Any]
+# Among these is the code of the wrapper that runs the hooks of a step.
+_HOOKED_STEP = Optimizer.profile_hook_step.__code__.co_consts
 
 
 class Stepper:
@@ -86,7 +88,7 @@ class Stepper:
 
 
 # The two optimizers share their attributes, so what is only the distributed one's lies here.
-_steppers: weakref.WeakKeyDictionary[Wrapper, Stepper] = weakref.WeakKeyDictionary()
+stepper_of: weakref.WeakKeyDictionary[Wrapper, Stepper] = weakref.WeakKeyDictionary()
 
 
 class _StepAttribute:
@@ -118,9 +120,9 @@ class Wrapper:
     @property
     def _ringfuse(self) -> Any:
         # Lightning's wrapper derives from this class, and forwards the attributes that it lacks.
-        if self not in _steppers:
+        if self not in stepper_of:
             raise AttributeError("_ringfuse")
-        return _steppers[self]
+        return stepper_of[self]
 
     @_StepAttribute
     def step(self: Any, closure: Closure | None = None, *arguments: Any, **options: Any) -> Any:
@@ -159,6 +161,14 @@ class Wrapper:
         return reduce_to_copy(self._ringfuse.plain)
 
 
+def runs_step_hooks(optimizer: Any) -> bool:
+    """In PyTorch 2.1, any use of `torch.compile` takes the hooks out of all optimizers' steps."""
+    step = type(optimizer).step
+    while step and getattr(step, "__code__", step) not in _HOOKED_STEP:
+        step = getattr(step, "__wrapped__", None)
+    return step is not None
+
+
 def check_is_plain(optimizer: object) -> None:
     if isinstance(optimizer, Wrapper):
         raise ValueError("the optimizer is already distributed")
@@ -171,7 +181,7 @@ def wrap(wrapper: Any, stepper: Stepper) -> Any:
     plain_class: Any = type(stepper.plain)
     result: Any = object.__new__(_subclass(wrapper, plain_class))
     object.__setattr__(result, "__dict__", vars(stepper.plain))
-    _steppers[result] = stepper
+    stepper_of[result] = stepper
     set_step_guard(stepper.plain, functools.partial(_before_plain_step, weakref.ref(stepper)))
     return result
 

@@ -12,11 +12,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from .._optim.local_sgd import LocalStepper
-from .._optim.wrapper import _steppers
+from .._optim.wrapper import runs_step_hooks, stepper_of
 from ._progress import (
     GradientWatch,
     parameters_of,
-    runs_step_hooks,
     stepped_optimizers,
     with_unapplied_gradients,
 )
@@ -39,15 +38,15 @@ class Parts:
         of_modules = {each for module in self.modules for each in module.parameters()}
         own = of_modules.union(*map(parameters_of, self.optimizers))
         # An optimizer that has no state of its own may have been left out of the state.
-        known: list[Any] = [*self.optimizers, *_steppers, *stepped_optimizers()]
+        known: list[Any] = [*self.optimizers, *stepper_of, *stepped_optimizers()]
         known = [each for each in known if not own.isdisjoint(parameters_of(each))]
         stepped = own & set[Tensor]().union(*map(parameters_of, known))
         # The program may update the weights itself, or through an optimizer of copies of them.
         is_by_hand = bool(of_modules) and of_modules.isdisjoint(stepped)
         self._trained = own if is_by_hand else stepped
-        plain = [_steppers[each].plain if each in _steppers else each for each in known]
+        plain = [stepper_of[each].plain if each in stepper_of else each for each in known]
         self._is_blind = is_by_hand or not all(map(runs_step_hooks, plain))
-        self.steppers = list({_steppers[each] for each in known if each in _steppers})
+        self.steppers = list({stepper_of[each] for each in known if each in stepper_of})
         self.local_steppers = [each for each in self.steppers if isinstance(each, LocalStepper)]
 
     def has_open_period(self) -> bool:

@@ -16,7 +16,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import (
-    Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -31,8 +30,6 @@ _watches: weakref.WeakSet[GradientWatch] = weakref.WeakSet()
 # How many steps, batches and commits this rank has made between each two joins.
 _work: collections.Counter[int] = collections.Counter()
 _steps = 0
-# Among these is the code of the wrapper that runs the hooks of a step.
-_HOOKED_STEP = Optimizer.profile_hook_step.__code__.co_consts
 
 
 class Fate(enum.IntEnum):
@@ -48,14 +45,6 @@ class Fate(enum.IntEnum):
 def follow_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-
-
-def runs_step_hooks(optimizer: Any) -> bool:
-    """In PyTorch 2.1, any use of `torch.compile` takes the hooks out of all optimizers' steps."""
-    step = type(optimizer).step
-    while step and getattr(step, "__code__", step) not in _HOOKED_STEP:
-        step = getattr(step, "__wrapped__", None)
-    return step is not None
 
 
 def stepped_optimizers() -> list[Any]:
