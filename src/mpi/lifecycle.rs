@@ -16,6 +16,7 @@ use mpi::ffi;
 use parking_lot::Mutex;
 
 use crate::error::{Result, error};
+use crate::sys::exit::at_exit;
 
 static OWNED: Mutex<Option<OwnedMpi>> = Mutex::new(None);
 /// Whether some thread has entered `MPI_Finalize`. `MPI_Finalized` may tell that only afterwards.
@@ -44,7 +45,7 @@ pub(crate) fn before_finalize(hook: impl FnOnce() -> bool + Send + 'static) {
 #[cfg(feature = "cuda")]
 pub(crate) fn finalize_first_at_exit() {
     static REGISTERED: Once = Once::new();
-    REGISTERED.call_once(register_exit_handler);
+    REGISTERED.call_once(|| at_exit(finalize));
 }
 
 /// Runs `call` on a thread that may use MPI, and first initialises MPI if nothing has done so yet.
@@ -119,7 +120,7 @@ fn initialize() -> Result<OwnedMpi> {
         let mpi = ManuallyDrop::new(environment::initialize_with_threading(Threading::Multiple));
         // Exit handlers run in reverse order of registration. Ours is registered after MPI has been
         // initialised, so that it runs before any handler of MPI's.
-        register_exit_handler();
+        at_exit(finalize);
         inbox.into_iter().for_each(|call| call());
         drop(ManuallyDrop::into_inner(mpi));
     });
@@ -127,18 +128,8 @@ fn initialize() -> Result<OwnedMpi> {
     Ok(OwnedMpi { calls, thread, hooks: Vec::new(), pid: std::process::id() })
 }
 
-#[allow(unsafe_code)]
-fn register_exit_handler() {
-    unsafe extern "C" {
-        /// Like `atexit`, but the handler is told the exit status.
-        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    }
-    // SAFETY: the handler has the declared type and ignores its argument.
-    unsafe { on_exit(finalize, std::ptr::null_mut()) };
-}
-
 /// `MPI_Finalize` waits for all ranks. So a rank that has failed skips it, and mpirun ends the job.
-extern "C" fn finalize(status: c_int, _: *mut c_void) {
+fn finalize(status: c_int) {
     let Some(owned) = OWNED.try_lock().and_then(|mut owned| owned.take()) else { return };
     let is_healthy = status == 0 && owned.pid == std::process::id() && !environment::is_finalized();
     if is_healthy && owned.hooks.into_iter().all(|hook| hook()) {

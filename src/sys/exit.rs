@@ -1,4 +1,4 @@
-//! Changes the exit status of a process whose program has already chosen it.
+//! Runs code when the process exits, and can change the exit status that the program has chosen.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -6,12 +6,25 @@ use std::io::Write;
 
 use super::fork::ForkGuard;
 
-type Check = (ForkGuard, Box<dyn FnOnce() -> Option<String> + Send>);
+type Handler = Box<dyn FnOnce(c_int) + Send>;
+
+/// Like `atexit`, but the handler is told the exit status.
+pub(crate) fn at_exit(handler: impl FnOnce(c_int) + Send + 'static) {
+    let handler: Box<Handler> = Box::new(Box::new(handler));
+    register(Box::into_raw(handler).cast());
+}
 
 /// Runs `check` if this process exits with status 0. If it gives an error, the exit fails with that.
 pub(crate) fn check_at_exit(check: impl FnOnce() -> Option<String> + Send + 'static) {
-    let check: Box<Check> = Box::new((ForkGuard::here(), Box::new(check)));
-    register(Box::into_raw(check).cast());
+    let fork_guard = ForkGuard::here();
+    at_exit(move |status| {
+        if status == 0
+            && !fork_guard.is_in_child()
+            && let Some(error) = check()
+        {
+            exit_with_error(&error);
+        }
+    });
 }
 
 /// Prints the error, and ends the process with status 1. Unlike `exit`, this works in an exit handler.
@@ -27,38 +40,33 @@ pub fn exit_with_error(error: &str) -> ! {
 
 /// # Safety
 ///
-/// `check` must be the pointer that [`check_at_exit`] has made, and is used up.
-unsafe extern "C" fn run(status: c_int, check: *mut c_void) {
+/// `handler` must be the pointer that [`at_exit`] has made, and is used up.
+unsafe extern "C" fn run(status: c_int, handler: *mut c_void) {
     // SAFETY: the caller guarantees it.
-    let (fork_guard, check) = *unsafe { Box::from_raw(check.cast::<Check>()) };
-    if status == 0
-        && !fork_guard.is_in_child()
-        && let Some(error) = check()
-    {
-        exit_with_error(&error);
-    }
+    let handler = unsafe { Box::from_raw(handler.cast::<Handler>()) };
+    handler(status);
 }
 
 #[cfg(target_env = "gnu")]
-fn register(check: *mut c_void) {
+fn register(handler: *mut c_void) {
     unsafe extern "C" {
-        fn on_exit(handler: unsafe extern "C" fn(c_int, *mut c_void), with: *mut c_void) -> c_int;
+        fn on_exit(run: unsafe extern "C" fn(c_int, *mut c_void), with: *mut c_void) -> c_int;
     }
-    // SAFETY: the handler has the declared type, and runs once.
-    unsafe { on_exit(run, check) };
+    // SAFETY: the function has the declared type, and runs once.
+    unsafe { on_exit(run, handler) };
 }
 
 /// Only glibc tells a handler the exit status. Elsewhere a failure's own status may become 1.
 #[cfg(not(target_env = "gnu"))]
-fn register(check: *mut c_void) {
-    type Handler = unsafe extern "C" fn(*mut c_void);
+fn register(handler: *mut c_void) {
+    type Function = unsafe extern "C" fn(*mut c_void);
     unsafe extern "C" {
-        fn __cxa_atexit(handler: Handler, with: *mut c_void, library: *mut c_void) -> c_int;
+        fn __cxa_atexit(run: Function, with: *mut c_void, library: *mut c_void) -> c_int;
     }
-    unsafe extern "C" fn run_at_any_status(check: *mut c_void) {
+    unsafe extern "C" fn run_at_any_status(handler: *mut c_void) {
         // SAFETY: this is the pointer that was registered.
-        unsafe { run(0, check) }
+        unsafe { run(0, handler) }
     }
-    // SAFETY: the handler has the declared type, and runs once.
-    unsafe { __cxa_atexit(run_at_any_status, check, std::ptr::null_mut()) };
+    // SAFETY: the function has the declared type, and runs once.
+    unsafe { __cxa_atexit(run_at_any_status, handler, std::ptr::null_mut()) };
 }
