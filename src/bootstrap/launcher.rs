@@ -227,8 +227,9 @@ pub(crate) fn detect(settings: &Settings, environment: &Environment) -> Result<O
 /// `ringfuse run` removes torchrun's variables, so a process that has both was started by a torchrun
 /// within it. All processes of that torchrun have inherited one `RINGFUSE_RANK`.
 pub(super) fn check_no_inner_torchrun(environment: &Environment) -> Result<()> {
-    let is_inner =
-        ["RINGFUSE_LAUNCHER", "TORCHELASTIC_RUN_ID"].iter().all(|it| environment.get(it).is_some());
+    let is_inner = ["RINGFUSE_LAUNCHER", "RINGFUSE_RANK", "TORCHELASTIC_RUN_ID"]
+        .iter()
+        .all(|it| environment.get(it).is_some());
     if is_inner && environment.get("WORLD_SIZE") != environment.get("RINGFUSE_SIZE") {
         return Err(error!(
             Config,

@@ -367,13 +367,14 @@ def test_a_scaler_unscales_again_after_a_failure_and_a_sync_from_a_stale_rank_0_
             steps = 0
 
             def sync(self):
+                self.window = []
                 self.steps = hvd.broadcast_object(self.steps, 0 if is_wrong else self.root_rank)
 
         @hvd.elastic.run
         def commit_alone(state):
             # Rank 0 has joined, and so misses the commit.
             if hvd.rank() == 1 and state.steps == 0:
-                state.steps = 1
+                state.steps, state.window = 1, [1]
                 state.commit()
                 raise hvd.HorovodInternalError
 
@@ -385,6 +386,47 @@ def test_a_scaler_unscales_again_after_a_failure_and_a_sync_from_a_stale_rank_0_
             commit_alone(Own())
 
     run(2, ranks, "--min-ranks 2")
+
+
+def test_a_rank_that_has_caught_up_after_a_join_is_compared_again():
+    def ranks():
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            if hvd.rank() == 1:
+                state.commit()
+            hvd.join()
+            state.commit()
+            state.loss = hvd.rank()
+            state.commit()
+
+        with pytest.raises(hvd.HorovodInternalError, match=r"state\.loss differs"):
+            train(hvd.elastic.ObjectState(loss=0))
+
+    run(2, ranks, "--min-ranks 2")
+
+
+def test_a_lone_rank_admits_a_newcomer_within_a_period_of_local_sgd():
+    def ranks():
+        hvd.init()
+        weight = torch.nn.Parameter(torch.zeros(1))
+        optimizer = hvd.LocalSGD(torch.optim.SGD([weight], 1), period=10**9)
+
+        @hvd.elastic.run
+        def train(state):
+            if hvd.rank() == 1 and not state.steps:
+                os.kill(os.getpid(), signal.SIGKILL)
+            hvd.barrier()
+            while hvd.size() == 1:
+                optimizer.step()
+                state.steps += 1
+                state.commit()
+            return state.steps
+
+        assert train(hvd.elastic.TorchState(optimizer=optimizer, steps=0)) > 0
+
+    run(2, ranks, "--min-ranks 1 --max-restarts 1")
 
 
 def test_a_newcomer_that_is_in_an_earlier_function_than_the_job_is_refused():

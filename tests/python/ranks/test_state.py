@@ -103,6 +103,19 @@ def test_a_subclass_with_its_own_save_keeps_its_last_commit_between_steps():
     assert saved == [2, 4] and state.batches == 4
 
 
+def test_a_finished_epoch_that_the_script_has_loaded_is_not_repeated(rank):
+    sampler = hvd.elastic.ElasticSampler(range(6))
+    if rank == 0:
+        sampler.load_state_dict({"epoch": 0, "processed_num": 6})
+
+    @hvd.elastic.run
+    def train(state):
+        sampler.set_epoch(0)
+        return list(sampler)
+
+    assert train(hvd.elastic.ObjectState(sampler=sampler)) == []
+
+
 def test_a_second_run_starts_a_finished_epoch_again_on_all_ranks():
     sampler = hvd.elastic.ElasticSampler(range(6))
 

@@ -15,6 +15,9 @@ from .allreduce import differentiable_allreduce
 from .reduction import Average
 from .rounds import collective
 
+# The roots of this process's broadcasts. An elastic state checks its subclass's `sync` by them.
+used_roots: set[int] = set()
+
 
 @collective("broadcast", is_operator=True)
 def broadcast(
@@ -93,6 +96,7 @@ def start_broadcast(
     comm, stream = communicator(process_set), stream_for([tensor])
     if root_rank not in process_set.ranks:
         raise ValueError(f"broadcast: the root, rank {root_rank}, is not part of {process_set}")
+    used_roots.add(int(root_rank))
     result = tensor if in_place else snapshot(tensor)
     call = CallOptions(scoped_name("broadcast", name), will_wait, stream, result)
     operand = lend(result, stream)

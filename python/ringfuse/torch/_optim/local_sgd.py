@@ -86,6 +86,7 @@ class LocalStepper(Stepper):
         saved = saved or {"local_steps": 0, "outer_steps": 0, "start": [], "velocity": []}
         self.period.local_steps = saved["local_steps"]
         self.period.outer_steps = saved["outer_steps"]
+        self._has_own_steps = "owner" in saved
         weights = self._weights()
         self._start = [it.to(like, copy=True) for it, like in zip(saved["start"], weights)]
         self._velocity = [_wide(it, like).clone() for it, like in zip(saved["velocity"], weights)]
@@ -96,8 +97,11 @@ class LocalStepper(Stepper):
         return {**steps, **owner, "start": self._start, "velocity": self._velocity}
 
     def has_open_period(self) -> bool:
-        """Whether this rank has made steps that other ranks have yet to hear of."""
-        return self.period.local_steps > 0 and len(self.process_set.ranks) > 1
+        """Whether this rank has made steps that other ranks have yet to hear of.
+
+        The steps of a job's only rank are the whole job's, even if the job grows within the period.
+        """
+        return self.period.local_steps > 0 and self._has_own_steps
 
     def check_may_load(self, saved: dict[str, Any]) -> None:
         """Only if each rank takes its own part of an open period does every local step count."""
@@ -143,6 +147,7 @@ class LocalStepper(Stepper):
 
     @torch._disable_dynamo
     def _after_step(self) -> None:
+        self._has_own_steps |= len(self.process_set.ranks) > 1
         if self.period.count_local_step():
             steps = self.period.local_steps
             self.start_outer_step()()
@@ -175,7 +180,7 @@ class LocalStepper(Stepper):
                     mean.add_(self._velocity[index].mul_(momentum).add_(mean) * momentum)
                 mean.mul_(self.period.outer_rate)
             weights[index].copy_(start - mean)
-        self._start = []
+        self._start, self._has_own_steps = [], False
         self.period.count_outer_step()
 
     def catch_up(self) -> None:

@@ -6,13 +6,14 @@ import hashlib
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._errors import program_error
 from ..._horovod.process_sets import world
+from .._ops.broadcast import used_roots
 from .._ops.objects import allgather_object
 from .._optim.checksum import checksum
 from .._optim.steppers import AdasumStepper
@@ -22,11 +23,17 @@ _NAMED = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _LITERAL = (str, int, bool, type(None))
 
 
-def compare(values: dict[str, Any], parts: Parts, work: list[int]) -> tuple[int, list[str]]:
+class Comparison(NamedTuple):
+    # A rank that has missed nothing, and the names of the values in which others differ from it.
+    leader: int
+    stale_names: list[str]
+    has_all_ranks: bool
+
+
+def compare(values: dict[str, Any], parts: Parts, work: list[int]) -> Comparison:
     """Fails on all ranks unless those with the greatest `work` have equal values.
 
-    The other ranks have missed something while they had joined. The result is a rank that has not,
-    and the names of the values in which any of them differs from it.
+    The other ranks have missed something while they had joined.
     """
     digester = _Digester(parts)
     digests = {name: digester.digest(value) for name, value in values.items()}
@@ -38,7 +45,8 @@ def compare(values: dict[str, Any], parts: Parts, work: list[int]) -> tuple[int,
         own = {path: digester.digest(value) for path, value in leaves}
         gathered = allgather_object((world().rank, own), "ringfuse.digests")
         raise _difference(names[0], {rank: it for rank, it in gathered if rank in leaders})
-    return min(leaders), _different([theirs for _, _, theirs in everyone])
+    stale_names = _different([theirs for _, _, theirs in everyone])
+    return Comparison(min(leaders), stale_names, len(everyone) == world().size)
 
 
 def check_sync(
@@ -55,9 +63,12 @@ def check_sync(
         return allgather_object(own, "ringfuse.digests")
 
     before = digests()
+    used_roots.clear()
     sync()
+    # A `sync` may also just reset an attribute to the value that a newcomer starts with.
+    has_used_rank_0 = 0 in used_roots
     for name, digest in digests()[root].items():
-        if before[0].get(name) == digest != before[root].get(name):
+        if has_used_rank_0 and before[0].get(name) == digest != before[root].get(name):
             raise program_error(
                 f"sync() has replaced state.{name} by the value of rank 0, but rank {root} has "
                 "the newest commit. Broadcast from self.root_rank"

@@ -22,9 +22,10 @@ NO_STATE, INITIAL, SYNCED = range(3)
 # at most this many steps in all. Under local SGD, a period is a step.
 _MOST_MISSES, _MOST_STEPS = 10, 1000
 UNPROTECTED = (
-    "the latest commits do not count, so a failure would undo them. Each lies within a step: after "
-    "backward() and before step(), or within a period of LocalSGD. Commit after optimizer.step() "
-    "and zero_grad(), and under LocalSGD at the end of a period or after join_and_sync"
+    "the latest commits do not count, so a failure would undo them. Each has gradients that are "
+    "not as a step has left them, or lies within a period of LocalSGD. Commit after "
+    "optimizer.step() and zero_grad(), and under LocalSGD at a multiple of the period or after "
+    "join_and_sync"
 )
 
 
@@ -46,6 +47,8 @@ class Status(NamedTuple):
     has_newcomers: int = 0
     is_idle: int = 0
     function: int = 0
+    # Whether the program has loaded a sampler's state, and has not gone on from it yet.
+    has_restored_sampler: int = 0
 
 
 class OpenCommit:

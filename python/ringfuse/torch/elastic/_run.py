@@ -48,13 +48,13 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
                     state._save()
                 else:
                     enter_generation(comm)
-                is_recovering = state._choose_root(function, comm is not None)
+                is_restored = state._choose_root(function, comm is not None)
                 results.clear()
                 if comm is not None:
                     reset_scalers()
                     state.restore()
                     state.on_reset()
-                state._sync_with_root(is_recovering)
+                state._sync_with_root(is_restored)
                 results.append(func(state, *arguments, **options))
                 state._ledger.check_nothing_carried()
                 join()

@@ -222,16 +222,25 @@ class ObjectState:
             if not (parts.local_steppers and isinstance(getattr(self, name), SCALER))
         }
         work = _progress.work_before_joins(self._joins_at_sync)
-        leader, names = compare({**values, **parts.sampler_settings()}, parts, work)
+        leader, names, has_all = compare({**values, **parts.sampler_settings()}, parts, work)
+        if has_all and not names:
+            # All ranks have caught up, so earlier joins excuse no later difference.
+            self._joins_at_sync = _progress.joins()
         if stale := {name: snapshot[name] for name in names if name in snapshot}:
             collective("broadcast")(broadcast_state)(lambda: stale, missed.update, leader)
         return missed
 
     def _choose_root(self, function: int, is_recovering: bool) -> bool:
-        """Starts an attempt of `function`. Returns whether any rank goes back to a commit."""
+        """Starts an attempt of `function`. Returns whether it goes on from a restored state."""
         parts = self._parts()
         is_open = not is_recovering and parts.has_open_period()
-        own = self._ledger.status(parts, is_recovering, has_open_period=is_open, function=function)
+        own = self._ledger.status(
+            parts,
+            is_recovering,
+            has_open_period=is_open,
+            function=function,
+            has_restored_sampler=any(each._is_restored for each in parts.samplers.values()),
+        )
         everyone = _exchange(own)
         self.root_rank = newest_rank(everyone)
         self._settle(everyone)
@@ -242,16 +251,17 @@ class ObjectState:
                 "this newcomer has reached the script's first elastic function, but the job is in "
                 "another. Put all stages of the training into one, and the stage into the state"
             )
-        return any(each.is_recovering for each in everyone)
+        has_loaded = bool(everyone[self.root_rank].has_restored_sampler)
+        return has_loaded or any(each.is_recovering for each in everyone)
 
-    def _sync_with_root(self, is_recovering: bool) -> None:
+    def _sync_with_root(self, is_restored: bool) -> None:
         if type(self).sync is ObjectState.sync or self.root_rank == 0:
             self.sync()
         else:
             check_sync(self.sync, self._attributes_of_subclass, self._parts(), self.root_rank)
         parts = self._parts()
         for sampler in parts.samplers.values():
-            sampler._start(is_restored=is_recovering)
+            sampler._start(is_restored)
         if parts.samplers:
             compare(parts.sampler_settings(), parts, [])
         self._save()
