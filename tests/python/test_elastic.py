@@ -367,8 +367,8 @@ def test_a_scaler_unscales_again_after_a_failure_and_a_sync_from_a_stale_rank_0_
             steps = 0
 
             def sync(self):
-                self.window = []
                 self.steps = hvd.broadcast_object(self.steps, 0 if is_wrong else self.root_rank)
+                self.window = []
 
         @hvd.elastic.run
         def commit_alone(state):
