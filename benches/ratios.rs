@@ -3,8 +3,10 @@
 //!     cargo bench --bench ratios
 
 use std::process::{Command, ExitCode};
+use std::time::Instant;
 
-use ringfuse::{Config, ReduceOp};
+use ringfuse::training::{Gradients, Optimizer, Replica, Strategy};
+use ringfuse::{Config, ReduceOp, Shaped};
 use support::hosts;
 
 const ROUNDS: usize = 7;
@@ -35,6 +37,7 @@ fn main() -> ExitCode {
         ratio(bench(&[&many]), bench(&[&few])),
         0.0..=12.0,
     );
+    report("time of a verified step against an unverified one", verified_step(), 0.0..=1.05);
     if let Some(sent) = busiest_host() {
         report("bytes from the busiest of 4 hosts against the ring's optimum", sent, 1.0..=1.05);
     }
@@ -58,6 +61,35 @@ fn ratio(mut first: Command, mut second: Command) -> f64 {
     let mut ratios = [(); ROUNDS].map(|()| micros(&mut first) / micros(&mut second));
     ratios.sort_by(f64::total_cmp);
     ratios[ROUNDS / 2]
+}
+
+/// Steps of AdamW on 4 million weights, with no forward or backward pass to hide the verification behind.
+fn verified_step() -> f64 {
+    const LEN: usize = 40_000;
+    let names = Vec::from_iter((0..100).map(|index| index.to_string()));
+    let ratios = ringfuse::launch(2, |comm| {
+        let new = |name, strategy| {
+            let parameters = names.iter().map(|it| (it, Shaped::new(vec![1.0; LEN], [LEN])));
+            Replica::new(&comm, name, parameters, Optimizer::adamw(1e-3), strategy)
+        };
+        let mut models = [new("a", Strategy::new())?, new("b", Strategy::new().unverified())?];
+        let mut ratios = [0.0; ROUNDS];
+        for ratio in &mut ratios {
+            // The models take turns, for as many steps as it takes to compare all weights.
+            let mut seconds = [0.0; 2];
+            for turn in (0..2 * 96).map(|step| step % 2) {
+                let gradients =
+                    names.iter().fold(Gradients::new(), |all, it| all.dense(it, vec![0.5; LEN]));
+                let start = Instant::now();
+                models[turn].step(&comm, gradients)?;
+                seconds[turn] += start.elapsed().as_secs_f64();
+            }
+            *ratio = seconds[0] / seconds[1];
+        }
+        ratios.sort_by(f64::total_cmp);
+        Ok::<_, ringfuse::Error>(ratios[ROUNDS / 2])
+    });
+    ratios.unwrap()[0]
 }
 
 /// For a ResNet-50 step on 4 network namespaces of 2 ranks, with start-up, negotiation and headers.
