@@ -269,15 +269,24 @@ impl Synchronization {
         let mut reductions = Vec::new();
         while let Some((_, (id, layout))) = unsent.pop_first() {
             let mut together = vec![id];
+            // A frozen member may still have a gradient from an earlier pass. It travels alone, because
+            // another rank may already have sent the rest of its group.
             if let (Layout::Dense, Some(group)) = (layout, machine.owner_state(id).groups.get(&id))
+                && !tensors.is_frozen(id)?
             {
                 let matching = &machine.sets[&self.set].matching;
-                let mut take = |member| {
-                    let number = matching.number(member)?;
-                    (unsent.get(&number)?.1 == Layout::Dense).then(|| unsent.remove(&number))
-                };
-                together =
-                    group.iter().copied().filter(|&it| it == id || take(it).is_some()).collect();
+                together.clear();
+                for &member in group.iter() {
+                    let is_dense = |it: &usize| unsent.get(it).is_some_and(|it| it.1 == layout);
+                    if member == id {
+                        together.push(id);
+                    } else if let Some(number) = matching.number(member).filter(is_dense)
+                        && !tensors.is_frozen(member)?
+                    {
+                        unsent.remove(&number);
+                        together.push(member);
+                    }
+                }
             }
             reductions.push(machine.begin_flight(self.set, together, layout));
         }

@@ -212,6 +212,9 @@ class Script:
         if hasattr(self, "optimizer") and hvd.rank() == 0:
             self.kept.append(self.optimizer)
         self.model.zero_grad()
+        # An optimizer that has never stepped keeps the parameters that the new one does not take.
+        if hasattr(self, "optimizer"):
+            self.optimizer.step()
         plain = self.random.choice(OPTIMIZERS)(self.model[:3].parameters(), lr=0.05)
         make_scheduler, is_made_first = self.random.choice(SCHEDULERS), self.random.random() < 0.5
         self.scheduler = make_scheduler(plain) if is_made_first else None

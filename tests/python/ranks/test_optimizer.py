@@ -303,3 +303,17 @@ def test_a_gradient_that_is_sparse_on_only_one_rank_becomes_dense(rank, several)
         table(torch.tensor([0])).sum().backward()
         optimizer.step()
         assert table.weight.grad.tolist() == [[1, 1], [0, 0]]
+
+
+def test_a_member_of_a_group_may_be_frozen_within_an_accumulation(rank, size):
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(4)]
+    optimizer = hvd.DistributedOptimizer(
+        SGD(weights, lr=1), op=hvd.Sum, backward_passes_per_step=2, groups=[weights[:3]]
+    )
+    optimizer.step()
+    weights[0].backward()
+    weights[0].requires_grad_(False)
+    # Only on rank 0 is the rest of the group whole before the pass ends.
+    (weights[3] * 1 + weights[1] * 1 + (weights[2] * 1 if rank == 0 else 0)).backward()
+    optimizer.step()
+    assert weights == [-size, -size, -1, -size]

@@ -226,7 +226,7 @@ def test_a_copy_steps_only_once_it_is_wrapped_again(rank, duplicate):
     for _ in range(2):
         model, optimizer = duplicate((model, optimizer))
         assert type(optimizer) is SGD
-        with pytest.raises(RuntimeError, match="Wrap it again"):
+        with difference("Wrap it again"):
             steps(model, optimizer, 1)
     assert_like(model, reference)
     steps(model, hvd.DistributedOptimizer(optimizer), 2)

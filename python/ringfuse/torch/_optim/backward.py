@@ -55,7 +55,8 @@ def hook_of(parameter: Tensor) -> GradientHook:
     @unserializable_hook
     @torch._disable_dynamo
     def after(own: Tensor) -> None:
-        gradient.is_new |= gradient.was_absent
+        if gradient.was_absent and (grad := own.grad) is not None:
+            gradient.made_by_autograd = weakref.ref(grad)
         # Compiled autograd runs its graph in place of autograd's nodes.
         if torch._C._current_autograd_node() is None:
             _after_compiled_accumulation(hook, own, after)

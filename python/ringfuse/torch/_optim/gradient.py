@@ -25,8 +25,8 @@ class Gradient:
         self.sent: Tensor | None = None
         # Whether autograd has last found no gradient to add to.
         self.was_absent = False
-        # Whether the running pass has made the gradient, which may then share its memory.
-        self.is_new = False
+        # The tensor that it has then made, until `unshare` has looked at that.
+        self.made_by_autograd: Callable[[], Tensor | None] | None = None
         self._excess: Tensor | None = None
         # The reduced tensor, and its version. PyTorch raises a version at each change in place.
         self._reduced: Callable[[], Tensor | None] = lambda: None
@@ -48,10 +48,17 @@ class Gradient:
         grad = self.grad()
         return not (grad._values() if grad.is_sparse else grad).any()
 
+    def unshare(self) -> bool:
+        """Gives a gradient that autograd has made its own memory. False for any other gradient."""
+        made, self.made_by_autograd = self.made_by_autograd, None
+        is_new = made is not None and (grad := made()) is not None and grad is self.grad()
+        if is_new:
+            unshare_gradient(self.parameter())
+        return is_new
+
     def note_version(self) -> None:
-        if self.is_new and (parameter := self.parameter()) is not None:
-            self.is_new = False
-            unshare_gradient(parameter)
+        if self.made_by_autograd:
+            self.unshare()
         if (grad := self.grad()) is not None:
             self._reduced, self._version = weakref.ref(grad), grad._version
 

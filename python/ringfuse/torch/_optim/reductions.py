@@ -21,7 +21,7 @@ from .._ops.reduction import Reduction
 from .._ops.rounds import collective
 from .._tensors import Tensors
 from .gradient import Gradient
-from .sharing import is_shared, unshare_gradient
+from .sharing import is_shared
 
 Wait = Callable[[], list[Tensor]]
 
@@ -104,11 +104,9 @@ def _take(gradient: Gradient, sparse_dimensions: int | None) -> tuple[Tensor, Te
         parameter.grad = _zeros(parameter, sparse_dimensions)
     elif sparse_dimensions is None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
-    is_new, gradient.is_new = gradient.is_new, False
-    if is_new:
-        unshare_gradient(parameter)
+    is_own = gradient.unshare()
     grad = gradient.sent = parameter.grad
-    return grad, grad.clone() if not is_new and is_shared(grad) else grad
+    return grad, grad.clone() if not is_own and is_shared(grad) else grad
 
 
 def _zeros(parameter: Tensor, sparse_dimensions: int | None) -> Tensor:

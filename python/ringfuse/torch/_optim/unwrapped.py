@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ..._errors import program_error
 from ..._horovod.process_sets import global_process_set
 
 # Our key among an optimizer's hooks. PyTorch's own keys are numbers.
@@ -29,7 +30,7 @@ def set_step_guard(plain: Any, guard: Callable[[], None] | None) -> None:
 def refuse_step(why: str) -> None:
     """One process may always step alone, whether or not it has started a job."""
     if global_process_set._comm is not None and len(global_process_set.ranks) > 1:
-        raise RuntimeError(f"this step would make the ranks' weights differ, because {why}")
+        raise program_error(f"this step would make the ranks' weights differ, because {why}")
 
 
 def reduce_to_copy(plain: Any) -> Any:
