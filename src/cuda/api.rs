@@ -87,7 +87,9 @@ impl Communicator {
     pub fn between_launches<T>(&self, work: impl FnOnce() -> T) -> T {
         let backend: &dyn Any = self.engine().device_backend().expect("this build has a backend");
         let backend: &Backend = backend.downcast_ref().expect("CUDA's is the only backend");
-        let _guard = backend.launch_lock.mutex.lock();
+        // A forked child launches nothing, and its parent's thread may have left the lock held.
+        let is_parent = self.engine().driver.check_process().is_ok();
+        let _guard = is_parent.then(|| backend.launch_lock.mutex.lock());
         work()
     }
 }

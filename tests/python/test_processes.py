@@ -264,6 +264,23 @@ def test_a_forked_child_gets_an_error_from_stats_and_from_its_parents_handles():
     run(1, ranks)
 
 
+def test_a_forked_child_gets_an_error_from_its_parents_work():
+    def ranks():
+        import torch.distributed as dist
+
+        dist.init_process_group("ringfuse")
+        work = dist.irecv(torch.ones(1), 0) if dist.get_rank() else None
+        if work and (child := os.fork()) == 0:
+            with pytest.raises(RuntimeError, match="forked child"):
+                work.get_future()
+            os._exit(0)
+        assert not work or os.waitpid(child, 0)[1] == 0
+        dist.barrier()
+        work.wait() if work else dist.send(torch.ones(1), 1)
+
+    run(2, ranks)
+
+
 def test_the_command_is_all_there_and_passes_signals_on():
     assert "Usage: ringfuse" in finish(start([*RINGFUSE, "--help"]))
     assert "1024" in finish(start([*RINGFUSE, "bench", "-n", 2, "--plain", 1024]))

@@ -8,11 +8,11 @@ use std::time::Duration;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 
-use ringfuse::erased::Kind;
+use ringfuse::erased::{self, Kind};
 
 use super::handle::{Handle, Place, Urgency};
 use super::unconfirmed::confirm;
-use crate::error::{ErrorKind, Failure};
+use crate::error::{ErrorKind, Failure, exception};
 use crate::waiting::{Deadline, duration};
 
 #[pymethods]
@@ -36,6 +36,7 @@ impl Handle {
 
     /// Whether the call has ended, on a GPU too. Its name is then free, and an error is kept for `wait`.
     fn poll(&self, py: Python<'_>) -> PyResult<bool> {
+        self.check_process()?;
         for call in self.earlier(py).iter().map(Py::get).chain([self]) {
             if !call.is_over(py)? {
                 return Ok(false);
@@ -46,7 +47,8 @@ impl Handle {
 
     /// Has a background thread run `callback` when `wait` no longer blocks for this call. The callback
     /// may run for any time, and is responsible for the call's error.
-    fn then(this: &Bound<'_, Self>, callback: Py<PyAny>) {
+    fn then(this: &Bound<'_, Self>, callback: Py<PyAny>) -> PyResult<()> {
+        this.get().check_process()?;
         let py = this.py();
         let handle = this.clone().unbind();
         let turn =
@@ -65,11 +67,13 @@ impl Handle {
         this.get().begin_timeout(py);
         this.get().after_end(py, Box::new(task));
         Self::finish_in_background(this, Urgency::WhenReady);
+        Ok(())
     }
 
     /// Has the thread that finishes the call run `listener`, which must not block. Unless it `is_urgent`,
     /// the end of a call that nobody waits for is noticed some milliseconds late.
     fn on_end(this: &Bound<'_, Self>, listener: Py<PyAny>, is_urgent: bool) -> PyResult<()> {
+        this.get().check_process()?;
         Self::finish_in_background(this, if is_urgent { Urgency::AtEnd } else { Urgency::Late });
         this.get().add_listener(this.py(), listener)
     }
@@ -109,6 +113,11 @@ impl Handle {
 }
 
 impl Handle {
+    /// Fails in a forked child, where another thread may have left this call's locks held.
+    fn check_process(&self) -> PyResult<()> {
+        erased::check_process(&self.comm).map_err(exception)
+    }
+
     pub fn title(&self) -> String {
         match self.transfer {
             Some(Kind::Send { to, tag }) => {

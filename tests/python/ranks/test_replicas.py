@@ -233,6 +233,10 @@ def test_a_copy_steps_only_once_it_is_wrapped_again(rank, duplicate):
     assert_equal_on_all_ranks(model)
 
 
+def test_pickles_go_on_naming_the_function_that_earlier_ones_name():
+    assert b"ringfuse.torch._optim.unwrapped\nrestore_copy" in pickle.dumps(pair(sgd)[1], 2)
+
+
 def test_a_dropped_copy_is_freed_at_once():
     dropped = weakref.ref(copy.deepcopy(pair(sgd)[1]))
     assert dropped() is None

@@ -59,7 +59,7 @@ def hook_of(parameter: Tensor) -> GradientHook:
             gradient.made_by_autograd = weakref.ref(grad)
         # Compiled autograd runs its graph in place of autograd's nodes.
         if torch._C._current_autograd_node() is None:
-            _after_compiled_accumulation(hook, own, after)
+            _after_compiled_accumulation(hook, own, place)
         else:
             hook.after_accumulation(_running_pass())
 
@@ -70,7 +70,7 @@ def hook_of(parameter: Tensor) -> GradientHook:
             requires_grad = parameter.requires_grad
             parameter.requires_grad = True
             parameter.register_hook(before)
-            parameter.register_post_accumulate_grad_hook(after)
+            place = parameter.register_post_accumulate_grad_hook(after).id
             parameter.requires_grad = requires_grad
             # An earlier pass may have made a gradient. Unlike a script's views, that has no base.
             if getattr(parameter.grad, "_base", None) is None:
@@ -114,9 +114,9 @@ def _reduce(ended: BackwardPass) -> None:
         ended.reduce()
 
 
-def _after_compiled_accumulation(hook: GradientHook, parameter: Any, own: object) -> None:
+def _after_compiled_accumulation(hook: GradientHook, parameter: Any, place: int) -> None:
     """Compiled autograd drops final callbacks, so its pass ends at the last of our parameters."""
-    if list(parameter._post_accumulate_grad_hooks.values())[-1] is not own:
+    if list(parameter._post_accumulate_grad_hooks)[-1] != place:
         raise RuntimeError(
             "under compiled autograd, a hook from register_post_accumulate_grad_hook must be "
             "registered before the parameter is first given to a DistributedOptimizer"
