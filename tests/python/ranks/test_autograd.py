@@ -1,4 +1,6 @@
-"""Gradients that share memory, that are changed too early, or that compiled autograd makes."""
+"""Our hooks in autograd: shared memory, changes that come too early, and compiled autograd."""
+
+import weakref
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.optim import SGD
 from torch.testing import assert_close
 
 import ringfuse.torch as hvd
+from ringfuse.torch._optim.backward import hook_of
 
 
 def test_a_buffer_that_autograd_still_reads_is_not_reduced(rank, size):
@@ -107,6 +110,15 @@ def test_a_parameter_that_is_put_into_a_group_is_reduced_by_its_first_backward_p
     optimizer.param_groups[0]["params"].append(new)
     (old + new * rank).backward()
     assert new.grad == (size - 1) / 2
+
+
+def test_a_parameters_hook_is_freed_with_it_and_needs_no_collection():
+    weight = nn.Parameter(torch.zeros(1))
+    hook_of(weight)
+    [after] = weight._post_accumulate_grad_hooks.values()
+    watched = weakref.ref(after)
+    del weight, after
+    assert watched() is None
 
 
 needs_compiled_autograd = pytest.mark.skipif(

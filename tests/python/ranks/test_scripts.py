@@ -24,7 +24,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import ringfuse.torch as hvd
-from ringfuse.torch._optim.backward import hook_of
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:Using backward", "ignore:Lazy modules"
@@ -460,15 +459,6 @@ def test_a_trained_model_is_freed_with_its_gradients():
     gc.collect()
     assert [each() for each in watched] == [None] * 3
     train(*pair(sgd))
-
-
-def test_a_parameters_hook_is_freed_with_it_and_needs_no_collection():
-    weight = nn.Parameter(torch.zeros(1))
-    hook_of(weight)
-    [after] = weight._post_accumulate_grad_hooks.values()
-    watched = weakref.ref(after)
-    del weight, after
-    assert watched() is None
 
 
 def test_an_interrupted_wait_for_a_gradient_is_taken_up_by_the_step(rank, several):

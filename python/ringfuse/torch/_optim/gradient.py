@@ -18,6 +18,15 @@ from .checksum import checksum
 from .sharing import unshare_gradient
 
 
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def values_of(grad: Any) -> Tensor:
+    """The elements that a dense or sparse gradient stores."""
+    return grad._values() if grad.is_sparse else grad
+
+
 class Gradient:
     def __init__(self, parameter: Tensor) -> None:
         self.parameter: Callable[[], Any] = TensorWeakRef(parameter)
@@ -45,8 +54,7 @@ class Gradient:
         return not getattr(self.parameter(), "requires_grad", False)
 
     def is_zero(self) -> bool:
-        grad = self.grad()
-        return not (grad._values() if grad.is_sparse else grad).any()
+        return not values_of(self.grad()).any()
 
     def unshare(self) -> bool:
         """Gives a gradient that autograd has made its own memory. False for any other gradient."""

@@ -16,6 +16,7 @@ from ..._horovod.process_sets import ProcessSet, global_process_set, is_member
 from .._compression import Compression, Compressor
 from .._ops.reduction import ActiveAverage, Adasum, Average, Reduction
 from .backward import hook_of
+from .gradient import parameters_of
 from .reductions import Reducer
 from .scaler import hook_grad_scaler
 from .sharded import ShardedStepper, check_is_element_wise
@@ -56,7 +57,7 @@ def DistributedOptimizer(
         raise ValueError("gradient_predivide_factor is only for op=Average and op=ActiveAverage")
     if num_groups:
         warnings.warn("num_groups is the old name of groups", DeprecationWarning, stacklevel=2)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     names = _read_names(named_parameters, parameters)
     lists = _read_groups(num_groups or None if groups is None else groups, parameters)
     kind = Stepper

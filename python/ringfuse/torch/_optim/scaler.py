@@ -15,6 +15,7 @@ import torch
 
 from ..._native import active_reducers
 from .backward import hooks, own_sets
+from .gradient import parameters_of
 
 
 @functools.cache
@@ -41,8 +42,7 @@ def hook_grad_scaler() -> None:
 def _prepare(scaler: Any, optimizer: Any) -> None:
     """`optimizer` may be a wrapper around ours, so ours is found through the parameters."""
     if scaler.is_enabled():
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        known = [hooks[each] for each in parameters if each in hooks]
+        known = [hooks[each] for each in parameters_of(optimizer) if each in hooks]
         for reducer in active_reducers(known, own_sets()):
             if stepper := reducer.stepper():
                 stepper.before_scaler(scaler)

@@ -10,6 +10,7 @@ from .._guard import refuse_tracing
 from .._ops.allreduce import allreduce, grouped_allreduce
 from .._ops.reduction import Adasum, Max
 from .backward import members_of
+from .gradient import values_of
 from .unwrapped import NOT_THE_WRAPPER, refuse_step
 from .wrapper import Closure, PlainStep, Stepper
 
@@ -70,8 +71,7 @@ class AdasumStepper(Stepper):
 
     def before_scaler(self, scaler: object) -> None:
         """Makes a scaler skip the step on all ranks if a gradient has overflowed on any."""
-        grads = [each.grad for each in self.parameters if each.grad is not None]
-        grads = [grad._values() if grad.is_sparse else grad for grad in grads]
+        grads = [values_of(each.grad) for each in self.parameters if each.grad is not None]
         own = torch.tensor([int(not all(grad.isfinite().all() for grad in grads))], device="cpu")
         if allreduce(own, op=Max, process_set=self.process_set) and grads:
             grads[0].fill_(torch.inf)

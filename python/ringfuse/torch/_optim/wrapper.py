@@ -17,6 +17,7 @@ from ..._native import OptimizerState
 from .._ops.job import check_has_all_ranks
 from .._ops.reduction import engine_op
 from .backward import hook_of, members_of
+from .gradient import parameters_of
 from .reductions import Reducer
 from .replica import Replica
 from .unwrapped import NOT_THE_WRAPPER, reduce_to_copy, refuse_step, set_step_guard
@@ -59,7 +60,7 @@ class Stepper:
 
     def follow_parameters(self) -> None:
         """The program may have changed the optimizer's lists of parameters."""
-        given = [each for group in self.plain.param_groups for each in group["params"]]
+        given = parameters_of(self.plain)
         if len(given) != len(self.parameters) or not all(map(operator.is_, given, self.parameters)):
             names = [self._names.get(it, f"parameter {index}") for index, it in enumerate(given)]
             self.state.set_parameters(list(map(hook_of, given)), names)

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from .._optim.gradient import parameters_of
 from .._optim.local_sgd import LocalStepper
 from .._optim.wrapper import runs_step_hooks, stepper_of
 from ._progress import (
     GradientWatch,
-    parameters_of,
     stepped_optimizers,
     with_unapplied_gradients,
 )

@@ -23,6 +23,7 @@ from torch.utils.hooks import unserializable_hook
 
 from ..._horovod.process_sets import global_process_set
 from .._guard import outside_graphs
+from .._optim.gradient import parameters_of, values_of
 
 # For each optimizer, by the id of each parameter, the gradient of its last step and its version.
 _applied: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, int]]] = weakref.WeakKeyDictionary()
@@ -140,13 +141,8 @@ class GradientWatch:
         parameter.requires_grad = requires_grad
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
-
-
 def _has_gradient(parameter: Tensor) -> Tensor:
-    grad: Any = parameter.grad
-    return (grad._values() if grad.is_sparse else grad).detach().any()
+    return values_of(parameter.grad).detach().any()
 
 
 @outside_graphs
