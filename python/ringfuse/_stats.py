@@ -21,3 +21,5 @@ class Stats:
     compute_seconds: float
     # The seconds in which it only waited for other ranks to submit an operation.
     wait_seconds: float
+    # The operations that were negotiated by a plan, and not one by one.
+    planned: int

@@ -295,6 +295,7 @@ impl Communicator {
         fields.set_item("operations", stats.operations())?;
         fields.set_item("bytes", stats.bytes())?;
         fields.set_item("batches", stats.batches())?;
+        fields.set_item("planned", stats.planned())?;
         fields.set_item("fallbacks", stats.fallbacks())?;
         fields.set_item("transfer_seconds", stats.transfer_time().as_secs_f64())?;
         fields.set_item(

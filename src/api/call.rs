@@ -3,7 +3,8 @@
 use std::fmt;
 
 use proto::{
-    Compression, Kind, Parts, RankArgs, ReduceOp, ReduceOptions, Signature, TensorMeta, limits,
+    Compression, Kind, Parts, RankArgs, ReduceOp, ReduceOptions, Shape, Signature, TensorMeta,
+    limits,
 };
 
 use crate::buffer::{RawTensor, overlapping_in};
@@ -51,36 +52,77 @@ impl<'a> Call<'a> {
         Self { name, kind, splits: None, parts: None }
     }
 
-    /// What the `rank` of a communicator of `size` tells the coordinator, or why it refuses the call.
+    /// Says why the `rank` of a communicator of `size` refuses the call, or else fills in its `args`.
+    #[inline]
     pub(super) fn check(
         &self,
         tensors: &[RawTensor<'_>],
         rank: usize,
         size: usize,
-    ) -> Result<(Signature, RankArgs), String> {
+        args: &mut RankArgs,
+    ) -> Result<(), String> {
         self.check_group(tensors, size)?;
-        let mut metas = smallvec::SmallVec::with_capacity(tensors.len());
-        let mut args = RankArgs::default();
-        let supplies_outputs = tensors.iter().any(|tensor| tensor.regions.output.is_some())
-            && self.kind.has_result_on(rank);
         for tensor in tensors {
             self.check_input(tensor)?;
             self.check_output(tensor, rank, size)?;
-            let mut meta = tensor.meta.clone();
-            if self.kind.is_ragged() {
-                args.rows.push(meta.shape.remove(0));
-                let output_bytes = tensor.regions.output.as_ref().map(|output| output.len());
-                let capacity = output_bytes.and_then(|bytes| bytes.checked_div(meta.bytes()));
-                args.capacities.extend(supplies_outputs.then(|| capacity.unwrap_or(usize::MAX)));
-            }
-            metas.push(meta);
         }
-        if self.kind == Kind::Alltoall {
-            args.rows = self.split(args.rows[0], size)?;
+        if self.kind.is_ragged() { self.count_rows(tensors, rank, size, args) } else { Ok(()) }
+    }
+
+    fn count_rows(
+        &self,
+        tensors: &[RawTensor<'_>],
+        rank: usize,
+        size: usize,
+        args: &mut RankArgs,
+    ) -> Result<(), String> {
+        if tensors.iter().any(|it| it.regions.output.is_some()) && self.kind.has_result_on(rank) {
+            let capacity = |tensor: &RawTensor<'_>| {
+                let row_bytes = self.meta_of(tensor).bytes();
+                tensor.regions.output.as_ref()?.len().checked_div(row_bytes)
+            };
+            args.capacities = tensors.iter().map(|it| capacity(it).unwrap_or(usize::MAX)).collect();
         }
+        args.rows = match self.kind {
+            Kind::Alltoall => self.split(tensors[0].meta.shape[0], size)?,
+            _ => tensors.iter().map(|tensor| tensor.meta.shape[0]).collect(),
+        };
         args.parts = self.parts.cloned().map(Box::new);
-        let on_device = tensors.first().is_some_and(|tensor| tensor.regions.input.is_on_device());
-        Ok((Signature::Tensors { kind: self.kind, tensors: metas, on_device }, args))
+        Ok(())
+    }
+
+    /// What the ranks must agree on. The call must have passed its [`check`](Self::check).
+    pub(super) fn signature(&self, tensors: &[RawTensor<'_>]) -> Signature {
+        let metas = tensors.iter().map(|tensor| self.meta_of(tensor)).collect();
+        Signature::Tensors { kind: self.kind, tensors: metas, on_device: are_on_device(tensors) }
+    }
+
+    /// Whether [`signature`](Self::signature) would give `known`. This is far quicker than making one.
+    #[inline]
+    pub(super) fn has_signature(&self, tensors: &[RawTensor<'_>], known: &Signature) -> bool {
+        let Signature::Tensors { kind, tensors: metas, on_device } = known else { return false };
+        let is_same = |(meta, tensor): (&TensorMeta, &RawTensor<'_>)| {
+            let TensorMeta { dtype, alias, .. } = &tensor.meta;
+            (dtype, alias) == (&meta.dtype, &meta.alias)
+                && self.shape_of(tensor).iter().eq(&meta.shape)
+        };
+        (*kind, *on_device, metas.len()) == (self.kind, are_on_device(tensors), tensors.len())
+            && metas.iter().zip(tensors).all(is_same)
+    }
+
+    fn meta_of(&self, tensor: &RawTensor<'_>) -> TensorMeta {
+        let TensorMeta { dtype, alias, .. } = &tensor.meta;
+        TensorMeta {
+            dtype: *dtype,
+            shape: Shape::from_slice(self.shape_of(tensor)),
+            alias: alias.clone(),
+        }
+    }
+
+    /// In a ragged collective, the ranks agree only on the shape of a row.
+    #[inline]
+    fn shape_of<'t>(&self, tensor: &'t RawTensor<'_>) -> &'t [usize] {
+        &tensor.meta.shape[usize::from(self.kind.is_ragged())..]
     }
 
     fn check_group(&self, tensors: &[RawTensor<'_>], size: usize) -> Result<(), String> {
@@ -92,7 +134,7 @@ impl<'a> Call<'a> {
         let regions = tensors
             .iter()
             .flat_map(|it| [&it.regions.input].into_iter().chain(it.regions.output.as_deref()));
-        if regions.clone().nth(1).is_some() {
+        if count > 1 || tensors.iter().any(|tensor| tensor.regions.output.is_some()) {
             if regions
                 .clone()
                 .any(|it| it.is_on_device() != tensors[0].regions.input.is_on_device())
@@ -238,14 +280,21 @@ fn check_scattered(tensor: &RawTensor<'_>, size: usize) -> Result<(), String> {
 
 /// The size of each result of a reducescatter. For the other collectives this is empty, because they
 /// have no new result or its size depends on the other ranks.
-pub(super) fn known_result_bytes(signature: &Signature, rank: usize, size: usize) -> Vec<usize> {
-    let Signature::Tensors { kind: Kind::Reducescatter(_), tensors, .. } = signature else {
-        return Vec::new();
-    };
-    let bytes = |TensorMeta { dtype, shape, .. }: &TensorMeta| {
+pub(super) fn known_result_bytes(
+    kind: Kind,
+    tensors: &[RawTensor<'_>],
+    rank: usize,
+    size: usize,
+) -> Vec<usize> {
+    let bytes = |RawTensor { meta: TensorMeta { dtype, shape, .. }, .. }: &RawTensor<'_>| {
         row_share(shape[0], rank, size).len() * shape[1..].iter().product::<usize>() * dtype.size()
     };
-    tensors.iter().map(bytes).collect()
+    if let Kind::Reducescatter(_) = kind { tensors.iter().map(bytes).collect() } else { Vec::new() }
+}
+
+#[inline]
+fn are_on_device(tensors: &[RawTensor<'_>]) -> bool {
+    tensors.first().is_some_and(|tensor| tensor.regions.input.is_on_device())
 }
 
 /// How an error refers to the call. A name that is over the limit is cut short.

@@ -2,14 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-use proto::{Descriptor, Name, RankArgs, RankSet, Request};
+use proto::{Descriptor, Name, RankArgs, RankSet, Signature};
 
 use super::communicator::LeaveGuard;
 use super::pending::{CallGuards, IfDropped};
 use super::{Communicator, Pending};
 use crate::buffer::Owned;
-use crate::engine::{Completion, Operation, Reply};
+use crate::engine::{Completion, Extras, Operation, Recycled, Reply, is_in_callback};
 use crate::error::{Result, error};
 
 /// The result of [`Communicator::join`].
@@ -39,12 +38,12 @@ impl Joined {
 impl Communicator {
     /// Returns when every rank has either called `barrier` or [joined](Self::join).
     pub fn barrier(&self) -> Result<()> {
-        self.request_barrier().wait()
+        self.request_barrier(!is_in_callback()).wait()
     }
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn barrier_async(&self) -> Pending<()> {
-        self.notify(self.request_barrier())
+        self.notify(self.request_barrier(false))
     }
 
     /// Says that this rank has run out of work, and returns when all ranks have said so. Use it when
@@ -129,8 +128,28 @@ impl Communicator {
         self.notify(self.request_set(ranks))
     }
 
-    fn request_barrier(&self) -> Pending<()> {
-        self.request(Ok(Name::Barrier), |_| {}, |_| ())
+    /// A barrier is `Name::Barrier`, or takes its place among the unnamed calls.
+    pub(super) fn submit_barrier(
+        &self,
+        name: Name,
+        completion: Arc<Completion>,
+        will_wait: bool,
+    ) -> Result<CallGuards> {
+        self.engine().driver.check_process()?;
+        let name = self.0.names.lock().look_up(name, Signature::Control);
+        let mut args = RankArgs::default();
+        if !(will_wait && self.try_unnegotiated(&name, &args, &mut [], &completion)) {
+            let operation = Operation { completion: Some(completion), ..Operation::default() };
+            self.send_request(&name, &mut args, operation, will_wait)?;
+        }
+        Ok(CallGuards::default())
+    }
+
+    fn request_barrier(&self, will_wait: bool) -> Pending<()> {
+        let completion = Recycled::new(Owned::new(()));
+        let guards = self.submit_barrier(Name::Barrier, completion.share(), will_wait);
+        let driver = self.engine().driver.clone();
+        Pending::new(completion, driver, guards, IfDropped::of(self.state().rank), |_, _, _| ())
     }
 
     fn request_join(&self) -> Pending<Joined, ()> {
@@ -199,19 +218,15 @@ impl Communicator {
         finish: impl FnOnce(Reply) -> T + Send + Sync + 'static,
     ) -> Pending<T, ()> {
         let (driver, state) = (self.engine().driver.clone(), self.state());
-        let completion = Completion::new(Mutex::new(Some(Owned::new(()))));
+        let completion = Recycled::new(Owned::new(()));
         let operation = Operation {
-            completion: Some(completion.clone()),
-            on_finish: Some(Box::new(on_finish)),
+            completion: Some(completion.share()),
+            extras: Extras::on_finish(on_finish),
             ..Operation::default()
         };
         let guards = name.and_then(|name| {
             let descriptor = Descriptor::control(state.id, name);
-            driver.submit(
-                state,
-                Request::new(state.rank, descriptor, RankArgs::default()),
-                operation,
-            )
+            driver.submit(state, &descriptor, &mut RankArgs::default(), operation, false)
         });
         let guards = guards.map(|()| CallGuards::default());
         Pending::new(completion, driver, guards, IfDropped::of(self.state().rank), |reply, _, _| {

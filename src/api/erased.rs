@@ -6,9 +6,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 pub use proto::{DType, Kind, Parts, Shape};
-use proto::{Descriptor, Key, LeaveCause, Name, RankArgs, Request, Signature, limits};
+use proto::{LeaveCause, Name, Signature, limits};
 
 pub use super::call::Call;
 pub use super::pending::Progress;
@@ -20,7 +19,7 @@ pub use crate::buffer::{Location, Output, RawTensor, RawTensors, Storage, overla
 use crate::buffer::{Owned, Shared};
 pub use crate::collective::row_share;
 pub use crate::engine::Charge;
-use crate::engine::{Completion, Operation, Reply};
+use crate::engine::{Recycled, Reply};
 use crate::error::{Error, Result};
 pub use crate::sys::SharedBlock;
 pub use crate::sys::exit::exit_with_error;
@@ -57,10 +56,10 @@ pub fn submit<O: Send + 'static>(
     owner: O,
     will_wait: bool,
 ) -> Result<Pending<Vec<Output>, O>> {
-    let completion = Completion::new(Mutex::new(Some(Owned::new(owner))));
+    let completion = Recycled::new(Owned::new(owner));
     // SAFETY: the tensors are borrowed forever, or came from `RawTensor::new`, whose contract lasts
     // until the end of the call.
-    let guards = unsafe { comm.submit(call, tensors, completion.clone(), will_wait) }?;
+    let guards = unsafe { comm.submit(&call, tensors, completion.share(), will_wait) }?;
     let is_unnamed = call.name == UNNAMED || call.kind.is_transfer();
     Ok(handle_of(comm, completion, guards, is_unnamed, will_wait))
 }
@@ -73,19 +72,15 @@ pub fn barrier<O: Send + 'static>(
     owner: O,
     will_wait: bool,
 ) -> Result<Pending<Vec<Output>, O>> {
-    let completion = Completion::new(Mutex::new(Some(Owned::new(owner))));
-    let state = comm.state();
+    let completion = Recycled::new(Owned::new(owner));
     let name = if is_unnamed { Name::Unnamed } else { Name::Barrier };
-    let request =
-        Request::new(state.rank, Descriptor::control(state.id, name), RankArgs::default());
-    let operation = Operation { completion: Some(completion.clone()), ..Operation::default() };
-    comm.engine().driver.submit(state, request, operation)?;
-    Ok(handle_of(comm, completion, CallGuards::default(), is_unnamed, will_wait))
+    let guards = comm.submit_barrier(name, completion.share(), will_wait)?;
+    Ok(handle_of(comm, completion, guards, is_unnamed, will_wait))
 }
 
 fn handle_of<O>(
     comm: &Communicator,
-    completion: Arc<Completion<Mutex<Option<Owned<O>>>>>,
+    completion: Recycled<Owned<O>>,
     guards: CallGuards,
     is_unnamed: bool,
     will_wait: bool,
@@ -137,7 +132,7 @@ pub fn refuse(comm: &Communicator, call: Call<'_>, reason: &str) -> Result<()> {
     comm.engine().driver.check_process()?;
     let [name, reason] =
         [call.name, reason].map(|it| &it[..it.floor_char_boundary(limits::NAME_BYTES)]);
-    comm.refuse_call(Call { name, ..call }, &format!("{call}: {reason}"))
+    comm.refuse_call(&Call { name, ..call }, &format!("{call}: {reason}"))
 }
 
 /// Blocks until the operation has been launched, and makes the streams of its tensors wait for its end.
@@ -167,6 +162,28 @@ pub fn shared_block(comm: &Communicator, bytes: usize) -> Result<Arc<SharedBlock
     comm.shared_buffer::<u8>(bytes).map(Shared::into_block)
 }
 
+/// Says that the program wants a result, so that the calls which this rank holds for a plan start.
+///
+/// A front calls this whenever its program waits, polls or asks for a callback, whether or not the call has
+/// ended. Of the functions here, only those that block do it by themselves.
+pub fn end_bursts(comm: &Communicator) {
+    comm.engine().driver.end_bursts(comm.state().rank);
+}
+
+/// Whether the operation has ended.
+pub fn has_ended<T, B>(pending: &Pending<T, B>) -> bool {
+    pending.has_ended()
+}
+
+/// Takes the result of an operation. It waits only if the operation has not [ended](has_ended).
+pub fn take_result<T, B>(mut pending: Pending<T, B>) -> Result<T> {
+    if pending.has_ended() {
+        pending.take_ended().map_err(|(error, _)| error)
+    } else {
+        pending.wait()
+    }
+}
+
 /// Something to wait on for the operation's end.
 pub fn progress_to_end<T, B: Send + 'static>(pending: &Pending<T, B>) -> Progress {
     pending.progress_to_end()
@@ -179,16 +196,10 @@ pub fn progress_to_launch<T, B: Send + 'static>(pending: &Pending<T, B>) -> Opti
 
 /// Makes the other ranks' next barrier fail, as [`Communicator::refuse`] does for a call on tensors.
 pub fn refuse_barrier(comm: &Communicator, reason: &str) -> Result<()> {
-    let driver = &comm.engine().driver;
-    let state = comm.state();
-    driver.check_process()?;
+    check_process(comm)?;
     let reason = format!("barrier: {}", &reason[..reason.floor_char_boundary(limits::NAME_BYTES)]);
-    let key = Key { set: state.id, name: Name::Barrier };
-    let descriptor = Descriptor { key, signature: Signature::Refused(reason.into()) };
-    let request = Request::new(state.rank, descriptor.into(), RankArgs::default());
-    driver.submit(state, request, Operation::default())?;
-    driver.notify();
-    Ok(())
+    let name = comm.0.names.lock().look_up(Name::Barrier, Signature::Refused(reason.into()));
+    comm.send_refusal(&name)
 }
 
 /// The size of the job that this process's launcher has started, which is 1 without a launcher, and

@@ -13,6 +13,7 @@ mod control;
 pub mod erased;
 mod features;
 mod gather;
+mod habit;
 mod invitation;
 mod names;
 mod pending;

@@ -6,19 +6,19 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use proto::Rank;
 
 use super::names::NameGuard;
 use crate::buffer::Owned;
-use crate::engine::{Completion, DeviceLaunch, Driver, Reply, is_in_callback};
+use crate::engine::{Completion, DeviceLaunch, Driver, Recycled, Reply, is_in_callback};
 use crate::error::{Error, Result};
 
 /// The handle of an operation that is in flight. The result is a `T`, and `B` is the buffer that was
 /// submitted, which the operation owns meanwhile.
 ///
 /// The operation makes progress whether or not anyone waits. Wait for it with
-/// [`wait`](Self::wait), or `.await` it on any executor.
+/// [`wait`](Self::wait), or `.await` it on any executor. A call that follows a [plan](crate::Config::plans)
+/// starts with the last call of its batch, or else as soon as the rank waits or polls.
 ///
 /// While the handle exists, the operation's name cannot be submitted again. Dropping the handle never
 /// cancels the operation. The other ranks still get their result, and the next submission of the name
@@ -43,7 +43,7 @@ use crate::error::{Error, Result};
 #[must_use = "the operation runs anyway, but its result and its error are lost"]
 #[doc(alias = "Work", alias = "Request", alias = "Handle")]
 pub struct Pending<T, B = T> {
-    completion: Arc<Completion<Mutex<Option<Owned<B>>>>>,
+    completion: Recycled<Owned<B>>,
     driver: Arc<Driver>,
     guards: CallGuards,
     if_dropped: IfDropped,
@@ -99,7 +99,7 @@ impl CallGuards {
 impl<T, B> Pending<T, B> {
     /// If the submission has failed, the handle is done at once with that error.
     pub(super) fn new(
-        completion: Arc<Completion<Mutex<Option<Owned<B>>>>>,
+        completion: Recycled<Owned<B>>,
         driver: Arc<Driver>,
         guards: Result<CallGuards>,
         if_dropped: IfDropped,
@@ -115,7 +115,17 @@ impl<T, B> Pending<T, B> {
     /// Whether waiting would return at once.
     #[doc(alias = "poll", alias = "test")]
     pub fn is_done(&self) -> bool {
+        self.driver.end_bursts(self.rank());
+        self.has_ended()
+    }
+
+    /// Unlike [`is_done`](Self::is_done), this does not count as the program's wish for a result.
+    pub(super) fn has_ended(&self) -> bool {
         self.driver.is_over(&self.completion)
+    }
+
+    fn rank(&self) -> Rank {
+        self.if_dropped.rank.into()
     }
 
     /// Blocks until the operation has ended.
@@ -135,10 +145,15 @@ impl<T, B> Pending<T, B> {
     fn wait_for_end(mut self) -> Result<T, (Error, Owned<B>)> {
         // The thread is inside the engine, so it would wait for itself. The engine catches the panic.
         assert!(
-            self.is_done() || !is_in_callback(),
+            self.has_ended() || !is_in_callback(),
             "a waker or a destructor that ringfuse runs cannot wait for an operation"
         );
-        self.driver.wait(&self.completion, None);
+        self.driver.wait(self.rank(), &self.completion, None);
+        self.take_ended()
+    }
+
+    /// Takes the result of an operation that [has ended](Self::has_ended).
+    pub(super) fn take_ended(&mut self) -> Result<T, (Error, Owned<B>)> {
         let take = |()| self.completion.take().expect("a handle gives its result once");
         self.take_result(self.driver.check_process().and_then(take), false)
     }
@@ -161,12 +176,12 @@ impl<T, B> Pending<T, B> {
     /// ```
     pub fn wait_timeout(self, timeout: Duration) -> Result<Result<T>, Self> {
         self.wait_until_done(timeout);
-        if self.is_done() { Ok(self.wait()) } else { Err(self) }
+        if self.has_ended() { Ok(self.wait()) } else { Err(self) }
     }
 
     /// Blocks until the operation is done, or for at most `timeout`.
     pub(super) fn wait_until_done(&self, timeout: Duration) {
-        self.driver.wait(&self.completion, Instant::now().checked_add(timeout));
+        self.driver.wait(self.rank(), &self.completion, Instant::now().checked_add(timeout));
     }
 
     #[cfg(feature = "cuda")]
@@ -177,7 +192,7 @@ impl<T, B> Pending<T, B> {
     /// Takes the result as soon as the operation is on a device's stream.
     pub(crate) fn wait_for_launch(mut self) -> Result<T> {
         if let Some(launch) = &self.guards.launch {
-            self.driver.wait(launch, None);
+            self.driver.wait(self.rank(), launch, None);
             if self.driver.failure().is_none()
                 && let Some(outputs) = launch.payload.order_after_launch()
             {
@@ -202,11 +217,8 @@ impl<T, B> Pending<T, B> {
         }
         let _context = self.guards.launch.as_ref().map(|launch| launch.payload.keep_context());
         let result = std::mem::take(&mut self.guards).end(result);
-        let (finish, buffer) = self
-            .finish
-            .take()
-            .zip(self.completion.payload.lock().take())
-            .expect("there is one result");
+        let (finish, buffer) =
+            self.finish.take().zip(self.completion.payload().take()).expect("there is one result");
         match result {
             Ok(reply) => Ok(finish(reply, buffer, is_in_flight)),
             Err(error) => {
@@ -228,11 +240,15 @@ impl<T, B> Drop for Pending<T, B> {
 
 impl<T, B: Send + 'static> Pending<T, B> {
     pub(super) fn progress_to_end(&self) -> Progress {
-        Progress { completion: self.completion.clone(), driver: self.driver.clone() }
+        self.progress(self.completion.share())
     }
 
     pub(super) fn progress_to_launch(&self) -> Option<Progress> {
-        Some(Progress { completion: self.guards.launch.clone()?, driver: self.driver.clone() })
+        Some(self.progress(self.guards.launch.clone()?))
+    }
+
+    fn progress(&self, completion: Arc<Completion>) -> Progress {
+        Progress { completion, driver: self.driver.clone(), rank: self.rank() }
     }
 }
 
@@ -242,6 +258,7 @@ impl<T, B: Send + 'static> Pending<T, B> {
 pub struct Progress {
     completion: Arc<Completion>,
     driver: Arc<Driver>,
+    rank: Rank,
 }
 
 impl Progress {
@@ -258,7 +275,7 @@ impl Progress {
 
     /// Blocks until [`is_done`](Self::is_done), or for at most `timeout`.
     pub fn wait(&self, timeout: Duration) {
-        self.driver.wait(&self.completion, Instant::now().checked_add(timeout));
+        self.driver.wait(self.rank, &self.completion, Instant::now().checked_add(timeout));
     }
 
     /// Has `waker` woken once [`is_done`](Self::is_done), in place of any earlier waker. The engine
@@ -283,6 +300,7 @@ impl<T, B> Future for Pending<T, B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         assert!(self.finish.is_some(), "a handle gives its result once");
+        self.driver.end_bursts(self.rank());
         let result = match self.driver.check_process() {
             Ok(()) => self.completion.take_or_register(context.waker()),
             Err(why) => Some(Err(why)),
@@ -298,6 +316,6 @@ impl<T, B> Future for Pending<T, B> {
 
 impl<T, B> fmt::Debug for Pending<T, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("done", &self.is_done()).finish_non_exhaustive()
+        f.debug_struct("Pending").field("done", &self.has_ended()).finish_non_exhaustive()
     }
 }

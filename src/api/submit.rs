@@ -8,22 +8,23 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use proto::{Descriptor, Envelope, Key, Kind, Name, RankArgs, Request, SetId, Signature, limits};
+use proto::{Descriptor, Envelope, Kind, Name, RankArgs, Signature, limits};
 
 use super::call::{Call, UNNAMED, known_result_bytes};
 use super::names::NameGuard;
 use super::pending::{CallGuards, IfDropped};
 use super::{Communicator, Pending};
 use crate::buffer::{Buffer, BufferMut, Location, Output, Owned, RawTensor, RawTensors, Regions};
-use crate::collective::AllValues;
+use crate::collective::{AllValues, HostTensors};
 use crate::config::small_allreduce::INLINE_VALUES_BYTES;
-use crate::engine::{Completion, DeviceLaunch, Operation, Reply, UnnegotiatedCall, is_in_callback};
+use crate::engine::{
+    Completion, DeviceLaunch, Extras, Operation, Recycled, Reply, UnnegotiatedCall, is_in_callback,
+};
 use crate::error::{Result, error};
 
 impl Communicator {
     /// Checks a call and puts it into the engine's inbox. The caller must then wait or notify the engine.
-    /// If it `will_wait` at once, a small allreduce may be done when this returns.
+    /// If it `will_wait` at once, a small call may be done when this returns.
     ///
     /// A call that is refused for its arguments still takes its round, so that the other ranks fail
     /// too. After any error, the engine holds none of the tensors and never uses `completion`.
@@ -31,9 +32,10 @@ impl Communicator {
     /// # Safety
     ///
     /// The tensors must stay borrowed until `completion` is done.
+    #[inline]
     pub(super) unsafe fn submit(
         &self,
-        call: Call<'_>,
+        call: &Call<'_>,
         tensors: RawTensors<'_>,
         completion: Arc<Completion>,
         will_wait: bool,
@@ -49,82 +51,82 @@ impl Communicator {
                 "{call}: the name has {len} bytes; the limit is {limit}"
             ));
         }
-        let mut operation = Operation { completion: Some(completion), ..Operation::default() };
-        let checked = call.check(&tensors, self.rank(), self.size());
-        operation.operands.tensors = tensors.into_iter().map(|tensor| tensor.regions).collect();
-        let checked = checked.and_then(|(signature, mut args)| {
-            self.place(call.kind, &signature, &mut operation, &mut args)?;
-            Ok((signature, args))
-        });
-        let (signature, mut args) = match checked {
-            Ok(checked) => checked,
-            Err(why) => {
-                let refusal = error!(InvalidArgument, "{call}: {why}");
-                self.refuse_call(call, &refusal.to_string())?;
-                return Err(refusal);
-            }
-        };
+        let mut args = RankArgs::default();
+        let mut operation = Operation::default();
+        let checked = call.check(&tensors, self.rank(), self.size(), &mut args);
+        if let Err(why) =
+            checked.and_then(|()| self.place(call, &tensors, &mut operation, &mut args))
+        {
+            let refusal = error!(InvalidArgument, "{call}: {why}");
+            self.refuse_call(call, &refusal.to_string())?;
+            return Err(refusal);
+        }
         let launch = operation.launch.clone();
-        if call.kind.is_transfer() {
-            self.post(call, signature, args, operation)?;
-            return Ok(CallGuards { name: None, launch });
+        let name = self.describe(
+            call,
+            |known| call.has_signature(&tensors, known),
+            || call.signature(&tensors),
+        )?;
+        if launch.is_none() {
+            operation.tensors = host_tensors(tensors);
         }
-        let name = self.reserve(call.name, &call, signature)?;
-        let descriptor = name.descriptor();
-        let size = self.size();
-        if will_wait && let Some(allreduce) = AllValues::new(&descriptor.signature, size, size) {
-            let tensors = &mut operation.operands.tensors[..];
-            if self.try_unnegotiated(&name, allreduce, tensors) {
-                operation.finish(Ok(Reply::DONE));
-                return Ok(CallGuards { name: Some(name), launch });
-            }
-            inline_values(allreduce, tensors, size, &mut args);
+        let is_tried = will_wait || name.habit().is_alone();
+        if is_tried && self.try_unnegotiated(&name, &args, &mut operation.tensors, &completion) {
+            return Ok(CallGuards { name: Some(name), launch });
         }
-        self.send_request(&name, args, operation)?;
+        if will_wait && matches!(call.kind, Kind::Allreduce(_)) {
+            inline_values(name.descriptor(), &operation.tensors, self.size(), &mut args);
+        }
+        operation.completion = Some(completion);
+        self.send_request(&name, &mut args, operation, will_wait)?;
         Ok(CallGuards { name: Some(name), launch })
     }
 
-    /// Runs a small allreduce on one host at once if it can, and then returns true.
-    fn try_unnegotiated(
+    /// Runs a small call of the whole job on one host at once if it can. It then completes the call, and
+    /// returns true.
+    pub(super) fn try_unnegotiated(
         &self,
         name: &NameGuard,
-        allreduce: AllValues<'_>,
+        args: &RankArgs,
         tensors: &mut [Regions],
+        completion: &Completion,
     ) -> bool {
         let descriptor = name.descriptor();
-        let is_whole_host = self.0.shares_memory && descriptor.key.set == SetId::WORLD;
-        if !is_whole_host || !UnnegotiatedCall::fits(allreduce, self.size()) {
+        let size = self.size();
+        let is_whole_host = self.0.shares_memory && size == self.engine().layout.size();
+        if !is_whole_host || !UnnegotiatedCall::may_fit(descriptor, size) {
             return false;
         }
-        let mut call = UnnegotiatedCall { descriptor, digest: name.digest(), allreduce, tensors };
-        self.engine().driver.run_unnegotiated(self.state(), &mut call)
+        let (digest, outputs) = (name.digest(), Vec::new());
+        let mut call = UnnegotiatedCall { descriptor, digest, args, tensors, outputs };
+        let has_run = self.engine().driver.run_unnegotiated(self.state(), &mut call);
+        match has_run {
+            true => completion.complete(Ok(Reply::Outputs(call.outputs))),
+            false => name.habit().note_miss(),
+        }
+        has_run
     }
 
     /// Takes the call's round, or its place among the sends or receives, so that its peers fail.
-    pub(super) fn refuse_call(&self, call: Call<'_>, reason: &str) -> Result<()> {
-        if !call.kind.is_transfer() {
-            return self.send_refusal(call.name, &call, reason);
-        }
-        let signature = Signature::Refused(reason.into());
-        let args = RankArgs::default();
-        self.post(call, signature, args, Operation::default())?;
-        self.engine().driver.notify();
-        Ok(())
+    pub(super) fn refuse_call(&self, call: &Call<'_>, reason: &str) -> Result<()> {
+        self.send_refusal(&self.describe(call, |_| false, || Signature::Refused(reason.into()))?)
     }
 
-    /// Sends the request of a send or a receive. If its peer is invalid, no other rank hears of it.
-    fn post(
+    /// The `signature` is made only if the call's latest one is not `is_same`. If the peer of a send or a
+    /// receive is invalid, no other rank hears of the call.
+    #[inline]
+    fn describe(
         &self,
-        call: Call<'_>,
-        signature: Signature,
-        args: RankArgs,
-        operation: Operation,
-    ) -> Result<()> {
+        call: &Call<'_>,
+        is_same: impl FnOnce(&Signature) -> bool,
+        signature: impl FnOnce() -> Signature,
+    ) -> Result<NameGuard> {
+        if !call.kind.is_transfer() {
+            return self.reserve(call.name, call, is_same, signature);
+        }
         let name = self.name_of_transfer(call.kind);
         let name = name.map_err(|why| error!(InvalidArgument, "{call}: {why}"))?;
-        let key = Key { set: self.state().id, name };
-        let request = Request::new(self.global_rank(), Descriptor { key, signature }.into(), args);
-        self.engine().driver.submit(self.state(), request, operation)
+        Ok(self.0.names.lock().look_up(name, signature()))
     }
 
     fn name_of_transfer(&self, kind: Kind) -> Result<Name, String> {
@@ -148,25 +150,23 @@ impl Communicator {
 
     /// Does what the location of the tensors calls for. Device memory goes to the device backend. If all
     /// inputs are in shared buffers, the other ranks are told where to find them.
+    #[inline]
     fn place(
         &self,
-        kind: Kind,
-        signature: &Signature,
+        call: &Call<'_>,
+        tensors: &[RawTensor<'_>],
         operation: &mut Operation,
         args: &mut RankArgs,
     ) -> Result<(), String> {
-        let engine = self.engine();
-        let tensors = &mut operation.operands.tensors;
-        match tensors.first().map(|tensor| tensor.input.location()) {
+        let (engine, kind) = (self.engine(), call.kind);
+        let regions = tensors.iter().map(|tensor| &tensor.regions);
+        match tensors.first().map(|tensor| tensor.regions.input.location()) {
             Some(Location::Device(_)) => {
                 let backend =
                     engine.device_backend().ok_or("this build lacks the `cuda` feature")?;
-                let result_bytes = known_result_bytes(signature, self.rank(), self.size());
-                let operands = backend.accept(
-                    &std::mem::take(tensors),
-                    &result_bytes,
-                    self.served_device(),
-                )?;
+                let result_bytes = known_result_bytes(kind, tensors, self.rank(), self.size());
+                let regions = Vec::from_iter(regions);
+                let operands = backend.accept(&regions, &result_bytes, self.served_device())?;
                 args.device = Some(operands.device() as u16);
                 operation.launch = Some::<DeviceLaunch>(Completion::new(operands));
             }
@@ -190,8 +190,10 @@ impl Communicator {
                     let written = start..start + if is_written { tensor.input.len() } else { 0 };
                     Some((address, (block.clone(), written)))
                 };
-                let exposed: Option<_> = tensors.iter().map(expose).collect();
-                (args.shared_offsets, operation.exposed) = exposed.unwrap_or_default();
+                if let Some((offsets, exposed)) = regions.map(expose).collect() {
+                    args.shared_offsets = offsets;
+                    operation.extras = Some(Extras { on_finish: None, exposed }.into());
+                }
             }
             _ => {}
         }
@@ -199,13 +201,19 @@ impl Communicator {
     }
 
     /// `title` is how an error refers to the call.
+    #[inline]
     fn reserve(
         &self,
         name: &str,
         title: &dyn std::fmt::Display,
-        signature: Signature,
+        is_same: impl FnOnce(&Signature) -> bool,
+        signature: impl FnOnce() -> Signature,
     ) -> Result<NameGuard> {
-        self.0.names.lock().reserve(name, signature).ok_or_else(|| {
+        let mut names = self.0.names.lock();
+        if name == UNNAMED {
+            return Ok(names.look_up(Name::Unnamed, signature()));
+        }
+        names.reserve(name, is_same, signature).ok_or_else(|| {
             error!(
                 InvalidArgument,
                 "{title}: this rank already has an operation of that name. Wait for its handle first, \
@@ -214,14 +222,19 @@ impl Communicator {
         })
     }
 
-    fn send_request(&self, name: &NameGuard, args: RankArgs, operation: Operation) -> Result<()> {
-        let request = Request::new(self.global_rank(), name.descriptor().clone(), args);
-        self.engine().driver.submit(self.state(), request, operation)
+    #[inline]
+    pub(super) fn send_request(
+        &self,
+        name: &NameGuard,
+        args: &mut RankArgs,
+        operation: Operation,
+        will_wait: bool,
+    ) -> Result<()> {
+        self.engine().driver.submit(self.state(), name.descriptor(), args, operation, will_wait)
     }
 
-    fn send_refusal(&self, name: &str, title: &dyn std::fmt::Display, reason: &str) -> Result<()> {
-        let name = self.reserve(name, title, Signature::Refused(reason.into()))?;
-        self.send_request(&name, RankArgs::default(), Operation::default())?;
+    pub(super) fn send_refusal(&self, name: &NameGuard) -> Result<()> {
+        self.send_request(name, &mut RankArgs::default(), Operation::default(), false)?;
         self.engine().driver.notify();
         Ok(())
     }
@@ -237,7 +250,8 @@ impl Communicator {
         let [name, reason] =
             [name, reason].map(|it| &it[..it.floor_char_boundary(limits::NAME_BYTES)]);
         let title = if name == UNNAMED { "unnamed call".to_owned() } else { format!("{name:?}") };
-        self.send_refusal(name, &title, &format!("{title}: {reason}"))
+        let signature = || Signature::Refused(format!("{title}: {reason}").into());
+        self.send_refusal(&self.reserve(name, &title, |_| false, signature)?)
     }
 
     /// A blocking call.
@@ -249,16 +263,16 @@ impl Communicator {
         if is_in_callback() {
             let why = "a waker or a destructor that ringfuse runs cannot make a blocking call";
             let refusal = error!(InvalidArgument, "{call}: {why}");
-            self.refuse_call(call, &refusal.to_string())?;
+            self.refuse_call(&call, &refusal.to_string())?;
             return Err(refusal);
         }
-        let completion = Completion::new(());
+        let completion = Recycled::new(());
         let driver = &self.engine().driver;
         // SAFETY: the wait never unwinds, and without a deadline it ends only with the completion.
         let guards =
-            unsafe { self.submit(call, tensors.into_iter().collect(), completion.clone(), true) };
+            unsafe { self.submit(&call, tensors.into_iter().collect(), completion.share(), true) };
         let result = guards.and_then(|guards| {
-            driver.wait(&completion, None);
+            driver.wait(self.global_rank(), &completion, None);
             guards.end(completion.take().expect("it is done"))
         });
         result
@@ -285,10 +299,10 @@ impl Communicator {
         locate: impl Fn(&mut B) -> RawTensors<'_> + Send + Sync + 'static,
         finish: impl FnOnce(Vec<Output>, Owned<B>) -> T + Send + Sync + 'static,
     ) -> Pending<T, B> {
-        let completion = Completion::new(Mutex::new(None));
+        let mut completion = Recycled::new(Owned::new(buffers));
         let driver = &self.engine().driver;
-        let mut payload = completion.payload.lock();
-        let buffers = payload.insert(Owned::new(buffers));
+        let shared = completion.share();
+        let buffers = completion.payload().as_mut().expect("it has just been put there");
         let tensors = locate(buffers);
         let reclaimer = tensors
             .iter()
@@ -304,12 +318,11 @@ impl Communicator {
         // SAFETY: the buffers are borrowed only once they are in their final place, since the elements
         // of an array move with it. The engine keeps that place alive, and `Pending` does not touch the
         // buffers before the completion is done.
-        let guards = unsafe { self.submit(call, tensors, completion.clone(), false) };
+        let guards = unsafe { self.submit(&call, tensors, shared, false) };
         if let Some(reclaimer) = reclaimer {
             // The elements are on a device, so this borrow does not reach them.
             buffers.set_reclaimer(reclaimer);
         }
-        drop(payload);
         driver.notify();
         driver.wait_for_room(self.state().rank, None);
         let finish = move |reply: Reply, mut buffers: Owned<B>, is_in_flight| {
@@ -324,9 +337,19 @@ impl Communicator {
     }
 }
 
-/// Puts this rank's values into its request, if those of all `size` ranks are few enough.
-fn inline_values(allreduce: AllValues<'_>, tensors: &[Regions], size: usize, args: &mut RankArgs) {
-    if allreduce.wire_bytes() <= INLINE_VALUES_BYTES / size {
+#[inline]
+fn host_tensors(tensors: RawTensors<'_>) -> HostTensors {
+    match tensors.into_inner() {
+        Ok([only]) => [only.regions].into(),
+        Err(group) => group.into_iter().map(|tensor| tensor.regions).collect(),
+    }
+}
+
+/// Puts this rank's values into the request of an allreduce, if those of all `size` ranks are few enough.
+fn inline_values(call: &Descriptor, tensors: &[Regions], size: usize, args: &mut RankArgs) {
+    if let Some(allreduce) = AllValues::new(&call.signature, size, size)
+        && allreduce.wire_bytes() <= INLINE_VALUES_BYTES / size
+    {
         args.values = vec![0; allreduce.wire_bytes()].into();
         allreduce.encode(tensors, &mut args.values);
     }

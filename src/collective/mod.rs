@@ -11,6 +11,7 @@ mod alltoall;
 mod batch;
 mod broadcast;
 mod context;
+mod even_call;
 mod topology;
 
 pub(crate) use allgather::allgather;
@@ -21,7 +22,8 @@ pub(crate) use allreduce::partition::{Data, Tensor};
 pub(crate) use allreduce::shared_buffers::{SharedTensor, allreduce_shared};
 pub(crate) use allreduce::{allreduce, reduce, reducescatter};
 pub(crate) use alltoall::{Parts, alltoall};
-pub(crate) use batch::{HostBackend, Operands, outputs_of};
+pub(crate) use batch::{HostBackend, HostTensors, Operands, outputs_of};
 pub(crate) use broadcast::broadcast;
 pub(crate) use context::Context;
+pub(crate) use even_call::EvenCall;
 pub(crate) use topology::Topology;

@@ -87,6 +87,7 @@ impl fmt::Debug for Secret {
 pub struct Config {
     transport: Option<Transport>,
     fusion_threshold: Option<usize>,
+    plans: Option<bool>,
     send_buffer: Option<usize>,
     start_timeout: Option<Duration>,
     peer_timeout: Option<Duration>,
@@ -120,6 +121,14 @@ impl Config {
     /// this value. It must be the same on all ranks. The default is 16 MiB.
     pub fn fusion_threshold(self, bytes: usize) -> Self {
         Self { fusion_threshold: Some(bytes), ..self }
+    }
+
+    /// Whether the ranks learn *plans*. If they repeat the same asynchronous calls between two waits, they
+    /// agree on the batches for those calls, and from then on negotiate each batch as one. Results do not
+    /// depend on this, so turn it off only to debug. That holds for all ranks if one does. The default is
+    /// true.
+    pub fn plans(self, are_on: bool) -> Self {
+        Self { plans: Some(are_on), ..self }
     }
 
     /// The most bytes that a rank keeps as copies of tensors that it has

@@ -18,6 +18,7 @@ const PREFIX: &str = "RINGFUSE_";
 pub(crate) struct Settings {
     pub transport: Transport,
     pub fusion_threshold: usize,
+    pub plans: bool,
     pub send_buffer: usize,
     pub start_timeout: Duration,
     pub peer_timeout: Duration,
@@ -69,6 +70,7 @@ impl Settings {
         let settings = Self {
             transport: vars.get("TRANSPORT", config.transport, str::parse)?.unwrap_or_default(),
             fusion_threshold: vars.size("FUSION_THRESHOLD", config.fusion_threshold, 16 << 20)?,
+            plans: vars.get("PLANS", config.plans, parse_switch)?.unwrap_or(true),
             send_buffer: vars.size("SEND_BUFFER", config.send_buffer, 1 << 30)?,
             start_timeout: vars.time("START_TIMEOUT", config.start_timeout, 120)?,
             peer_timeout: vars.time("PEER_TIMEOUT", config.peer_timeout, 30)?,
@@ -105,6 +107,7 @@ impl Settings {
         [
             ("TRANSPORT", self.transport.to_string()),
             ("FUSION_THRESHOLD", self.fusion_threshold.to_string()),
+            ("PLANS", if self.plans { "on" } else { "off" }.to_owned()),
             ("SEND_BUFFER", self.send_buffer.to_string()),
             ("PEER_TIMEOUT", show_time(self.peer_timeout)),
             ("START_TIMEOUT", show_time(self.start_timeout)),
@@ -207,6 +210,14 @@ pub(crate) fn show_time(time: Duration) -> String {
 
 fn parse_count(text: &str) -> Result<usize, &'static str> {
     text.parse().map_err(|_| "expected a whole number")
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match &text.to_ascii_lowercase()[..] {
+        "on" | "true" | "yes" | "1" => Ok(true),
+        "off" | "false" | "no" | "0" => Ok(false),
+        _ => Err("expected on or off"),
+    }
 }
 
 fn is_off(text: &str) -> bool {

@@ -54,7 +54,7 @@ impl Backend {
 impl DeviceBackend for Backend {
     fn accept(
         &self,
-        tensors: &[Regions],
+        tensors: &[&Regions],
         result_bytes: &[usize],
         served: Option<usize>,
     ) -> Result<Arc<dyn DeviceOperands>, String> {

@@ -45,7 +45,7 @@ pub(crate) struct StreamSync {
 impl StreamSync {
     /// Runs on the caller's thread, with the arguments of `DeviceBackend::accept`.
     pub fn new(
-        tensors: &[Regions],
+        tensors: &[&Regions],
         result_bytes: &[usize],
         served: Option<usize>,
     ) -> Result<Self, String> {

@@ -1,12 +1,12 @@
 //! The place where the engine leaves an operation's result for its caller.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use proto::SetId;
 
 use crate::buffer::Output;
@@ -40,13 +40,23 @@ impl Reply {
 /// Shared by the engine and the caller. The `payload` stays alive until the operation has ended, even if
 /// the caller drops or forgets its handle. An asynchronous call keeps its buffers there.
 pub(crate) struct Completion<P: ?Sized = dyn Send + Sync> {
-    done: AtomicBool,
+    /// One of the constants below.
+    phase: AtomicU8,
     /// How many callers are waiting for the result.
     pub(super) waiters: AtomicU32,
     state: Mutex<State>,
     changed: Condvar,
     pub payload: P,
 }
+
+/// The state is empty, so the usual result can be given without its lock.
+const OPEN: u8 = 0;
+/// Someone has put something into the state, or sleeps on its lock.
+const WATCHED: u8 = 1;
+/// The result is in the state, unless it has been taken.
+const DONE: u8 = 2;
+/// The result is [`Reply::DONE`], and the state is still empty.
+const DONE_UNWATCHED: u8 = 3;
 
 #[derive(Default)]
 struct State {
@@ -62,24 +72,47 @@ pub(super) type OnFinish = Box<dyn FnOnce(&Result<Reply>) + Send>;
 impl<P> Completion<P> {
     pub fn new(payload: P) -> Arc<Self> {
         Arc::new(Self {
-            done: AtomicBool::new(false),
+            phase: OPEN.into(),
             waiters: AtomicU32::new(0),
             state: Mutex::default(),
             changed: Condvar::new(),
             payload,
         })
     }
+
+    /// Makes the completion like a new one, except for its payload.
+    #[inline]
+    pub(super) fn reset(&mut self) {
+        if let WATCHED | DONE = std::mem::replace(self.phase.get_mut(), OPEN) {
+            *self.state.get_mut() = State::default();
+        }
+    }
 }
 
 impl<P: ?Sized> Completion<P> {
     /// Once this is true, the engine has made its last use of the operation's buffers.
+    #[inline]
     pub fn is_done(&self) -> bool {
-        self.done.load(Acquire)
+        self.phase.load(Acquire) >= DONE
     }
 
-    /// Takes the result. `None` before the operation is done, and after the result has been taken.
+    /// Locks the state in order to change it. From then on, the result goes there too.
+    fn watch(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if self.phase.compare_exchange(OPEN, WATCHED, Acquire, Acquire) == Err(DONE_UNWATCHED) {
+            state.result = Some(Ok(Reply::DONE));
+            self.phase.store(DONE, Release);
+        }
+        state
+    }
+
+    /// Takes the result, which only one caller may do, once. `None` before the operation is done.
+    #[inline]
     pub fn take(&self) -> Option<Result<Reply>> {
-        self.state.lock().result.take()
+        match self.phase.load(Acquire) {
+            DONE_UNWATCHED => Some(Ok(Reply::DONE)),
+            _ => self.state.lock().result.take(),
+        }
     }
 
     /// The error in which the operation has ended, unless the result has been taken.
@@ -89,14 +122,14 @@ impl<P: ?Sized> Completion<P> {
 
     /// Like [`take`](Self::take), and has `waker` woken when there is a result.
     pub fn take_or_register(&self, waker: &Waker) -> Option<Result<Reply>> {
-        let mut state = self.state.lock();
+        let mut state = self.watch();
         state.waker = Some(waker.clone());
         state.result.take()
     }
 
     /// Has `waker` woken once the operation is done, which may be at once. It replaces any earlier waker.
     pub fn register(&self, waker: Waker) {
-        let mut state = self.state.lock();
+        let mut state = self.watch();
         if self.is_done() {
             drop(state);
             waker.wake();
@@ -108,7 +141,7 @@ impl<P: ?Sized> Completion<P> {
     /// Has `on_end` see the result, at once if that is here, and in place of any earlier such function. It
     /// runs under this completion's lock. A task that has polled the operation is no longer woken.
     pub(super) fn detach(&self, on_end: impl FnOnce(&Result<Reply>) + Send + 'static) {
-        let mut state = self.state.lock();
+        let mut state = self.watch();
         let waker = state.waker.take();
         match &state.result {
             Some(result) => on_end(result),
@@ -123,7 +156,7 @@ impl<P: ?Sized> Completion<P> {
 
     /// Gives the operation so long from now to end, in place of any earlier timeout.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.state.lock().timeout = Some((timeout, None));
+        self.watch().timeout = Some((timeout, None));
     }
 
     /// The operation's timeout, if that has run out. It counts from the first call of this method, on the
@@ -134,13 +167,22 @@ impl<P: ?Sized> Completion<P> {
         (now - *since.get_or_insert(now) >= *timeout).then_some(*timeout)
     }
 
+    #[inline]
     pub fn complete(&self, result: Result<Reply>) {
+        let is_plain = matches!(&result, Ok(Reply::Outputs(outputs)) if outputs.is_empty());
+        if !is_plain || self.phase.compare_exchange(OPEN, DONE_UNWATCHED, Release, Relaxed).is_err()
+        {
+            self.complete_under_lock(result);
+        }
+    }
+
+    fn complete_under_lock(&self, result: Result<Reply>) {
         let mut state = self.state.lock();
         if let Some(on_end) = state.on_end.take() {
             on_end(&result);
         }
         state.result = Some(result);
-        self.done.store(true, Release);
+        self.phase.store(DONE, Release);
         let waker = state.waker.take();
         drop(state);
         self.changed.notify_all();
@@ -151,7 +193,7 @@ impl<P: ?Sized> Completion<P> {
 
     /// Sleeps until the operation is done or the deadline has passed.
     pub(super) fn park(&self, deadline: Option<Instant>) {
-        let mut state = self.state.lock();
+        let mut state = self.watch();
         match deadline {
             Some(deadline) => {
                 self.changed.wait_while_until(&mut state, |_| !self.is_done(), deadline);

@@ -21,7 +21,7 @@ pub(crate) trait DeviceBackend: Any + Send + Sync {
     /// empty. `served` is the rank's device, if the rank serves only one.
     fn accept(
         &self,
-        tensors: &[Regions],
+        tensors: &[&Regions],
         result_bytes: &[usize],
         served: Option<usize>,
     ) -> Result<Arc<dyn DeviceOperands>, String>;

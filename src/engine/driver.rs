@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use proto::{LeaveCause, Rank, Request};
+use proto::{Descriptor, LeaveCause, Rank, RankArgs};
 use sync::ProgressLock;
 
 use super::detached::Detached;
@@ -45,23 +45,43 @@ impl Driver {
         ))
     }
 
-    /// Puts an operation into the inbox. The caller must then [`notify`](Self::notify) the engine or
-    /// [`wait`](Self::wait). After an error, the engine holds nothing of the operation.
-    pub fn submit(&self, set: &SetState, request: Request, operation: Operation) -> Result<()> {
+    /// Puts an operation into the inbox. The caller must then [`wait`](Self::wait) if it has said that it
+    /// `will_wait`, and else [`notify`](Self::notify) the engine. After an error, the engine holds nothing
+    /// of the operation.
+    #[inline]
+    pub fn submit(
+        &self,
+        set: &SetState,
+        descriptor: &Arc<Descriptor>,
+        args: &mut RankArgs,
+        operation: Operation,
+        will_wait: bool,
+    ) -> Result<()> {
         self.check_process()?;
-        self.shared.inbox.submit(set, request, operation)
+        self.shared.inbox.submit(set, descriptor, args, operation, will_wait)
     }
 
     /// Tries to run a call on the unnegotiated path, and returns whether it has. That never waits
     /// for long. If it has not, the caller must submit the call.
-    pub fn run_unnegotiated(&self, world: &SetState, call: &mut UnnegotiatedCall<'_>) -> bool {
-        self.event_loop.try_visit(|event_loop| event_loop.run_unnegotiated(world, call))
-            == Some(true)
+    pub fn run_unnegotiated(&self, set: &SetState, call: &mut UnnegotiatedCall<'_>) -> bool {
+        self.event_loop.try_visit(|event_loop| event_loop.run_unnegotiated(set, call)) == Some(true)
     }
 
-    /// Makes sure that some thread looks at the inbox.
+    /// Makes sure that some thread looks at the inbox, if that has commands.
+    #[inline]
     pub fn notify(&self) {
-        self.send(|_| ());
+        if self.shared.inbox.has_commands() {
+            self.send(|_| ());
+        }
+    }
+
+    /// Says that the program wants a result of `rank`, although it may not wait for that here. The calls
+    /// that the rank holds then start.
+    #[inline]
+    pub fn end_bursts(&self, rank: Rank) {
+        if !self.fork_guard.is_in_child() && self.shared.inbox.end_bursts(rank) {
+            self.notify();
+        }
     }
 
     pub fn leave(&self, set: &SetState) {
@@ -86,8 +106,8 @@ impl Driver {
         let stopped = Completion::new(());
         self.send(|inbox| inbox.record(Some(stopped.clone())));
         // An engine that has ended takes no more commands, and would never complete `stopped`.
-        while !stopped.is_done() && !self.event_loop.has_ended() {
-            self.wait(&stopped, Instant::now().checked_add(self.tick));
+        while !self.is_over(&stopped) && !self.event_loop.has_ended() {
+            self.drive(&stopped, Instant::now().checked_add(self.tick));
         }
     }
 
@@ -148,7 +168,7 @@ impl Driver {
         if !self.has_room(rank)
             && let Some(room) = self.detached(rank).room()
         {
-            self.wait(&room, deadline);
+            self.wait(rank, &room, deadline);
         }
     }
 
@@ -159,10 +179,22 @@ impl Driver {
 
     /// Returns when the operation is done or the deadline has passed, and in a forked child at once.
     /// This never unwinds.
-    pub fn wait<P: ?Sized>(&self, completion: &Completion<P>, deadline: Option<Instant>) {
+    #[inline]
+    pub fn wait<P: ?Sized>(
+        &self,
+        rank: Rank,
+        completion: &Completion<P>,
+        deadline: Option<Instant>,
+    ) {
+        // Even a wait that has nothing to wait for ends a burst, or timing would decide where bursts end.
         if self.is_over(completion) || deadline.is_some() && is_in_callback() {
-            return;
+            return self.end_bursts(rank);
         }
+        self.shared.inbox.end_bursts(rank);
+        self.drive(completion, deadline);
+    }
+
+    fn drive<P: ?Sized>(&self, completion: &Completion<P>, deadline: Option<Instant>) {
         completion.waiters.fetch_add(1, Relaxed);
         if !self.event_loop.drive_as_caller(|| completion.is_done(), deadline) {
             self.notify();

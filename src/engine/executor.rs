@@ -3,17 +3,16 @@
 
 use std::collections::VecDeque;
 use std::iter::repeat_n;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proto::{Activity, Batch, Descriptor, Key, NoRoom, Outcome, Overdue, Rank, RankReport};
-use smallvec::SmallVec;
 
 use super::inbox::Inbox;
 use super::metrics::{Metrics, OpenSpan};
-use super::open_operations::{OpenOperation, OpenOperations};
+use super::open_operations::{OpenBucket, OpenOperation, OpenOperations};
 use super::outbox::{DeviceCopier, Outbox};
+use super::running_batch::{self, Lent, RunningBatch};
 use super::{Operation, Reply, STUCK_AFTER};
 use crate::collective::{HostBackend, Operands};
 use crate::error::{Error, Result};
@@ -22,12 +21,9 @@ use crate::transport::{FuturePoller, Polled};
 /// How many of a rank's open operations a report names.
 const REPORTED: usize = 4;
 
-/// What the future of a batch gives back when it ends.
-type Finished = (Box<HostBackend>, SmallVec<[Operands; 1]>, Result<()>);
-
 /// A decision that waits to be carried out.
 enum Task {
-    Run(Box<Batch>, OpenSpan),
+    Run(Batch, OpenSpan),
     /// This waits until so many of the member's device tasks have ended. So a barrier or a join that
     /// succeeds also proves that all earlier operations on devices have succeeded.
     Control(Outcome, u64, OpenSpan),
@@ -43,10 +39,10 @@ pub(crate) struct Executor {
     /// The operations of the running batch, and then those of the tasks.
     decided: VecDeque<OpenOperation>,
     /// `None` while the running batch has it, and forever after a batch has failed.
-    host: Option<Box<HostBackend>>,
+    lent: Option<Lent>,
     /// The running batch. It holds buffers of `decided`, so it must be dropped before those operations
     /// are finished.
-    batch: Option<Pin<Box<dyn Future<Output = Finished> + Send>>>,
+    batch: Box<dyn RunningBatch>,
     span: Option<OpenSpan>,
     /// The first tick since the running batch last moved any data.
     still_since: Option<Duration>,
@@ -65,8 +61,8 @@ impl Executor {
             outbox: Outbox::new(rank, send_buffer),
             tasks: VecDeque::new(),
             decided: VecDeque::new(),
-            host: Some(Box::new(host)),
-            batch: None,
+            lent: Some(Lent { host: Box::new(host), operands: Vec::new() }),
+            batch: running_batch::none(),
             span: None,
             still_since: None,
             failed_host: None,
@@ -75,8 +71,12 @@ impl Executor {
     }
 
     /// Keeps an operation whose request is being sent.
-    pub(super) fn open(&mut self, key: Key, operation: OpenOperation) {
-        self.open.push(key, operation);
+    pub(super) fn open(&mut self, operation: OpenOperation) {
+        self.open.push(operation);
+    }
+
+    pub(super) fn open_bucket(&mut self, bucket: OpenBucket) {
+        self.open.push_bucket(bucket);
     }
 
     /// The operation that a decision on this key answers. The sends in the outbox are the older ones.
@@ -89,7 +89,7 @@ impl Executor {
         self.open.take(key).expect("a decision answers a request")
     }
 
-    pub fn queue_batch(&mut self, batch: Box<Batch>, now: Instant) {
+    pub fn queue_batch(&mut self, batch: Batch, now: Instant) {
         let span = self.accept(&batch, now);
         self.tasks.push_back(Task::Run(batch, span));
     }
@@ -107,14 +107,19 @@ impl Executor {
 
     fn accept(&mut self, batch: &Batch, now: Instant) -> OpenSpan {
         let first = self.decided.len();
-        for item in &batch.items {
-            let operation = self.take(&item.key_for(self.rank));
-            self.decided.push_back(operation);
+        let bucket = batch.items.as_bucket();
+        if let Some(whole) = bucket.and_then(|it| self.open.take_bucket(&it.descriptor)) {
+            self.decided.extend(whole.into_single());
+        } else {
+            for item in &batch.items {
+                let operation = self.take(&item.key_for(self.rank));
+                self.decided.push_back(operation);
+            }
         }
         let operations = batch.items.iter().zip(self.decided.range(first..));
-        let operations =
-            operations.map(|(item, open)| (&item.descriptor, open.submitted_at, item.last));
-        self.metrics.open(Some(batch.bytes), operations, now)
+        let operations = operations
+            .map(|(item, open)| (&item.descriptor, open.submitted_at, bucket.unwrap_or(item).last));
+        self.metrics.open(Some(batch), operations, now)
     }
 
     pub fn queue_control(
@@ -129,7 +134,7 @@ impl Executor {
         let (operation, outcome) = match outcome {
             Outcome::SendQueued => {
                 let send = self.open.take(key).expect("a decision answers a request");
-                return self.outbox.push(key.clone(), send);
+                return self.outbox.push(send);
             }
             Outcome::SendRefused { position, cause } => {
                 let send = self.outbox.take(key, position);
@@ -148,7 +153,7 @@ impl Executor {
 
     /// How many decisions have not been carried out.
     pub fn backlog(&self) -> usize {
-        let has_running_batch = self.host.is_none();
+        let has_running_batch = self.lent.is_none();
         self.tasks.len() + usize::from(has_running_batch)
     }
 
@@ -168,21 +173,20 @@ impl Executor {
     /// Must be called at each tick. If a batch is running, this returns its first operation, and for how
     /// long it has moved no data.
     pub fn standstill(&mut self, now: Duration) -> Option<(&Descriptor, Duration)> {
-        self.batch.as_ref()?;
-        let first = &self.decided.front()?.operation;
-        Some((first.descriptor.as_deref()?, now - *self.still_since.get_or_insert(now)))
+        let first = self.decided.front().filter(|_| self.batch.is_running())?;
+        Some((&first.descriptor, now - *self.still_since.get_or_insert(now)))
     }
 
     /// The oldest operation whose own timeout has run out. Must be called at each tick.
     pub fn overdue(&self, now: Duration) -> Option<Overdue> {
-        let all = self.decided.iter().chain(self.open.iter()).chain(self.outbox.waiting());
+        let decided = self.decided.iter().map(OpenOperation::view);
+        let all = decided.chain(self.open.iter()).chain(self.outbox.waiting());
         let expired = all.filter_map(|open| Some((open, open.operation.expired_timeout(now)?)));
-        let is_stuck = self.batch.is_some()
+        let is_stuck = self.batch.is_running()
             && self.still_since.is_some_and(|since| now - since >= STUCK_AFTER);
         let (oldest, timeout) = expired.min_by_key(|(open, _)| open.submitted_at)?;
-        let descriptor = oldest.operation.descriptor.as_ref()?;
-        let key = descriptor.key.clone();
-        let title = descriptor.title();
+        let key = oldest.descriptor.key.clone();
+        let title = oldest.descriptor.title();
         Some(Overdue { rank: self.rank, key, title, timeout, is_stuck })
     }
 
@@ -198,10 +202,7 @@ impl Executor {
         } else {
             Activity::Computing
         };
-        let submitted = open
-            .iter()
-            .filter_map(|it| Some(it.operation.descriptor.as_ref()?.title()))
-            .take(REPORTED);
+        let submitted = open.iter().map(|it| it.descriptor.title()).take(REPORTED);
         RankReport {
             activity,
             submitted: submitted.collect(),
@@ -223,8 +224,8 @@ impl Executor {
     /// more runs, and the operations wait for [`fail`](Self::fail).
     pub fn progress(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> Result<bool> {
         let started = self.start_next(inbox, ended_device_tasks);
-        let Some(batch) = &mut self.batch else { return Ok(started) };
-        let (host, operands, result) = match self.poller.poll(batch.as_mut()) {
+        let Some(batch) = self.batch.future() else { return Ok(started) };
+        let (mut lent, result) = match self.poller.poll(batch) {
             Polled::Ready(finished) => finished,
             Polled::Blocked => return Ok(started),
             Polled::Moved => {
@@ -232,18 +233,19 @@ impl Executor {
                 return Ok(true);
             }
         };
-        self.batch = None;
+        self.batch.clear();
         if let Err(cause) = result {
-            self.failed_host = Some(host);
+            self.failed_host = Some(lent.host);
             return Err(cause);
         }
-        self.host = Some(host);
+        let operands = &mut lent.operands;
         self.metrics.close(self.span.take().expect("a batch has a span"));
         self.metrics.add_fallbacks(operands.iter().filter(|it| it.has_fallen_back()).count());
-        for Operands { tensors, outputs, .. } in operands {
+        for Operands { tensors, outputs, .. } in operands.drain(..) {
             drop(tensors);
             self.finish_next(inbox, Ok(Reply::Outputs(outputs)));
         }
+        self.lent = Some(lent);
         Ok(true)
     }
 
@@ -267,7 +269,7 @@ impl Executor {
     /// Ends every operation with `cause`, unless it has an error of its own. Afterwards nothing touches a caller's memory.
     #[allow(unsafe_code)]
     pub fn fail(&mut self, inbox: &Inbox, cause: &Error) {
-        self.batch = None;
+        self.batch.clear();
         // A rank that gets an error such as a mismatch often ends the job at once. The others must still get
         // that error, or an elastic job would take it for a lost rank and try again.
         let mut own_errors = VecDeque::new();
@@ -281,7 +283,7 @@ impl Executor {
         let mut errors =
             repeat_n(None, self.decided.len().saturating_sub(own_errors.len())).chain(own_errors);
         let open = self.outbox.drain().chain(self.open.drain());
-        for OpenOperation { operation, .. } in self.decided.drain(..).chain(open) {
+        for operation in self.decided.drain(..).map(|it| it.operation).chain(open) {
             // SAFETY: the batch is gone.
             unsafe { operation.quarantine() };
             let own = errors.next().flatten().cloned().map(Error);
@@ -291,7 +293,7 @@ impl Executor {
 
     fn start_next(&mut self, inbox: &Inbox, ended_device_tasks: u64) -> bool {
         let may_start = |task: &mut Task| {
-            self.host.is_some()
+            self.lent.is_some()
                 && !matches!(*task, Task::Control(_, needed, _) if needed > ended_device_tasks)
         };
         match self.tasks.pop_front_if(may_start) {
@@ -314,13 +316,10 @@ impl Executor {
                 self.span = Some(span);
                 self.still_since = None;
                 let operations = self.decided.range_mut(..batch.items.len());
-                let mut operands: SmallVec<_> =
-                    operations.map(|open| std::mem::take(&mut open.operation.operands)).collect();
-                let mut host = self.host.take().expect("checked above");
-                self.batch = Some(Box::pin(async move {
-                    let result = host.run(&batch, &mut operands).await;
-                    (host, operands, result)
-                }));
+                let mut lent = self.lent.take().expect("checked above");
+                let tensors = operations.map(|it| std::mem::take(&mut it.operation.tensors));
+                lent.operands.extend(tensors.map(Operands::new));
+                self.batch.start(batch, lent);
             }
         }
         true

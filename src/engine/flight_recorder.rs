@@ -14,7 +14,7 @@ const CAPACITY: usize = 1024;
 /// reach far into the past.
 const LONGEST_RUN: usize = 32;
 
-/// An operation that has come `count` times in a row, with the times of its first and its last decision.
+/// An operation or a bucket that has come `count` times in a row, with the times of its first and its last decision.
 struct Entry {
     descriptor: Arc<Descriptor>,
     count: usize,
@@ -52,8 +52,8 @@ impl FlightRecorder {
 
     /// The titles of the last `count` operations, oldest first.
     pub fn last(&self, count: usize) -> Vec<String> {
-        let newest_first =
-            self.0.iter().rev().flat_map(|it| repeat_n(it.descriptor.title(), it.count));
+        let entries = self.0.iter().rev().flat_map(|it| repeat_n(&it.descriptor, it.count));
+        let newest_first = entries.flat_map(|it| calls_of(it).rev()).map(|call| call.title());
         let mut titles: Vec<_> = newest_first.take(count).collect();
         titles.reverse();
         titles
@@ -66,7 +66,8 @@ impl FlightRecorder {
     pub fn step(&self, start: Instant) -> Option<Duration> {
         let mut uses = HashMap::<_, (Instant, Instant, u32)>::default();
         for entry in self.0.iter().filter(|entry| entry.last >= start) {
-            let key = (entry.descriptor.key.set, entry.descriptor.title());
+            let first_call = calls_of(&entry.descriptor).next().expect("a bucket has calls");
+            let key = (entry.descriptor.key.set, first_call.title());
             let (_, last, count) = uses.entry(key).or_insert((entry.first, entry.last, 0));
             *last = entry.last;
             *count += entry.count as u32;
@@ -77,4 +78,11 @@ impl FlightRecorder {
         periods.sort_unstable();
         periods.get(periods.len().saturating_sub(1) / 2).copied()
     }
+}
+
+/// The calls of a bucket, or else the operation itself.
+fn calls_of(descriptor: &Descriptor) -> impl DoubleEndedIterator<Item = &Descriptor> {
+    let bucket = descriptor.bucket();
+    let planned = bucket.into_iter().flat_map(|it| it.items()).map(|item| &*item.descriptor);
+    planned.chain(bucket.is_none().then_some(descriptor))
 }

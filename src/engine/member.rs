@@ -8,12 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use proto::{Layout, Policy, Rank};
+use proto::{BucketSizes, Layout, Policy, Rank};
 
 use super::detached::Detached;
 use super::event_loop::{EventLoop, SharedState};
 use super::failure_origin::FailureOrigin;
 use super::inbox::{self, Inbox};
+use super::planners::Planners;
 use super::{DeviceBackend, Driver, Held, JobScope, SetState};
 use crate::bootstrap::{self, RankKind, RendezvousConfig};
 use crate::config::{Settings, Transport};
@@ -65,8 +66,10 @@ impl Engine {
         let [stall_warning, stall_timeout] = connections.stall_times;
         let policy =
             Policy { fusion_threshold, peer_timeout, stall_warning, stall_timeout, is_elastic };
+        let failure_origin = FailureOrigin::new(LauncherClient::of(settings), is_elastic);
+        let bucket_sizes = settings.plans.then(|| BucketSizes::new(&layout, fusion_threshold));
         let shared = Arc::new(SharedState {
-            inbox: Inbox::new(FailureOrigin::new(LauncherClient::of(settings), is_elastic)),
+            inbox: Inbox::new(failure_origin, Planners::new(bucket_sizes)),
             detached: ranks
                 .clone()
                 .map(|it| (it, Detached::new(format!("rank {it}"), stall_timeout).into()))

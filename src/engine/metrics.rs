@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use proto::{Descriptor, Name, Negotiation, Rank, RankReport, Trace, Usage};
+use proto::{Batch, Descriptor, Name, Negotiation, Rank, RankReport, Signature, Trace, Usage};
 
 use super::flight_recorder::FlightRecorder;
 use crate::telemetry::Stats;
@@ -18,6 +18,7 @@ const REPORTED: usize = 16;
 pub(crate) struct OpenSpan {
     operations: usize,
     bytes: Option<usize>,
+    is_planned: bool,
     /// The span starts at this time, or when the span before it ends if that is later.
     decided: Instant,
     trace: Option<Box<Trace>>,
@@ -57,11 +58,11 @@ impl Metrics {
         }
     }
 
-    /// Starts a span. `operations` gives each operation's descriptor, the time of its submission, and the
+    /// Starts the span of a batch, or of an operation that moves no data. `operations` gives each operation's descriptor, the time of its submission, and the
     /// rank that came last.
     pub fn open<'a>(
         &mut self,
-        bytes: Option<usize>,
+        batch: Option<&Batch>,
         operations: impl ExactSizeIterator<Item = (&'a Arc<Descriptor>, Instant, Rank)> + Clone,
         now: Instant,
     ) -> OpenSpan {
@@ -72,7 +73,12 @@ impl Metrics {
             let late = (*name != Name::Join && !name.is_transfer()).then_some(last);
             self.stats.lock().add_wait(late, now - submitted.max(self.last_span_end));
         }
-        operations.clone().for_each(|(descriptor, ..)| self.recorder.record(descriptor, now));
+        let bucket = batch.and_then(|batch| batch.items.as_bucket());
+        match bucket {
+            Some(bucket) => self.recorder.record(&bucket.descriptor, now),
+            None => operations.clone().for_each(|(it, ..)| self.recorder.record(it, now)),
+        }
+        let (bytes, is_planned) = (batch.map(|batch| batch.bytes), bucket.is_some());
         self.open_spans += 1;
         if self.is_recording {
             self.open_traces += 1;
@@ -85,14 +91,16 @@ impl Metrics {
             });
             let operations = operations.collect();
             let decided = self.time(now);
-            Box::new(Trace { rank: self.rank, bytes, decided, started: 0, ended: 0, operations })
+            let rank = self.rank;
+            Box::new(Trace { rank, bytes, is_planned, decided, started: 0, ended: 0, operations })
         });
-        OpenSpan { operations: operations.len(), bytes, decided: now, trace }
+        OpenSpan { operations: operations.len(), bytes, is_planned, decided: now, trace }
     }
 
     /// Ends a span. This must come before the operations get their results, so that a caller who has a
     /// result finds it in the statistics.
-    pub fn close(&mut self, OpenSpan { operations, bytes, decided, trace }: OpenSpan) {
+    pub fn close(&mut self, span: OpenSpan) {
+        let OpenSpan { operations, bytes, is_planned, decided, trace } = span;
         let now = Instant::now();
         self.open_spans -= 1;
         let started = decided.max(std::mem::replace(&mut self.last_span_end, now));
@@ -100,6 +108,7 @@ impl Metrics {
         stats.set_elapsed(now - self.job_start);
         if let Some(bytes) = bytes {
             stats.add_batch(operations, bytes, now - started);
+            stats.add_planned(if is_planned { operations } else { 0 });
         }
         if let Some(trace) = trace {
             self.open_traces -= 1;
@@ -129,7 +138,10 @@ impl Metrics {
         self.recorder.record(descriptor, started);
         let mut stats = self.stats.lock();
         stats.set_elapsed(self.last_span_end - self.job_start);
-        stats.add_batch(1, bytes, self.last_span_end - started);
+        match descriptor.signature {
+            Signature::Control => stats.add_wait(None, self.last_span_end - started),
+            _ => stats.add_batch(1, bytes, self.last_span_end - started),
+        }
     }
 
     /// Moves the start of the recent period on. The period stands still while no operation ends, so the

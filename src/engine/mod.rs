@@ -1,9 +1,10 @@
 //! The engine, in which the protocol meets IO.
 //!
-//! Callers put operations into the `inbox`. The `event_loop` takes them out, negotiates them with the
+//! Callers put operations into the `inbox`, whose `planners` gather the calls of a repeating step into
+//! buckets. The `event_loop` takes them out, negotiates them with the
 //! other members over each `control_link`, and hands the decisions to an `executor` for each rank, or
 //! to the `device` executor. The `driver` decides which thread runs the event loop: the background
-//! thread while callers compute, or a caller that would otherwise wait. A small blocking allreduce on one
+//! thread while callers compute, or a caller that would otherwise wait. A small blocking call on one
 //! host first tries the `unnegotiated` path, which needs none of that. Operations that no caller
 //! waits for are bounded as `detached`, and their errors are kept as `unreported`.
 
@@ -26,7 +27,10 @@ mod metrics;
 mod open_operations;
 mod operation;
 mod outbox;
+mod planners;
+mod recycled;
 mod reporter;
+mod running_batch;
 mod set_state;
 mod status_server;
 mod timeline_recorder;
@@ -45,7 +49,8 @@ pub(crate) use self::inbox::{Inbox, is_in_callback};
 pub(crate) use self::job_scope::{Held, JobScope};
 pub(crate) use self::member::Engine;
 pub(crate) use self::metrics::OpenSpan;
-pub(crate) use self::operation::{Operation, STUCK_AFTER};
+pub(crate) use self::operation::{Extras, Operation, STUCK_AFTER};
 pub(crate) use self::outbox::DeviceCopier;
+pub(crate) use self::recycled::Recycled;
 pub(crate) use self::set_state::SetState;
 pub(crate) use self::unnegotiated::UnnegotiatedCall;

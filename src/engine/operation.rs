@@ -5,11 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use proto::Descriptor;
-
 use super::completion::OnFinish;
 use super::{Completion, DeviceLaunch, Reply};
-use crate::collective::Operands;
+use crate::collective::HostTensors;
 use crate::error::Result;
 use crate::sys::SharedBlock;
 
@@ -19,18 +17,28 @@ pub(crate) const STUCK_AFTER: Duration = Duration::from_secs(1);
 /// The default is a call that was refused. It takes its round, but nobody waits for it.
 #[derive(Default)]
 pub(crate) struct Operation {
-    /// The event loop sets this, so that a report can name the operation while it waits.
-    pub descriptor: Option<Arc<Descriptor>>,
     /// The tensors, if they are in host memory.
-    pub operands: Operands,
+    pub tensors: HostTensors,
     /// The tensors, if they are on a device.
     pub launch: Option<DeviceLaunch>,
     pub completion: Option<Arc<Completion>>,
+    /// A step moves thousands of operations about, so what few of them need lies apart.
+    pub extras: Option<Box<Extras>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Extras {
     /// Runs just before the caller can see the result, even if the caller has dropped its handle.
     pub on_finish: Option<OnFinish>,
     /// The shared buffers whose offsets the request gives to the other ranks, each with the addresses to
     /// which those may write.
     pub exposed: Vec<(Arc<SharedBlock>, Range<usize>)>,
+}
+
+impl Extras {
+    pub fn on_finish(on_finish: impl FnOnce(&Result<Reply>) + Send + 'static) -> Option<Box<Self>> {
+        Some(Box::new(Self { on_finish: Some(Box::new(on_finish)), ..Self::default() }))
+    }
 }
 
 impl Operation {
@@ -41,7 +49,7 @@ impl Operation {
     /// No batch of this member may be running the operation.
     #[allow(unsafe_code)]
     pub(super) unsafe fn quarantine(&self) {
-        for (block, written) in &self.exposed {
+        for (block, written) in self.extras.iter().flat_map(|extras| &extras.exposed) {
             // SAFETY: those bytes are still lent to the engine, so only a batch could be using them.
             unsafe { block.quarantine(written.clone()) };
         }
@@ -70,11 +78,12 @@ impl Operation {
         }
     }
 
+    #[inline]
     pub fn finish(self, result: Result<Reply>) {
         self.announce_launch();
-        let Self { operands, completion, on_finish, exposed, .. } = self;
-        drop((operands, exposed));
-        if let Some(on_finish) = on_finish {
+        let Self { tensors, completion, extras, .. } = self;
+        drop(tensors);
+        if let Some(on_finish) = extras.and_then(|extras| extras.on_finish) {
             on_finish(&result);
         }
         if let Some(completion) = completion {

@@ -12,10 +12,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use proto::{DType, Key, NoRoom, Rank};
 
-use super::completion::OnFinish;
 use super::inbox::Inbox;
-use super::open_operations::{OpenOperation, OpenOperations};
-use super::{DeviceLaunch, Operation, Reply};
+use super::open_operations::{Open, OpenOperation, OpenOperations};
+use super::{DeviceLaunch, Extras, Operation, Reply};
 use crate::buffer::{Location, RawTensor};
 
 /// One call of `progress` copies about this much.
@@ -42,7 +41,7 @@ pub(super) struct Outbox {
     /// The operations that send copies. They are all older than those of `waiting`.
     copied: OpenOperations,
     /// The sends that still hold their callers' memory, oldest first.
-    waiting: VecDeque<(Key, OpenOperation)>,
+    waiting: VecDeque<OpenOperation>,
     /// The copy of the first waiting send, while it is being made.
     partial: Option<(Partial, Reservation)>,
     /// Whether the last call of `progress` has found nothing to do.
@@ -81,8 +80,8 @@ impl Outbox {
         self.copied.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn push(&mut self, key: Key, send: OpenOperation) {
-        self.waiting.push_back((key, send));
+    pub fn push(&mut self, send: OpenOperation) {
+        self.waiting.push_back(send);
     }
 
     /// Takes out the send of this key that has `position` older ones.
@@ -90,33 +89,37 @@ impl Outbox {
         let Some(position) = position.checked_sub(self.copied.count(key)) else {
             return self.copied.take_at(key, position);
         };
-        let (index, _) =
-            self.waiting.iter().enumerate().filter(|(_, it)| it.0 == *key).nth(position)?;
+        let (index, _) = self
+            .waiting
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.descriptor.key == *key)
+            .nth(position)?;
         if index == 0 {
             self.partial = None;
         }
-        self.waiting.remove(index).map(|(_, send)| send)
+        self.waiting.remove(index)
     }
 
     /// The oldest send for which a caller waits, if copying has come to a halt.
     pub fn no_room(&self) -> Option<NoRoom> {
-        let is_wanted = |(_, send): &(_, OpenOperation)| send.operation.is_wanted();
+        let is_wanted = |send: &OpenOperation| send.operation.is_wanted();
         let index = self.waiting.iter().position(is_wanted).filter(|_| self.is_still)?;
-        let key = self.waiting[index].0.clone();
-        let older = self.waiting.range(..index).filter(|(other, _)| *other == key).count();
+        let key = self.waiting[index].descriptor.key.clone();
+        let older = self.waiting.range(..index).filter(|it| it.descriptor.key == key).count();
         let position = self.copied.count(&key) + older;
         let queued = self.copied.iter().count() + self.waiting.len();
         Some(NoRoom { rank: self.rank, key, position, queued })
     }
 
     /// The sends for which a caller may be waiting.
-    pub fn waiting(&self) -> impl Iterator<Item = &OpenOperation> {
-        self.waiting.iter().map(|(_, send)| send)
+    pub fn waiting(&self) -> impl Iterator<Item = Open<'_>> {
+        self.waiting.iter().map(OpenOperation::view)
     }
 
-    pub fn drain(&mut self) -> impl Iterator<Item = OpenOperation> {
+    pub fn drain(&mut self) -> impl Iterator<Item = Operation> {
         self.partial = None;
-        self.copied.drain().chain(self.waiting.drain(..).map(|(_, send)| send))
+        self.copied.drain().chain(self.waiting.drain(..).map(|send| send.operation))
     }
 
     /// Copies a bounded amount, and returns whether there was anything to do.
@@ -128,7 +131,7 @@ impl Outbox {
     ) -> bool {
         let mut done = 0;
         while done < CHUNK_BYTES
-            && let Some((_, first)) = self.waiting.front()
+            && let Some(first) = self.waiting.front()
         {
             let is_on_device = first.operation.launch.is_some();
             let step = match devices.as_deref_mut() {
@@ -145,8 +148,8 @@ impl Outbox {
     /// Advances the first waiting send, and returns the bytes copied. `None` while it has no room.
     fn copy_chunk(&mut self, inbox: &Inbox) -> Option<usize> {
         // A send that was refused has no tensor.
-        let (_, first) = &self.waiting[0];
-        let tensor = first.operation.operands.tensors.first();
+        let first = &self.waiting[0];
+        let tensor = first.operation.tensors.first();
         let bytes = tensor.map_or(&[][..], |tensor| tensor.input.bytes());
         let (mut copy, reservation) = match self.partial.take() {
             Some((Partial::Host(copy), reservation)) => (copy, reservation),
@@ -165,7 +168,7 @@ impl Outbox {
 
     /// Starts or ends the copy of the first waiting send. `None` if there is nothing to do yet.
     fn copy_on_device(&mut self, inbox: &Inbox, devices: &mut dyn DeviceCopier) -> Option<()> {
-        let (_, OpenOperation { operation: send, .. }) = &self.waiting[0];
+        let send = &self.waiting[0].operation;
         let bytes = send.launch.as_ref()?.payload.input_bytes();
         let Some((Partial::Device(task, copy), _)) = &self.partial else {
             let reservation = self.reserve(bytes)?;
@@ -179,8 +182,8 @@ impl Outbox {
         }
         let launch = Some(copy.clone());
         let reservation = self.partial.take()?.1;
-        let on_finish = Some(end_of_copy(reservation, inbox));
-        let replacement = Operation { launch, on_finish, ..Operation::default() };
+        let extras = end_of_copy(reservation, inbox);
+        let replacement = Operation { launch, extras, ..Operation::default() };
         devices.finish_copied(self.replace_first(replacement), inbox);
         Some(())
     }
@@ -196,9 +199,9 @@ impl Outbox {
 
     /// Takes out the first waiting send, and keeps `replacement` in its place.
     fn replace_first(&mut self, replacement: Operation) -> Operation {
-        let (key, mut send) = self.waiting.pop_front().expect("a send is waiting");
+        let mut send = self.waiting.pop_front().expect("a send is waiting");
         let callers = std::mem::replace(&mut send.operation, replacement);
-        self.copied.push(key, send);
+        self.copied.push(send);
         callers
     }
 }
@@ -210,16 +213,14 @@ fn sending(mut copy: Vec<u8>, reservation: Reservation, inbox: &Inbox) -> Operat
     // SAFETY: `on_finish` owns the bytes, which do not move with their `Vec`. The engine has made its
     // last use of an operation's tensors before it runs or drops that function.
     let tensor = unsafe { RawTensor::new(DType::U8, &[len], start, Location::Host, false) };
-    let on_finish = end_of_copy((copy, reservation), inbox);
-    let mut operation = Operation { on_finish: Some(on_finish), ..Operation::default() };
-    operation.operands.tensors.push(tensor.regions);
-    operation
+    let extras = end_of_copy((copy, reservation), inbox);
+    Operation { tensors: [tensor.regions].into(), extras, ..Operation::default() }
 }
 
 /// Frees what the send of a copy has `held`. Its caller has long been told that it has succeeded.
-fn end_of_copy(held: impl Send + 'static, inbox: &Inbox) -> OnFinish {
+fn end_of_copy(held: impl Send + 'static, inbox: &Inbox) -> Option<Box<Extras>> {
     let unreported = inbox.unreported.clone();
-    Box::new(move |result| {
+    Extras::on_finish(move |result| {
         drop(held);
         if let Err(error) = result {
             unreported.record("a send has returned, but its tensor is lost", error);

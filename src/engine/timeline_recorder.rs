@@ -50,7 +50,7 @@ impl TimelineRecorder {
         &self,
         cause: &Error,
         executors: &mut [Executor],
-        node: &Node,
+        node: &mut Node,
         clock: &Clock,
     ) {
         let Some(timeline) = &mut *self.timeline.lock() else { return };

@@ -29,6 +29,7 @@ pub struct Stats {
     operations: u64,
     bytes: u64,
     fallbacks: u64,
+    planned: u64,
     sizes: [u64; SIZES],
     elapsed: Duration,
     wait_time: Duration,
@@ -43,6 +44,7 @@ impl Stats {
             operations: 0,
             bytes: 0,
             fallbacks: 0,
+            planned: 0,
             sizes: [0; SIZES],
             elapsed: Duration::ZERO,
             wait_time: Duration::ZERO,
@@ -57,6 +59,10 @@ impl Stats {
         self.sizes[bytes.checked_next_power_of_two().map_or(SIZES - 1, |n| n.ilog2() as usize)] +=
             1;
         self.transfer_time += time;
+    }
+
+    pub(crate) fn add_planned(&mut self, count: usize) {
+        self.planned += count as u64;
     }
 
     pub(crate) fn add_fallbacks(&mut self, count: usize) {
@@ -107,10 +113,15 @@ impl Stats {
     }
 
     /// How many of those operations had an input in a [shared buffer](crate::Communicator::shared_buffer)
-    /// on this rank, but fell back to copies. A blocking allreduce of a few kilobytes is not counted if it
+    /// on this rank, but fell back to copies. A blocking call of a few kilobytes is not counted if it
     /// was copied only because that is quicker.
     pub fn fallbacks(&self) -> u64 {
         self.fallbacks
+    }
+
+    /// How many of those operations were negotiated by a [plan](crate::Config::plans), and not one by one.
+    pub fn planned(&self) -> u64 {
+        self.planned
     }
 
     /// How many batches those operations were fused into.
@@ -165,6 +176,7 @@ impl Stats {
             operations: self.operations.saturating_sub(earlier.operations),
             bytes: self.bytes.saturating_sub(earlier.bytes),
             fallbacks: self.fallbacks.saturating_sub(earlier.fallbacks),
+            planned: self.planned.saturating_sub(earlier.planned),
             sizes: std::array::from_fn(|size| self.sizes[size].saturating_sub(earlier.sizes[size])),
             elapsed: self.elapsed.saturating_sub(earlier.elapsed),
             wait_time: self.wait_time.saturating_sub(earlier.wait_time),

@@ -6,14 +6,14 @@
 //! Each direction of a link has a *dictionary* of descriptors, which only the sender changes. The
 //! sender spells a descriptor out once, and refers to it by number from then on. The link is ordered,
 //! so both ends always have the same dictionary. When the dictionary is full the sender starts a new
-//! one, so a program that keeps inventing names needs only bounded memory.
+//! one, so a program that keeps inventing names or shapes needs only bounded memory.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Descriptor, Key, Message, frame, limits};
+use crate::{Descriptor, Message, frame, limits};
 
 /// The most that a dictionary holds, as [`Descriptor::footprint`] counts: over 20,000 tensors.
 const DICTIONARY_BYTES: usize = 6 << 20;
@@ -21,15 +21,14 @@ const DICTIONARY_BYTES: usize = 6 << 20;
 #[derive(Serialize, Deserialize)]
 enum Reference {
     Known(u32),
-    /// The descriptor takes the next free number, or replaces the descriptor that has this number.
-    Define(u32, Arc<Descriptor>),
+    /// The descriptor takes the next free number.
+    Define(Arc<Descriptor>),
     /// The dictionary is emptied, and the descriptor takes number 0.
     Restart(Arc<Descriptor>),
 }
 
 pub struct Encoder {
-    /// Each key has one number, so a name whose shape keeps changing does not fill the dictionary.
-    numbers: HashMap<Key, (u32, Arc<Descriptor>)>,
+    numbers: HashMap<Arc<Descriptor>, u32>,
     footprint: usize,
     capacity: usize,
 }
@@ -56,20 +55,18 @@ impl Encoder {
     }
 
     fn refer(&mut self, descriptor: &Arc<Descriptor>) -> Reference {
-        let (number, replaced) = match self.numbers.get(&descriptor.key) {
-            Some((number, known)) if known == descriptor => return Reference::Known(*number),
-            Some((number, known)) => (*number, known.footprint()),
-            None => (self.numbers.len() as u32, 0),
-        };
-        self.footprint = self.footprint - replaced + descriptor.footprint();
-        if self.footprint > self.capacity {
+        if let Some(&number) = self.numbers.get(descriptor) {
+            return Reference::Known(number);
+        }
+        self.footprint += descriptor.footprint();
+        let is_full = self.footprint > self.capacity;
+        if is_full {
             self.numbers.clear();
             self.footprint = descriptor.footprint();
-            self.numbers.insert(descriptor.key.clone(), (0, descriptor.clone()));
-            return Reference::Restart(descriptor.clone());
         }
-        self.numbers.insert(descriptor.key.clone(), (number, descriptor.clone()));
-        Reference::Define(number, descriptor.clone())
+        self.numbers.insert(descriptor.clone(), self.numbers.len() as u32);
+        let reference = if is_full { Reference::Restart } else { Reference::Define };
+        reference(descriptor.clone())
     }
 }
 
@@ -93,26 +90,23 @@ impl Decoder {
     }
 
     fn resolve(&mut self, reference: Reference) -> Result<Arc<Descriptor>, String> {
-        let (number, descriptor) = match reference {
+        let descriptor = match reference {
             Reference::Known(number) => {
                 let known = self.descriptors.get(number as usize);
                 return known.cloned().ok_or_else(|| format!("descriptor {number} is unknown"));
             }
-            Reference::Define(number, descriptor) => (number as usize, descriptor),
+            Reference::Define(descriptor) => descriptor,
             Reference::Restart(descriptor) => {
                 self.descriptors.clear();
                 self.footprint = 0;
-                (0, descriptor)
+                descriptor
             }
         };
-        self.footprint += descriptor.footprint();
-        if number == self.descriptors.len() {
-            self.descriptors.push(descriptor.clone());
-        } else if let Some(known) = self.descriptors.get_mut(number) {
-            self.footprint -= std::mem::replace(known, descriptor.clone()).footprint();
-        } else {
-            return Err(format!("descriptor {number} is out of sequence"));
+        if !descriptor.is_consistent() {
+            return Err("a bucket's name and signature do not belong together".to_owned());
         }
+        self.footprint += descriptor.footprint();
+        self.descriptors.push(descriptor.clone());
         if self.footprint > DICTIONARY_BYTES && self.descriptors.len() > 1 {
             return Err("the dictionary is over its limit".to_owned());
         }

@@ -1,15 +1,25 @@
 //! What a rank says about an operation: which operation it is, and what all ranks must agree on.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::mem::discriminant;
 use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{DType, Rank, RankSet, ReduceOptions, TensorName, mirror};
+use crate::{Bucket, DType, Rank, RankSet, ReduceOptions, TensorName, mirror};
 
 /// The dimensions of a tensor, outermost first. A *row* is one index of dimension 0.
 pub type Shape = SmallVec<[usize; 4]>;
+
+/// A hash that is long enough to stand for its value when ranks compare their calls.
+pub type Digest = [u8; 16];
+
+pub(crate) fn digest_of(value: &impl Serialize) -> Digest {
+    let bytes = postcard::to_stdvec(value).expect("a Vec takes any value");
+    *blake3::hash(&bytes).as_bytes().first_chunk().expect("the hash has 32 bytes")
+}
 
 /// The number of a process set. The coordinator gives the numbers out, and never reuses one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -36,6 +46,8 @@ pub enum Name {
     Receive(Envelope),
     /// The ranks that have not joined end the join of the others, because they need them for a step.
     Recall,
+    /// All buckets share this name, and so match by their order.
+    Bucket,
 }
 
 impl Name {
@@ -211,21 +223,46 @@ pub enum Signature {
     /// call with this signature is a barrier that has a place among the unnamed calls.
     Control,
     /// One tensor, or a group of tensors.
-    Tensors { kind: Kind, tensors: SmallVec<[TensorMeta; 1]>, on_device: bool },
+    Tensors {
+        kind: Kind,
+        tensors: SmallVec<[TensorMeta; 1]>,
+        on_device: bool,
+    },
     /// The rank has refused the call for this reason. A refused call still takes its round, so that
     /// the other ranks fail too and later calls still match.
     Refused(Arc<str>),
+    Bucket(Arc<Bucket>),
+}
+
+/// No scale is NaN, since such a call is refused.
+impl Eq for Signature {}
+
+/// Takes as long for a group as for one tensor, and leaves out what seldom tells calls apart.
+impl Hash for Signature {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Control => {}
+            Self::Tensors { kind, tensors, .. } => {
+                let peer = match *kind {
+                    Kind::Send { to, tag } => Some((to, tag)),
+                    Kind::Receive { from, tag } => Some((from.unwrap_or(usize::MAX), tag)),
+                    _ => kind.root().map(|root| (root, 0)),
+                };
+                let ends = [tensors.first(), tensors.last()].map(|it| it.map(|it| &it.shape));
+                (discriminant(kind), peer, tensors.len(), ends).hash(state);
+            }
+            Self::Refused(reason) => reason.hash(state),
+            Self::Bucket(bucket) => bucket.digest().hash(state),
+        }
+    }
 }
 
 /// The part of a request that stays the same from step to step, and so crosses a link only once.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Descriptor {
     pub key: Key,
     pub signature: Signature,
 }
-
-/// No scale is NaN, since such a call is refused. `Eq` lets an `Arc` compare its pointer first.
-impl Eq for Descriptor {}
 
 impl Descriptor {
     pub fn control(set: SetId, name: Name) -> Arc<Self> {
@@ -239,10 +276,32 @@ impl Descriptor {
         PLACEHOLDER.clone()
     }
 
-    /// A hash that is long enough to stand for the descriptor when ranks compare their calls.
-    pub fn digest(&self) -> [u8; 16] {
-        let bytes = postcard::to_stdvec(self).expect("a Vec takes any descriptor");
-        *blake3::hash(&bytes).as_bytes().first_chunk().expect("the hash has 32 bytes")
+    pub fn digest(&self) -> Digest {
+        digest_of(self)
+    }
+
+    #[inline]
+    pub fn bucket(&self) -> Option<&Bucket> {
+        match &self.signature {
+            Signature::Bucket(bucket) => Some(bucket),
+            _ => None,
+        }
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.signature, Signature::Tensors { on_device: true, .. })
+    }
+
+    /// The size of the call's tensors. For a ragged collective, that counts one row of each.
+    pub fn bytes(&self) -> usize {
+        let Signature::Tensors { tensors, .. } = &self.signature else { return 0 };
+        tensors.iter().map(TensorMeta::bytes).fold(0, usize::saturating_add)
+    }
+
+    /// Whether the name and the signature agree on being those of a bucket, and on its process set.
+    pub(crate) fn is_consistent(&self) -> bool {
+        let set = (self.key.name == Name::Bucket).then_some(self.key.set);
+        self.bucket().map(Bucket::set) == set
     }
 
     /// How a report refers to the operation. Only their tensors tell unnamed calls apart, so the title of
@@ -269,6 +328,7 @@ impl Descriptor {
                 tensors.iter().map(|tensor| size_of::<TensorMeta>() + 8 * tensor.shape.len()).sum()
             }
             Signature::Refused(reason) => reason.len(),
+            Signature::Bucket(bucket) => bucket.footprint(),
         };
         size_of::<Self>() + name + signature
     }
@@ -285,6 +345,10 @@ impl fmt::Display for Descriptor {
             (Name::Unnamed, _) => f.write_str("unnamed call"),
             (Name::Join, _) => f.write_str("join"),
             (Name::Recall, _) => f.write_str("recall"),
+            (Name::Bucket, Signature::Bucket(bucket)) => {
+                write!(f, "the bucket that begins with {}", bucket.items()[0].descriptor)
+            }
+            (Name::Bucket, _) => f.write_str("bucket"),
             (Name::Set(ranks), _) => write!(f, "process_set of {ranks}"),
             (Name::Send(envelope), _) => write!(f, "send {envelope}"),
             (Name::Receive(envelope), _) => write!(f, "receive {envelope}"),

@@ -10,7 +10,7 @@ use std::mem::discriminant;
 use foldhash::HashSet;
 use smallvec::smallvec;
 
-use crate::{Batch, Decision, Item, Key, NcclComm, RankSet};
+use crate::{Batch, Decision, Descriptor, Item, Items, Key, NcclComm, RankSet, Signature};
 
 /// How many decisions of its own ranks an operation may overtake to reach a batch that it fits.
 const LOOK_BACK: usize = 8;
@@ -46,7 +46,8 @@ impl Fusion {
         self.push_sized(decision, 0);
     }
 
-    /// Queues a ready operation that moves `bytes`.
+    /// Queues a ready operation that moves `bytes`. A bucket is a whole batch: nothing is added to it, it
+    /// overtakes nothing, and nothing overtakes it.
     pub fn fuse(
         &mut self,
         set: &RankSet,
@@ -56,14 +57,18 @@ impl Fusion {
         bytes: usize,
     ) {
         let message_bytes = item.footprint();
-        let look_back = if self.threshold == 0 { 0 } else { LOOK_BACK };
+        let is_alone = self.threshold == 0 || item.descriptor.bucket().is_some();
+        let look_back = if is_alone { 0 } else { LOOK_BACK };
         let ranks = nccl_comm.as_ref().map_or(&contributors, |comm| &comm.ranks);
         let earlier = self.queue.iter_mut().rev().take(SEARCHED);
         for queued in earlier.filter(|it| it.decision.ranks().intersects(ranks)).take(look_back) {
             let Decision::Run(batch) = &mut queued.decision else { break };
+            if batch.items.as_bucket().is_some() {
+                break;
+            }
             if batch.contributors == contributors
                 && batch.nccl_comm == nccl_comm
-                && can_share(&batch.items[0], &item, nccl_comm.is_some())
+                && can_share(&batch.items[0].descriptor, &item.descriptor)
             {
                 if batch.bytes.saturating_add(bytes) > self.threshold
                     || queued.message_bytes + message_bytes > MESSAGE_BYTES
@@ -72,7 +77,7 @@ impl Fusion {
                 }
                 batch.bytes += bytes;
                 queued.message_bytes += message_bytes;
-                batch.items.push(item);
+                batch.items.0.push(item);
                 return;
             }
             // An operation must not overtake an earlier one of the same key, because ranks match the
@@ -89,9 +94,9 @@ impl Fusion {
                 break;
             }
         }
-        let batch =
-            Batch { set: set.clone(), contributors, nccl_comm, items: smallvec![item], bytes };
-        self.push_sized(Decision::Run(Box::new(batch)), message_bytes);
+        let items = Items(smallvec![item]);
+        let batch = Batch { set: set.clone(), contributors, nccl_comm, items, bytes };
+        self.push_sized(Decision::Run(batch), message_bytes);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -129,10 +134,15 @@ impl Fusion {
 
 /// Whether two operations can be in one batch. Their tensors may always differ in type. On the host
 /// they may also differ in their reduction, but on GPUs one NCCL call reduces many tensors.
-fn can_share(a: &Item, b: &Item, on_device: bool) -> bool {
-    let (a_kind, b_kind) = (a.signature().0, b.signature().0);
-    a.descriptor.key.set == b.descriptor.key.set
+pub(crate) fn can_share(a: &Descriptor, b: &Descriptor) -> bool {
+    let (Signature::Tensors { kind: a_kind, .. }, Signature::Tensors { kind: b_kind, .. }) =
+        (&a.signature, &b.signature)
+    else {
+        return false;
+    };
+    a.key.set == b.key.set
+        && a.is_on_device() == b.is_on_device()
         && discriminant(a_kind) == discriminant(b_kind)
         && a_kind.root() == b_kind.root()
-        && (!on_device || a_kind.options() == b_kind.options())
+        && (!a.is_on_device() || a_kind.options() == b_kind.options())
 }

@@ -10,6 +10,7 @@
 //! - A *request* is a rank's statement that it is ready for an operation.
 //! - A *round* is the n-th requests of all ranks for one name.
 //! - A *batch* is several complete rounds whose data moves together.
+//! - A *bucket* is a batch that the ranks have planned, and request as one. See [`Planner`].
 //! - A *transfer* is a send and the receive that matches it.
 //!
 //! Each member feeds its [`Node`] with `handle_*` calls and drains it with `poll_*` calls. Requests
@@ -19,6 +20,7 @@
 
 pub mod auth;
 mod back_pressure;
+mod bucket;
 mod codec;
 mod coordinator;
 mod descriptor;
@@ -35,6 +37,7 @@ mod nccl_comm;
 mod node;
 mod parting;
 mod phrases;
+mod plan;
 mod policy;
 mod process_set;
 mod rank_set;
@@ -49,19 +52,24 @@ mod trace;
 mod validate;
 
 pub use self::back_pressure::Backlog;
+pub use self::bucket::Bucket;
 pub use self::codec::{Decoder, Encoder};
 pub use self::descriptor::{
-    Descriptor, Envelope, Key, Kind, Name, SetId, Shape, Signature, TensorMeta,
+    Descriptor, Digest, Envelope, Key, Kind, Name, SetId, Shape, Signature, TensorMeta,
 };
 pub use self::dtype::DType;
 pub use self::failure::{ErrorKind, Failure};
 pub use self::layout::{Layout, Member, MemberId};
 pub use self::message::{
-    Batch, Decision, Item, LeaveCause, Message, NoRoom, Outcome, Overdue, Parts, RankArgs, Request,
+    Batch, Decision, Item, Items, LeaveCause, Message, NoRoom, Outcome, Overdue, Parts, RankArgs,
+    Request,
 };
 pub use self::nccl_comm::{CommCommand, CommEvent, NcclComm, NcclCommId};
 pub use self::node::{Event, Node};
 pub use self::phrases::paragraph;
+pub use self::plan::{
+    BucketOutline, BucketSizes, Outgoing, Outline, PlanId, Planner, Verdict, Vote,
+};
 pub use self::policy::Policy;
 pub use self::rank_set::{Rank, RankSet};
 pub use self::reduce_op::{Compression, Divisor, ReduceOp, ReduceOptions};

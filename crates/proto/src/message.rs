@@ -3,6 +3,7 @@
 //! Serde skips the descriptors in a message, because the [`codec`](crate::codec) sends them.
 
 use std::borrow::Cow;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::{
     CommCommand, CommEvent, Descriptor, Envelope, Failure, Key, Kind, Name, NcclComm, Query,
-    QueryId, Rank, RankSet, Report, SetId, Shape, Signature, TensorMeta, Trace,
+    QueryId, Rank, RankSet, Report, SetId, Shape, Signature, TensorMeta, Trace, Verdict, Vote,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,10 @@ pub enum Message {
     CommEvent(NcclComm, CommEvent),
     /// Travels down.
     Decision(Decision),
+    /// Travels up.
+    Vote(Box<Vote>),
+    /// Travels down.
+    Verdict(Verdict),
     /// Travels down, and says whether the decisions that follow are recorded for the timeline.
     Record(bool),
     /// Travels up.
@@ -132,7 +137,7 @@ pub struct Parts {
 /// unless its outcome gives a position.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Decision {
-    Run(Box<Batch>),
+    Run(Batch),
     /// An operation ends without moving data, because it has none or because it has failed.
     Control {
         ranks: RankSet,
@@ -156,10 +161,14 @@ pub struct Batch {
     pub contributors: RankSet,
     /// `None` for tensors in host memory.
     pub nccl_comm: Option<NcclComm>,
-    pub items: SmallVec<[Item; 1]>,
+    pub items: Items,
     /// The size of the tensors. A ragged collective counts the rows of all ranks.
     pub bytes: usize,
 }
+
+/// The operations of a batch. Those of a bucket travel as one item, which has the bucket's descriptor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Items(pub(crate) SmallVec<[Item; 1]>);
 
 /// One operation of a batch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -205,9 +214,22 @@ pub enum Outcome {
     },
 }
 
+impl RankArgs {
+    /// Whether there is no argument, other than perhaps the device.
+    #[inline]
+    pub fn is_only_device(&self) -> bool {
+        let Self { rows, capacities, shared_offsets, values, parts, device: _ } = self;
+        [rows, capacities, shared_offsets].iter().all(|list| list.is_empty())
+            && values.is_empty()
+            && parts.is_none()
+    }
+}
+
 impl Request {
+    #[inline]
     pub fn new(rank: Rank, descriptor: Arc<Descriptor>, args: RankArgs) -> Self {
-        let args = if args == RankArgs::default() { Vec::new() } else { vec![(rank, args)] };
+        let has_args = args.device.is_some() || !args.is_only_device();
+        let args = if has_args { vec![(rank, args)] } else { Vec::new() };
         Self { rank, earlier: RankSet::default(), descriptor, args }
     }
 
@@ -226,6 +248,32 @@ impl Request {
         self.earlier.add(&earlier.ranks());
         earlier.args.append(&mut self.args);
         self.args = earlier.args;
+    }
+}
+
+impl Items {
+    /// The item that stands for all operations, if the batch is a bucket.
+    #[inline]
+    pub fn as_bucket(&self) -> Option<&Item> {
+        self.0.first().filter(|item| item.descriptor.bucket().is_some())
+    }
+}
+
+impl Deref for Items {
+    type Target = [Item];
+
+    #[inline]
+    fn deref(&self) -> &[Item] {
+        self.0.first().and_then(|item| item.descriptor.bucket()).map_or(&self.0, |it| it.items())
+    }
+}
+
+impl<'a> IntoIterator for &'a Items {
+    type Item = &'a Item;
+    type IntoIter = std::slice::Iter<'a, Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
     }
 }
 
@@ -324,7 +372,7 @@ impl Message {
             Self::Request(Request { descriptor, .. })
             | Self::Decision(Decision::Control { descriptor, .. }) => visit(descriptor),
             Self::Decision(Decision::Run(batch)) => {
-                batch.items.iter_mut().try_for_each(|item| visit(&mut item.descriptor))
+                batch.items.0.iter_mut().try_for_each(|item| visit(&mut item.descriptor))
             }
             Self::Trace(trace) => {
                 trace.operations.iter_mut().try_for_each(|entry| visit(&mut entry.descriptor))

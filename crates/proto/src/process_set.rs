@@ -8,6 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use crate::mailbox::Mailbox;
+use crate::plan::Votes;
 use crate::round::Round;
 use crate::{Envelope, Failure, Name, Rank, RankSet, Request, SetId};
 
@@ -36,8 +37,10 @@ pub(crate) struct ProcessSet {
     latest: RankSet,
     /// Whether that operation came before the last join ended.
     latest_is_old: bool,
+    /// Buckets have rounds only while all ranks are active, and only for calls whose names have none.
     rounds: HashMap<Name, Rounds>,
     pub mailbox: Mailbox,
+    pub votes: Votes,
 }
 
 #[derive(Clone, Copy)]
@@ -53,6 +56,12 @@ pub(crate) struct Join {
 struct Rounds {
     first: Round,
     later: VecDeque<Round>,
+}
+
+impl Rounds {
+    fn iter(&self) -> impl Iterator<Item = &Round> {
+        std::iter::once(&self.first).chain(&self.later)
+    }
 }
 
 /// A round or a join that no longer waits for any rank.
@@ -85,6 +94,7 @@ impl ProcessSet {
             latest_is_old: true,
             rounds: HashMap::default(),
             mailbox: Mailbox::default(),
+            votes: Votes::default(),
         }
     }
 
@@ -133,6 +143,45 @@ impl ProcessSet {
                 self.ranks.difference(&RankSet::single(to))
             }
             _ => self.ranks.clone(),
+        }
+    }
+
+    /// Makes way for a request: splits the open buckets unless it can be matched beside them. Returns false
+    /// if it is a bucket that must be split itself.
+    pub fn make_way_for(&mut self, request: &Request) -> bool {
+        let descriptor = &request.descriptor;
+        let buckets = || self.rounds.get(&Name::Bucket).into_iter().flat_map(Rounds::iter);
+        let fits = match descriptor.bucket() {
+            Some(bucket) => {
+                let own_round = buckets().find(|round| !round.arrived.contains(request.rank));
+                self.failure.is_none()
+                    && self.are_all_active()
+                    && own_round.is_none_or(|round| round.descriptor == *descriptor)
+                    && !self
+                        .rounds
+                        .keys()
+                        .any(|it| *it != Name::Bucket && bucket.has_call_named(it))
+            }
+            None => !buckets()
+                .filter_map(|round| round.descriptor.bucket())
+                .any(|bucket| bucket.has_call_named(&descriptor.key.name)),
+        };
+        if !fits {
+            self.split_buckets();
+        }
+        fits || descriptor.bucket().is_none()
+    }
+
+    /// Replaces the open rounds of buckets with those of their calls. None of these is complete.
+    pub fn split_buckets(&mut self) {
+        let Some(buckets) = self.rounds.remove(&Name::Bucket) else { return };
+        for round in buckets.iter().flat_map(Round::split) {
+            match self.rounds.entry(round.descriptor.key.name.clone()) {
+                Entry::Occupied(mut entry) => entry.get_mut().later.push_back(round),
+                Entry::Vacant(entry) => {
+                    entry.insert(Rounds { first: round, later: VecDeque::new() });
+                }
+            }
         }
     }
 
@@ -195,6 +244,7 @@ impl ProcessSet {
 
     /// Removes all open rounds. Those of one name stay in their order.
     pub fn take_rounds(&mut self) -> Vec<Round> {
+        self.split_buckets();
         let rounds = self.rounds.drain().map(|(_, rounds)| rounds);
         rounds.flat_map(|Rounds { first, later }| std::iter::once(first).chain(later)).collect()
     }
@@ -227,9 +277,15 @@ impl ProcessSet {
     /// Records a join, unless its rank is not in this set or has left it.
     pub fn join(&mut self, join: Join) {
         if self.ranks.contains(join.rank) && !self.left.contains(join.rank) {
+            self.split_buckets();
             self.joins.push(join);
             self.joined.insert(join.rank);
         }
+    }
+
+    pub fn leave(&mut self, rank: Rank) {
+        self.split_buckets();
+        self.left.insert(rank);
     }
 
     /// Forgets the joins that were made on the set `on`.

@@ -5,9 +5,12 @@
 //! holding requests until the last one of its subtree comes. Holding is only an optimisation. The relay
 //! sends everything that it holds at each tick, so that stalls are reported, and before it passes on a
 //! join or a leave, which must not overtake a request.
+//!
+//! A bucket and a single request may be for the same call. So on a process set that has both open at once,
+//! the relay holds neither until all have been answered.
 
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 
@@ -23,10 +26,31 @@ enum State {
     Unanswered(usize),
 }
 
+/// How the subtree's open calls on one process set have been requested.
+#[derive(Default)]
+enum Mode {
+    /// One by one. Their keys have a [`State`].
+    #[default]
+    Single,
+    /// In buckets that are the same on all ranks. These merged requests are being held, the oldest first.
+    Buckets(VecDeque<Request>),
+    /// In any other way.
+    Mixed,
+}
+
+#[derive(Default)]
+struct Set {
+    /// The subtree's ranks in the set.
+    ranks: RankSet,
+    /// The named and unnamed calls of all these ranks that have no answer yet.
+    open_calls: usize,
+    mode: Mode,
+}
+
 pub(crate) struct Relay {
     subtree: RankSet,
-    /// The subtree's ranks in each process set. A set is removed when one of these ranks leaves it.
-    sets: BTreeMap<SetId, RankSet>,
+    /// A set is removed when one of the subtree's ranks leaves it.
+    sets: BTreeMap<SetId, Set>,
     joins: Vec<(SetId, Rank)>,
     joined: RankSet,
     keys: HashMap<Key, State>,
@@ -37,7 +61,7 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub fn new(subtree: RankSet) -> Self {
-        let sets = [(SetId::WORLD, subtree.clone())].into_iter().collect();
+        let sets = [(SetId::WORLD, Set { ranks: subtree.clone(), ..Set::default() })].into();
         Self {
             subtree,
             sets,
@@ -53,7 +77,17 @@ impl Relay {
     pub fn offer(&mut self, mut request: Request, mut send: impl FnMut(Request)) {
         let key = &request.descriptor.key;
         match key.name {
-            Name::Tensor(_) | Name::Unnamed | Name::Barrier | Name::Recall => {}
+            Name::Bucket => return self.offer_bucket(request, send),
+            Name::Tensor(_) | Name::Unnamed => {
+                if let Some(set) = self.sets.get_mut(&key.set) {
+                    set.open_calls += request.count();
+                    if !matches!(set.mode, Mode::Single) {
+                        self.mix(key.set, &mut send);
+                        return send(request);
+                    }
+                }
+            }
+            Name::Barrier | Name::Recall => {}
             Name::Set(_) | Name::Send(_) | Name::Receive(_) => return send(request),
             Name::Join => {
                 self.joins.push((key.set, request.rank));
@@ -63,7 +97,7 @@ impl Relay {
             }
         }
         self.offers += 1;
-        let expected = self.sets.get(&key.set);
+        let expected = self.sets.get(&key.set).map(|set| &set.ranks);
         let state = self.keys.entry(key.clone()).or_insert(State::Unanswered(0));
         let (age, unanswered) = match std::mem::replace(state, State::Unanswered(0)) {
             State::Unanswered(count) => (self.offers, count),
@@ -92,8 +126,62 @@ impl Relay {
         }
     }
 
+    fn offer_bucket(&mut self, mut request: Request, mut send: impl FnMut(Request)) {
+        let id = request.descriptor.key.set;
+        let (Some(set), Some(bucket)) = (self.sets.get_mut(&id), request.descriptor.bucket())
+        else {
+            return send(request);
+        };
+        if set.open_calls == 0 {
+            set.mode = Mode::Buckets(VecDeque::new());
+        }
+        set.open_calls += request.count() * bucket.items().len();
+        // The ranks of a merged request must all be at the same bucket.
+        let ranks = request.ranks();
+        if let Mode::Buckets(held) = &mut set.mode
+            && !set.ranks.intersects(&self.joined)
+        {
+            let place = held.partition_point(|it| it.ranks().includes(&ranks));
+            let is_same = |it: &Request| {
+                it.descriptor == request.descriptor && !it.ranks().intersects(&ranks)
+            };
+            if held.get(place).is_none_or(is_same) {
+                held.remove(place).into_iter().for_each(|earlier| request.merge(earlier));
+                held.insert(place, request);
+                return held.pop_front_if(|it| it.ranks() == set.ranks).into_iter().for_each(send);
+            }
+        }
+        self.mix(id, &mut send);
+        send(request);
+    }
+
+    /// Stops holding the calls of a set, until all that are open have been answered.
+    fn mix(&mut self, id: SetId, mut send: impl FnMut(Request)) {
+        let Some(set) = self.sets.get_mut(&id) else { return };
+        match std::mem::replace(&mut set.mode, Mode::Mixed) {
+            Mode::Single => {
+                self.release_single(&mut send);
+                self.keys.retain(|key, _| key.set != id || !is_call(&key.name));
+            }
+            Mode::Buckets(held) => held.into_iter().for_each(send),
+            Mode::Mixed => {}
+        }
+    }
+
     /// Passes everything that is held to `send`, the oldest first.
-    pub fn release(&mut self, send: impl FnMut(Request)) {
+    pub fn release(&mut self, mut send: impl FnMut(Request)) {
+        for set in self.sets.values_mut() {
+            if let Mode::Buckets(held) = &mut set.mode
+                && !held.is_empty()
+            {
+                held.drain(..).for_each(&mut send);
+                set.mode = Mode::Mixed;
+            }
+        }
+        self.release_single(send);
+    }
+
+    fn release_single(&mut self, send: impl FnMut(Request)) {
         if !std::mem::take(&mut self.may_hold) {
             return;
         }
@@ -124,24 +212,41 @@ impl Relay {
         match decision {
             Decision::Run(batch) => {
                 let count = batch.contributors.intersection(&self.subtree).len();
-                batch.items.iter().for_each(|item| self.answer(&item.descriptor.key, count));
+                self.answer(batch.items.iter().map(|item| &item.descriptor.key), count);
             }
             Decision::Control { ranks, descriptor, outcome, .. } => {
                 let ours = ranks.intersection(&self.subtree);
                 let key = &descriptor.key;
-                self.answer(key, ours.len());
+                self.answer([key].into_iter(), ours.len());
                 if key.name == Name::Join {
                     self.joins.retain(|&(set, rank)| set != key.set || !ours.contains(rank));
                     self.joined = self.joins.iter().map(|&(_, rank)| rank).collect();
                 } else if let Outcome::SetCreated(id) = outcome {
-                    self.sets.insert(*id, ours);
+                    self.sets.insert(*id, Set { ranks: ours, ..Set::default() });
                 }
             }
             Decision::NcclComm(..) => {}
         }
     }
 
-    fn answer(&mut self, key: &Key, count: usize) {
+    /// Notes that `count` ranks have their answer for each of the keys, which are all of one sort and set.
+    fn answer<'a>(&mut self, keys: impl ExactSizeIterator<Item = &'a Key> + Clone, count: usize) {
+        if let Some(first) = keys.clone().next().filter(|key| is_call(&key.name))
+            && let Some(set) = self.sets.get_mut(&first.set)
+        {
+            set.open_calls = set.open_calls.saturating_sub(count * keys.len());
+            let was_single = matches!(set.mode, Mode::Single);
+            if set.open_calls == 0 {
+                set.mode = Mode::Single;
+            }
+            if !was_single {
+                return;
+            }
+        }
+        keys.for_each(|key| self.answer_key(key, count));
+    }
+
+    fn answer_key(&mut self, key: &Key, count: usize) {
         if let Entry::Occupied(mut entry) = self.keys.entry(key.clone())
             && let State::Unanswered(unanswered) = entry.get_mut()
         {
@@ -151,4 +256,9 @@ impl Relay {
             }
         }
     }
+}
+
+/// Whether a bucket could hold a call of this name.
+fn is_call(name: &Name) -> bool {
+    matches!(name, Name::Tensor(_) | Name::Unnamed)
 }

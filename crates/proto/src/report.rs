@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Key, MemberId, Rank, RankSet};
+use crate::{Key, MemberId, Outline, Rank, RankSet};
 
 /// No job runs for a century.
 const LONGEST_TIME: Duration = Duration::from_hours(100 * 365 * 24);
@@ -99,6 +99,8 @@ pub struct CoordinatorReport {
     /// How many open operations there are.
     pub open_count: usize,
     pub exited: RankSet,
+    /// The plans in force, with the longest first.
+    pub plans: Vec<Outline>,
 }
 
 /// An operation that some ranks have submitted and others have not.

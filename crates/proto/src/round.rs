@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::{Descriptor, Item, Rank, RankArgs, RankSet, Request};
+use crate::{Bucket, Descriptor, Item, Rank, RankArgs, RankSet, Request};
 
 /// This many different descriptors are enough to explain a mismatch.
 const MISMATCHES_KEPT: usize = 8;
@@ -50,6 +50,18 @@ impl Round {
             }
         }
         self.args.extend(request.args);
+    }
+
+    /// The rounds of a bucket's calls. The ranks in the round of a bucket have all sent the same one.
+    pub fn split(&self) -> impl Iterator<Item = Self> {
+        self.descriptor.bucket().into_iter().flat_map(Bucket::items).map(|item| Self {
+            arrived: self.arrived.clone(),
+            descriptor: item.descriptor.clone(),
+            mismatches: Vec::new(),
+            mismatched_ranks: RankSet::default(),
+            args: self.args.clone(),
+            since: self.since,
+        })
     }
 
     pub fn is_unanimous(&self) -> bool {

@@ -12,6 +12,8 @@ pub struct Trace {
     pub rank: Rank,
     /// `None` for an operation that moved no data.
     pub bytes: Option<usize>,
+    /// Whether the batch is a bucket of a plan.
+    pub is_planned: bool,
     pub decided: u64,
     pub started: u64,
     pub ended: u64,

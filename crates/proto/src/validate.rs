@@ -161,6 +161,9 @@ pub(crate) fn joined_ranks(
 /// collective counts the rows of all ranks. Fails if the operation is over a limit.
 pub(crate) fn size(item: &Item) -> Result<usize, Failure> {
     let descriptor = &item.descriptor;
+    if let Some(bucket) = descriptor.bucket() {
+        return Ok(bucket.bytes());
+    }
     let (kind, tensors) = item.signature();
     if item.rows.len() > limits::ROW_COUNTS {
         let count = item.rows.len();

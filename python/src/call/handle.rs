@@ -180,7 +180,7 @@ impl Handle {
     /// Ends the deferral.
     pub(super) fn run(this: &Bound<'_, Self>, request: Request, submitted: Submitted) {
         let mut state = this.get().state.lock();
-        if let Some(timeout) = state.timeout.filter(|_| !submitted.pending.is_done()) {
+        if let Some(timeout) = state.timeout.filter(|_| !erased::has_ended(&submitted.pending)) {
             erased::progress_to_end(&submitted.pending).set_timeout(timeout);
         }
         state.stage = Stage::Running(request, submitted);
@@ -280,7 +280,7 @@ impl Handle {
     /// Whether the call has ended, on a GPU too. It finishes the call, but never waits.
     pub(super) fn is_over(&self, py: Python<'_>) -> PyResult<bool> {
         let is_done = match &self.state.lock().stage {
-            Stage::Running(_, submitted) => submitted.pending.is_done(),
+            Stage::Running(_, submitted) => erased::has_ended(&submitted.pending),
             stage => return Ok(matches!(stage, Stage::Ended(_))),
         };
         Ok(is_done && self.ends_by(py, Deadline::now())?)
@@ -377,6 +377,9 @@ impl Handle {
             _ => erased::progress_to_end(&submitted.pending),
         };
         drop(state);
+        if urgency > Urgency::Late {
+            erased::end_bursts(&this.get().comm);
+        }
         let handle = Mutex::new(Some(this.clone().unbind()));
         let notification = Notification { completer: Completer::get(this.py()), urgency, handle };
         progress.register(Waker::from(Arc::new(notification)));

@@ -86,7 +86,7 @@ impl Submitted {
     }
 
     pub fn progress_if_not_ready(&self) -> Option<Progress> {
-        if self.pending.is_done() {
+        if erased::has_ended(&self.pending) {
             return None;
         }
         Some(self.progress_to_ready()).filter(|progress| !progress.is_done())
@@ -217,7 +217,7 @@ impl Request {
             unconfirmed::add(Unconfirmed { end, local_end });
             outputs
         } else {
-            pending.wait()?
+            erased::take_result(pending)?
         };
         drop(device);
         let source = outputs.first().and_then(|output| output.source);

@@ -37,6 +37,7 @@ impl Handle {
     /// Whether the call has ended, on a GPU too. Its name is then free, and an error is kept for `wait`.
     fn poll(&self, py: Python<'_>) -> PyResult<bool> {
         self.check_process()?;
+        erased::end_bursts(&self.comm);
         for call in self.earlier(py).iter().map(Py::get).chain([self]) {
             if !call.is_over(py)? {
                 return Ok(false);
@@ -135,6 +136,7 @@ impl Handle {
 
     /// After true, `wait` has no call left to wait for.
     pub fn ends_with_earlier_by(&self, py: Python<'_>, deadline: Deadline) -> PyResult<bool> {
+        erased::end_bursts(&self.comm);
         // On a GPU, nothing else would limit the time from the launch to the end.
         if deadline == Deadline::NEVER || self.options.get().stream.is_some() {
             self.begin_timeout(py);

@@ -1,11 +1,13 @@
-//! The arithmetic of a small allreduce in which every rank gets the wire values of all ranks, and
+//! The arithmetic of a small reduction in which every rank gets the wire values of all ranks, and
 //! reduces them by itself. The values come through shared slots or inline in the decision, and not
 //! over the data links.
 //!
 //! The order of summation is that of the other algorithms, so the result has the same bits.
 
+use std::ops::Range;
+
 use kernels::{Operand, Reduction};
-use proto::{Kind, ReduceOp, ReduceOptions, Signature, TensorMeta};
+use proto::{ReduceOp, ReduceOptions, Signature, TensorMeta};
 use smallvec::SmallVec;
 
 use super::few_hops::reduce_in_ring_order;
@@ -14,7 +16,7 @@ use crate::buffer::Regions;
 use crate::collective::Topology;
 use crate::collective::context::aligned;
 
-/// An allreduce whose values can travel in this way.
+/// A reduction whose values can travel in this way.
 #[derive(Clone, Copy)]
 pub(crate) struct AllValues<'a> {
     options: &'a ReduceOptions,
@@ -24,22 +26,16 @@ pub(crate) struct AllValues<'a> {
 }
 
 impl<'a> AllValues<'a> {
-    /// `None` unless the signature is that of an element-wise allreduce in host memory. Of the `size`
+    /// `None` unless the signature is that of an element-wise reduction in host memory. Of the `size`
     /// ranks of its process set, so many are `contributors`.
     pub fn new(signature: &'a Signature, contributors: usize, size: usize) -> Option<Self> {
         match signature {
-            Signature::Tensors { kind: Kind::Allreduce(options), tensors, on_device: false }
-                if options.op != ReduceOp::Adasum =>
-            {
+            Signature::Tensors { kind, tensors, on_device: false } => {
+                let options = kind.options().filter(|options| options.op != ReduceOp::Adasum)?;
                 Some(Self { options, metas: tensors, contributors, size })
             }
             _ => None,
         }
-    }
-
-    /// The size of the tensors.
-    pub fn bytes(self) -> usize {
-        self.metas.iter().map(TensorMeta::bytes).fold(0, usize::saturating_add)
     }
 
     /// The size of one rank's wire values.
@@ -64,33 +60,50 @@ impl<'a> AllValues<'a> {
         }
     }
 
-    /// Stores the results if all contributors are on one host. `values` are in rank order.
-    pub fn reduce_within_host(
+    /// Stores the `share` of each tensor's elements in its result, if all contributors are on one host.
+    /// `values` are in rank order.
+    #[inline]
+    pub fn reduce_within_host<'r>(
         self,
-        tensors: &mut [Regions],
+        results: impl Iterator<Item = &'r mut [u8]>,
+        share: impl Fn(&TensorMeta) -> Range<usize>,
         values: &[&[u8]],
         scratch: &mut Vec<u8>,
     ) {
         let mut start = 0;
-        for (tensor, (reduction, bytes)) in tensors.iter_mut().zip(self.reductions()) {
+        for ((result, meta), (reduction, bytes)) in results.zip(self.metas).zip(self.reductions()) {
+            let Range { start: first, end } = share(meta);
+            let own = start + first * reduction.wire_size()..start + end * reduction.wire_size();
             let reduce_into = |result: &mut [u8]| {
                 let mut operands = SmallVec::<[_; 8]>::new();
-                operands.extend(values.iter().map(|it| Operand::Read(&it[start..][..bytes])));
+                operands.extend(values.iter().map(|it| Operand::Read(&it[own.clone()])));
                 operands.push(Operand::Write(result));
                 reduction.reduce_all(&mut operands);
             };
             if reduction.is_plain() {
-                reduce_into(tensor.result_mut());
+                reduce_into(result);
             } else {
-                let wire = aligned(scratch, bytes);
+                let wire = aligned(scratch, own.len());
                 reduce_into(wire);
-                reduction.decode(wire, tensor.result_mut());
+                reduction.decode(wire, result);
             }
             start += bytes;
         }
     }
 
-    /// Stores the results for any topology. `values` are in the order of its participants.
+    /// [`reduce_within_host`](Self::reduce_within_host) for all elements.
+    #[inline]
+    pub fn reduce_whole<'r>(
+        self,
+        results: impl Iterator<Item = &'r mut [u8]>,
+        values: &[&[u8]],
+        scratch: &mut Vec<u8>,
+    ) {
+        let all = |meta: &TensorMeta| 0..meta.bytes() >> meta.dtype.size().ilog2();
+        self.reduce_within_host(results, all, values, scratch);
+    }
+
+    /// Stores the results of an allreduce, for any topology. `values` are in the order of its participants.
     pub fn reduce(
         self,
         tensors: &mut [Regions],
@@ -100,7 +113,7 @@ impl<'a> AllValues<'a> {
     ) {
         let Topology { hosts, rails, .. } = topology;
         if topology.is_on_one_host() {
-            return self.reduce_within_host(tensors, values, scratch);
+            return self.reduce_whole(tensors.iter_mut().map(Regions::result_mut), values, scratch);
         }
         let rank_counts: SmallVec<[_; 8]> = hosts.iter().map(|host| host.len()).collect();
         let mut start = 0;

@@ -6,4 +6,4 @@ mod participants;
 mod shared_buffers;
 
 pub(crate) use self::host_backend::HostBackend;
-pub(crate) use self::operands::{Operands, outputs_of};
+pub(crate) use self::operands::{HostTensors, Operands, outputs_of};

@@ -7,10 +7,12 @@ use crate::buffer::{Location, Output, Regions, Storage};
 use crate::collective::row_share;
 use crate::error::{Result, error};
 
+/// The tensors of one call. A single tensor needs no allocation.
+pub(crate) type HostTensors = SmallVec<[Regions; 1]>;
+
 /// One rank's side of one operation in host memory.
-#[derive(Default)]
 pub(crate) struct Operands {
-    pub tensors: SmallVec<[Regions; 1]>,
+    pub tensors: HostTensors,
     /// What [`outputs_of`] gives, once the operation's batch has started.
     pub outputs: Vec<Output>,
     /// Whether the ranks have used each other's shared buffers directly.
@@ -28,6 +30,11 @@ pub(super) struct Reshaped<'a> {
 }
 
 impl Operands {
+    #[inline]
+    pub fn new(tensors: HostTensors) -> Self {
+        Self { tensors, outputs: Vec::new(), is_direct: false }
+    }
+
     pub fn has_fallen_back(&self) -> bool {
         let is_shared = |tensor: &Regions| matches!(tensor.input.location(), Location::Shared(_));
         !self.is_direct && self.tensors.iter().any(is_shared)

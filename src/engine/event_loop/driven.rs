@@ -31,8 +31,10 @@ impl Driven for EventLoop {
 
     fn sleep_state(&self) -> SleepState {
         let is_closing = self.active_ranks.is_empty();
-        let expects_news =
-            is_closing || self.recorder.is_draining() || self.node.is_holding_decisions();
+        let expects_news = is_closing
+            || self.shared.inbox.has_commands()
+            || self.recorder.is_draining()
+            || self.node.is_holding_decisions();
         if self.is_idle() && self.is_flushed() && !expects_news {
             SleepState::Idle
         } else {

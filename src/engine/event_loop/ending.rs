@@ -43,7 +43,7 @@ impl EventLoop {
     /// Ends every operation with `cause`. A caller may exit as soon as it has the error, so whatever must
     /// be reported or written comes first.
     pub(super) fn fail(&mut self, cause: &Error) -> Ended {
-        self.recorder.write_failure(cause, &mut self.executors, &self.node, &self.clock);
+        self.recorder.write_failure(cause, &mut self.executors, &mut self.node, &self.clock);
         self.warnings = WarningQueue::default();
         self.send_summary();
         let inbox = &self.shared.inbox;

@@ -23,7 +23,7 @@ use super::device::{DeviceExecutor, DeviceStatus};
 use super::executor::Executor;
 use super::inbox::{Command, Inbox};
 use super::metrics::Metrics;
-use super::open_operations::OpenOperation;
+use super::open_operations::{OpenBucket, OpenOperation};
 use super::reporter::Reporter;
 use super::status_server::StatusServer;
 use super::timeline_recorder::{SharedTimeline, TimelineRecorder};
@@ -132,8 +132,9 @@ impl EventLoop {
             job_id,
             control: control.into_iter().map(|(_, link)| ControlLink::new(link)).collect(),
             executors: ranks.clone().zip(meshes).zip(&shared.stats).map(executor).collect(),
-            unnegotiated: has_slot_gather
-                .then(|| UnnegotiatedPath::new(notifier.segment.slot_gather(me), layout.size())),
+            unnegotiated: has_slot_gather.then(|| {
+                UnnegotiatedPath::new(notifier.segment.slot_gather(me), me, layout.size())
+            }),
             devices: shared.devices.clone().map(|it| it.executor(layout, me, policy, notifier)),
             recorder: TimelineRecorder::new(shared.timeline.clone()),
             shared,
@@ -154,9 +155,11 @@ impl EventLoop {
 
     /// Returns whether the call has its result. A call that finds a tick due or the timeline recording is
     /// negotiated, because only a pass of the loop takes care of those.
-    pub fn run_unnegotiated(&mut self, world: &SetState, call: &mut UnnegotiatedCall<'_>) -> bool {
+    pub fn run_unnegotiated(&mut self, set: &SetState, call: &mut UnnegotiatedCall<'_>) -> bool {
         let start = Instant::now();
-        let is_free = self.is_idle() && self.shared.inbox.would_be_next(world, call.descriptor);
+        let is_free = self.is_idle()
+            && !self.node.has_set_failed(set.id)
+            && self.shared.inbox.would_be_next(set, call.descriptor);
         let (Some(unnegotiated), [executor]) = (&mut self.unnegotiated, &mut self.executors[..])
         else {
             return false;
@@ -166,12 +169,10 @@ impl EventLoop {
             return false;
         }
         self.backoff.avoid_busy_cpu(&self.shared.notifier);
-        let has_run = unnegotiated.run(call, &self.backoff);
-        if has_run {
-            self.node.note_unnegotiated(self.clock.now());
-            executor.metrics.add_unnegotiated(call.descriptor, call.allreduce.bytes(), start);
-        }
-        has_run
+        let Some(bytes) = unnegotiated.run(call, &self.backoff) else { return false };
+        self.node.note_unnegotiated(call.descriptor, self.clock.now());
+        executor.metrics.add_unnegotiated(call.descriptor, bytes, start);
+        true
     }
 
     /// One pass of the loop. Returns whether it found any work.
@@ -182,7 +183,11 @@ impl EventLoop {
         }
         // Messages come first, because requests that piled up while this member slept are older than
         // its own.
-        let mut moved = self.receive(now) | self.take_commands(now);
+        let mut moved = self.receive(now);
+        if is_tick_due {
+            self.shared.inbox.handle_tick();
+        }
+        moved |= self.take_commands(now);
         if is_tick_due {
             self.tick(now);
         }
@@ -246,16 +251,23 @@ impl EventLoop {
 
     fn take_commands(&mut self, now: Duration) -> bool {
         let mut moved = false;
+        let submitted_at = self.clock.moment();
         for command in std::iter::from_fn(|| self.shared.inbox.pop()).take(COMMANDS_PER_PASS) {
             moved = true;
             match command {
-                Command::Submit(request, mut operation) => {
-                    operation.descriptor = Some(request.descriptor.clone());
-                    let open = OpenOperation { operation, submitted_at: self.clock.moment() };
-                    let executor = &mut self.executors[request.rank - self.first_rank];
-                    executor.open(request.descriptor.key.clone(), open);
+                Command::Submit(request, operation) => {
+                    let descriptor = request.descriptor.clone();
+                    let open = OpenOperation { operation, descriptor, submitted_at };
+                    self.executors[request.rank - self.first_rank].open(open);
                     self.node.submit(request, now);
                 }
+                Command::SubmitBucket(request, operations) => {
+                    let descriptor = request.descriptor.clone();
+                    let open = OpenBucket { operations, descriptor, submitted_at };
+                    self.executors[request.rank - self.first_rank].open_bucket(open);
+                    self.node.submit(request, now);
+                }
+                Command::Vote(vote) => self.node.vote(vote),
                 // Leaving the job covers every process set, and no message may follow the goodbye.
                 Command::Leave(rank, ..) if !self.active_ranks.contains(rank) => {}
                 Command::Leave(rank, set, cause) => {
@@ -319,6 +331,7 @@ impl EventLoop {
     fn handle_event(&mut self, event: Event) -> Result<(), Ended> {
         match event {
             Event::Decided(decision) => self.assign(decision),
+            Event::Verdict(verdict) => self.shared.inbox.handle_verdict(&verdict),
             Event::Warning(text) => self.warnings.push(text),
             Event::Asked(query) => {
                 self.reporter.answer(query, self.reports(), &mut self.node, self.clock.now())
@@ -344,8 +357,8 @@ impl EventLoop {
         let inbox = &self.shared.inbox;
         match (decision, &mut self.devices) {
             (Decision::Run(batch), _) if batch.nccl_comm.is_none() => {
-                let mut own =
-                    executors.iter_mut().filter(|it| batch.contributors.contains(it.rank));
+                let contributors = batch.contributors.clone();
+                let mut own = executors.iter_mut().filter(|it| contributors.contains(it.rank));
                 let first = own.next().expect("a decision goes only to members that it concerns");
                 own.for_each(|executor| executor.queue_batch(batch.clone(), now));
                 first.queue_batch(batch, now);
@@ -355,7 +368,7 @@ impl EventLoop {
                     executor.queue_control(&descriptor, outcome.clone(), last, device_tasks, now);
                 }
             }
-            (Decision::Run(batch), Some(devices)) => devices.run(*batch, executors, now),
+            (Decision::Run(batch), Some(devices)) => devices.run(batch, executors, now),
             (Decision::NcclComm(comm, command), Some(devices)) => {
                 devices.handle_command(comm, command, executors, inbox)
             }

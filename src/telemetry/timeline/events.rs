@@ -76,13 +76,15 @@ impl Events {
     }
 
     pub fn trace(&mut self, trace: &Trace) -> io::Result<()> {
-        let &Trace { rank, bytes, decided, started, ended, ref operations } = trace;
+        let &Trace { rank, bytes, is_planned, decided, started, ended, ref operations } = trace;
         if let Some(bytes) = bytes
             && let Some(first) = operations.first()
             && let Signature::Tensors { kind, .. } = &first.descriptor.signature
         {
-            let args = json!({"operations": operations.len(), "bytes": bytes});
-            self.span(rank, None, "batch", &title_of(kind), [started, ended], args)?;
+            let args =
+                json!({"operations": operations.len(), "bytes": bytes, "planned": is_planned});
+            let title = if is_planned { format!("planned {kind}") } else { title_of(kind) };
+            self.span(rank, None, "batch", &title, [started, ended], args)?;
         }
         for Negotiation { descriptor, submitted, last } in operations {
             let key = Some(&descriptor.key);
@@ -144,6 +146,7 @@ impl Events {
             Some(Name::Unnamed) => "(unnamed)".to_owned(),
             Some(Name::Barrier) => "(barrier)".to_owned(),
             Some(Name::Join) => "(join)".to_owned(),
+            Some(Name::Bucket) => "(buckets)".to_owned(),
             Some(Name::Recall) => "(recall)".to_owned(),
             Some(Name::Set(ranks)) => format!("(process set of {ranks})"),
             Some(Name::Send(envelope) | Name::Receive(envelope)) => format!("({envelope})"),

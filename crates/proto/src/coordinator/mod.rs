@@ -17,8 +17,8 @@ use crate::nccl_comm::NcclComms;
 use crate::process_set::{Closed, Join, ProcessSet};
 use crate::round::Round;
 use crate::{
-    Backlog, CommCommand, Decision, Descriptor, Failure, Key, Layout, LeaveCause, Name, Outcome,
-    Policy, Rank, RankSet, Request, SetId, Signature, failure, validate,
+    Backlog, Bucket, CommCommand, Decision, Descriptor, Failure, Key, Layout, LeaveCause, Name,
+    Outcome, Policy, Rank, RankSet, Request, SetId, Signature, Verdict, Vote, failure, validate,
 };
 
 pub(crate) struct Coordinator {
@@ -70,7 +70,12 @@ impl Coordinator {
                 "rank {rank} sent {descriptor} for a process set that it is not in"
             ));
         };
-        if let Some(cause) = set.failure.clone() {
+        if !set.make_way_for(&request) {
+            for item in descriptor.bucket().into_iter().flat_map(Bucket::items) {
+                let descriptor = item.descriptor.clone();
+                self.request(Request { descriptor, ..request.clone() }, now)?;
+            }
+        } else if let Some(cause) = set.failure.clone() {
             self.end(request.ranks(), request.descriptor, Outcome::Failed(cause));
         } else if *name == Name::Join {
             let sets = self.with_subsets(*id, |set| set.ranks.contains(rank));
@@ -108,7 +113,7 @@ impl Coordinator {
         let sets = self.with_subsets(id, |set| set.ranks.contains(rank) && is_affected(set));
         for &id in &sets {
             let set = self.set(id);
-            set.left.insert(rank);
+            set.leave(rank);
             if let LeaveCause::Error(error) = &cause {
                 set.first_error.get_or_insert((rank, error.clone()));
             }
@@ -141,12 +146,18 @@ impl Coordinator {
     }
 
     /// Notes an operation that all ranks of the job have run without negotiating it.
-    pub fn note_unnegotiated(&mut self, now: Duration) {
-        let everyone = RankSet::range(0..self.layout.size());
+    pub fn note_unnegotiated(&mut self, descriptor: &Descriptor, now: Duration) {
         self.note_progress(now);
-        if let Some(world) = self.sets.get_mut(&SetId::WORLD) {
-            world.note_contributors(&everyone);
+        if descriptor.signature != Signature::Control
+            && let Some(set) = self.sets.get_mut(&descriptor.key.set)
+        {
+            set.note_contributors(&RankSet::range(0..self.layout.size()));
         }
+    }
+
+    pub fn count_vote(&mut self, vote: Vote) -> Option<Verdict> {
+        let set = self.sets.get_mut(&vote.plan.set).filter(|set| set.ranks.contains(vote.rank))?;
+        set.votes.count(vote, &set.ranks)
     }
 
     pub fn note_own_backlog(&mut self, backlog: Backlog) {
@@ -309,10 +320,12 @@ impl Coordinator {
                 self.sets.insert(self.newest_set, subset);
                 Ok(Some(Outcome::SetCreated(self.newest_set)))
             }
-            Name::Tensor(_) | Name::Unnamed => {
+            Name::Tensor(_) | Name::Unnamed | Name::Bucket => {
                 let bytes = validate::size(&item)?;
-                validate::parts(round, item.signature().0, &set.ranks)?;
-                validate::capacities(&item, round, &set.ranks)?;
+                if *name != Name::Bucket {
+                    validate::parts(round, item.signature().0, &set.ranks)?;
+                    validate::capacities(&item, round, &set.ranks)?;
+                }
                 set.note_contributors(&round.arrived);
                 let order = |comm, command| self.decisions.push(Decision::NcclComm(comm, command));
                 let choose =

@@ -1,5 +1,6 @@
 //! The coordinator's view of the operations that wait for some ranks, and when such a wait is too long.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Coordinator;
@@ -9,7 +10,7 @@ use crate::{CoordinatorReport, Key, Name, Overdue, Rank, RankSet, SetId, Waiting
 /// If nothing has been decided for this long and every rank is blocked, the job looks deadlocked.
 /// That is only a warning, because another thread of some rank may yet submit something.
 const DEADLOCK_TIME: Duration = Duration::from_millis(750);
-/// How many open operations a [`CoordinatorReport`] lists.
+/// How many open operations, and how many plans, a [`CoordinatorReport`] lists.
 const REPORTED: usize = 1000;
 
 /// Why a stall report is due.
@@ -74,8 +75,9 @@ impl Coordinator {
         }
     }
 
-    /// Every operation that waits for some rank, the oldest first.
-    pub fn waiting_operations(&self, now: Duration) -> Vec<WaitingOperation> {
+    /// Every operation that waits for some rank, the oldest first. This splits the open buckets.
+    pub fn waiting_operations(&mut self, now: Duration) -> Vec<WaitingOperation> {
+        self.sets.values_mut().for_each(ProcessSet::split_buckets);
         let mut open = Vec::new();
         for (&id, set) in &self.sets {
             let mut add = |name: &Name, title, waiting, missing, since| {
@@ -103,12 +105,16 @@ impl Coordinator {
         open
     }
 
-    pub fn report(&self, now: Duration) -> CoordinatorReport {
+    pub fn report(&mut self, now: Duration) -> CoordinatorReport {
+        let plans = self.sets.values().flat_map(|set| set.votes.in_force(&set.ranks));
+        let mut plans: Vec<_> = plans.cloned().collect();
+        plans.sort_by_key(|plan| Reverse(plan.calls()));
+        plans.truncate(REPORTED);
         let mut open = self.waiting_operations(now);
         let open_count = open.len();
         open.truncate(REPORTED);
         let exited = RankSet::range(0..self.layout.size()).difference(&self.active_ranks());
-        CoordinatorReport { open, open_count, exited }
+        CoordinatorReport { open, open_count, exited, plans }
     }
 
     /// The ranks that wait in `join` on the set, and since when. Their wait counts only while no round

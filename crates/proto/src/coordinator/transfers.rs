@@ -10,8 +10,8 @@ use super::Coordinator;
 use crate::mailbox::Posted;
 use crate::phrases::abridge;
 use crate::{
-    Batch, Decision, Failure, Item, Name, NoRoom, Outcome, Rank, RankSet, Request, SetId, failure,
-    validate,
+    Batch, Decision, Failure, Item, Items, Name, NoRoom, Outcome, Rank, RankSet, Request, SetId,
+    failure, validate,
 };
 
 impl Coordinator {
@@ -42,9 +42,9 @@ impl Coordinator {
         let nccl_comm = devices.map(|it| self.nccl_comms.choose(id, &ranks, it, true, order));
         let (set, item) = (&self.sets[&id].ranks, Item::new(receive.descriptor, self.last));
         if send.rank == receive.rank {
-            let items = [Item::new(send.descriptor, self.last), item].into_iter().collect();
+            let items = Items([Item::new(send.descriptor, self.last), item].into_iter().collect());
             let batch = Batch { set: set.clone(), contributors: ranks, nccl_comm, items, bytes };
-            self.decisions.push(Decision::Run(Box::new(batch)));
+            self.decisions.push(Decision::Run(batch));
         } else {
             self.decisions.fuse(set, ranks, nccl_comm, item, bytes);
         }

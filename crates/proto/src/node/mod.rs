@@ -1,7 +1,8 @@
 //! One member's part of the protocol. This file passes requests up the tree and decisions down. The
-//! files beside it handle the node's `ending`, `queries`, `stalls` and the `timeline`.
+//! files beside it handle the node's `ending`, `plans`, `queries`, `stalls` and the `timeline`.
 
 mod ending;
+mod plans;
 mod queries;
 mod stalls;
 mod timeline;
@@ -15,8 +16,9 @@ use crate::back_pressure::Paced;
 use crate::coordinator::{Alarm, Coordinator};
 use crate::relay::Relay;
 use crate::{
-    Backlog, CommEvent, Decision, Failure, Layout, LeaveCause, MemberId, Message, Name, NcclComm,
-    NoRoom, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
+    Backlog, CommEvent, Decision, Descriptor, Failure, Layout, LeaveCause, MemberId, Message, Name,
+    NcclComm, NoRoom, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
+    Verdict,
 };
 
 /// What a node asks its engine to do.
@@ -24,6 +26,8 @@ use crate::{
 pub enum Event {
     /// The engine must carry out this decision, after all earlier ones.
     Decided(Decision),
+    /// The engine must pass this to the planners of its ranks.
+    Verdict(Verdict),
     Warning(String),
     /// Whether to record the decisions that follow. After `false`, the engine must call
     /// [`Node::recorded`].
@@ -158,10 +162,15 @@ impl Node {
 
     /// Says that all ranks of the job have run an operation without negotiating it. Stall reports and the
     /// result of a join take it into account.
-    pub fn note_unnegotiated(&mut self, now: Duration) {
+    pub fn note_unnegotiated(&mut self, descriptor: &Descriptor, now: Duration) {
         if let Some(coordinator) = &mut self.coordinator {
-            coordinator.note_unnegotiated(now);
+            coordinator.note_unnegotiated(descriptor, now);
         }
+    }
+
+    /// Whether a timeout is known to have ended the process set. Only member 0 knows of any.
+    pub fn has_set_failed(&self, set: SetId) -> bool {
+        self.coordinator.as_ref().is_some_and(|coordinator| coordinator.has_failed(set))
     }
 
     /// Says that `rank` will submit nothing more to `set`, or to the sets made from it.
@@ -243,6 +252,8 @@ impl Node {
                 self.report_comm_event(nccl_comm, event)
             }
             Message::Decision(decision) if from_parent => self.distribute(decision),
+            Message::Vote(vote) if neighbour.subtree.contains(vote.rank) => self.vote(*vote),
+            Message::Verdict(verdict) if from_parent => self.announce_verdict(verdict),
             Message::Blocked(rank) if neighbour.subtree.contains(rank) => self.blocked(rank, now),
             Message::Overdue(overdue) if neighbour.subtree.contains(overdue.rank) => {
                 self.report_overdue(overdue, now)

@@ -17,16 +17,13 @@ impl Node {
 
     /// Gives this member's answer to an [`Event::Asked`].
     pub fn answer(&mut self, id: QueryId, mut report: Report, now: Duration) {
-        report.coordinator = self.coordinator.as_ref().map(|coordinator| coordinator.report(now));
+        report.coordinator = self.coordinator.as_mut().map(|coordinator| coordinator.report(now));
         self.pass_back(id, Box::new(report), now);
     }
 
     /// Every operation that waits for some rank. Only member 0 knows of any.
-    pub fn waiting_operations(&self, now: Duration) -> Vec<WaitingOperation> {
-        self.coordinator
-            .iter()
-            .flat_map(|coordinator| coordinator.waiting_operations(now))
-            .collect()
+    pub fn waiting_operations(&mut self, now: Duration) -> Vec<WaitingOperation> {
+        self.coordinator.as_mut().map(|it| it.waiting_operations(now)).unwrap_or_default()
     }
 
     /// Passes a query to each link that leads to some of its ranks, except the link that brought it.

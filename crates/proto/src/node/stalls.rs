@@ -59,7 +59,7 @@ impl Node {
     }
 
     fn begin_stall_report(&mut self, alarm: Alarm, now: Duration) {
-        let Some(coordinator) = &self.coordinator else { return };
+        let Some(coordinator) = &mut self.coordinator else { return };
         if self.pending_report.is_some() {
             return;
         }
