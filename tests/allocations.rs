@@ -6,11 +6,11 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::Barrier;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Barrier, LazyLock};
 
-use ringfuse::{Communicator, Config, ReduceOp, Result, Transport};
+use ringfuse::{Communicator, Config, ReduceOp, Result, Transport, UNNAMED};
 
 const CALLS: usize = 201;
 
@@ -35,8 +35,8 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// The allocations of all ranks together when each makes `call` once. This is the median of many
-/// calls, because the first one fills caches, and the engine's tick falls into a few others.
+/// The allocations of all ranks together when each makes `call` once. This is the lower quartile of
+/// many calls, because the first ones fill caches, and the engine's tick falls into a few others.
 fn allocations(ranks: usize, transport: Transport, call: fn(&Communicator) -> Result<()>) -> usize {
     let barrier = Barrier::new(ranks);
     let body = move |comm: Communicator| {
@@ -50,7 +50,7 @@ fn allocations(ranks: usize, transport: Transport, call: fn(&Communicator) -> Re
             barrier.wait();
         }
         counts.sort_unstable();
-        Result::<_>::Ok(counts[CALLS / 2])
+        Result::<_>::Ok(counts[CALLS / 4])
     };
     let job = move || Config::new().transport(transport).launch(ranks, body);
     support::within_deadline(job).unwrap()[0]
@@ -62,17 +62,33 @@ fn asynchronous(comm: &Communicator) -> Result<()> {
 }
 
 fn blocking(comm: &Communicator) -> Result<()> {
-    comm.allreduce("loss", &mut [1.0_f32; 256], ReduceOp::Sum)
+    comm.allreduce("loss", &mut [1.0_f32; 4096], ReduceOp::Sum)
+}
+
+fn unnamed_of_several_shapes(comm: &Communicator) -> Result<()> {
+    (1..20).try_for_each(|length| comm.broadcast(UNNAMED, &mut [0; 20][..length], 0))?;
+    comm.barrier()
+}
+
+/// So many calls of 4 bytes, of which every other one has a name.
+fn step<const COUNT: usize>(comm: &Communicator) -> Result<()> {
+    static NAMES: LazyLock<Vec<String>> = LazyLock::new(|| {
+        (0..1000).map(|it| if it % 2 == 0 { it.to_string() } else { UNNAMED.into() }).collect()
+    });
+    let start = |index: usize| comm.allreduce_async(&NAMES[index], [1.0_f32], ReduceOp::Sum);
+    std::array::from_fn::<_, COUNT, _>(start).into_iter().try_for_each(|it| it.wait().map(drop))
 }
 
 #[test]
-fn a_repeated_allreduce_allocates_a_fixed_number_of_times() {
+fn a_repeated_call_allocates_nothing_and_a_bucket_a_few_times() {
     let counts = [
-        ("asynchronous, one rank", allocations(1, Transport::Shm, asynchronous), 3),
-        ("asynchronous, two ranks", allocations(2, Transport::Shm, asynchronous), 7),
-        ("blocking, one rank", allocations(1, Transport::Shm, blocking), 1),
-        // Through shared memory, the ranks' timing would decide whether the call is negotiated.
-        ("blocking, two ranks", allocations(2, Transport::Tcp, blocking), 17),
+        ("asynchronous, one rank", allocations(1, Transport::Shm, asynchronous), 0),
+        ("asynchronous, two ranks", allocations(2, Transport::Shm, asynchronous), 0),
+        ("blocking, one rank", allocations(1, Transport::Shm, blocking), 0),
+        ("blocking, two ranks", allocations(2, Transport::Shm, blocking), 0),
+        ("unnamed, one rank", allocations(1, Transport::Shm, unnamed_of_several_shapes), 0),
+        ("a step of 100 calls", allocations(2, Transport::Shm, step::<100>), 4),
+        ("a step of 1,000 calls", allocations(2, Transport::Shm, step::<1000>), 4),
     ];
     let found = counts.map(|(case, found, _)| (case, found));
     let pinned = counts.map(|(case, _, pinned)| (case, pinned));

@@ -14,7 +14,9 @@ use pyo3::types::{PyDict, PyList, PySlice};
 use ringfuse::erased::{self, Kind};
 
 use crate::array::{Bytes, shared};
-use crate::call::{Calls, Handle, Operands, Operation, Request, Role, Round, set_round_owed};
+use crate::call::{
+    Calls, Finish, Handle, Operands, Operation, Request, Role, Round, set_round_owed,
+};
 use crate::error::exception;
 use crate::options::{CallOptions, Parts, ReduceOptions};
 use crate::waiting::{Deadline, wait, wait_until};
@@ -52,17 +54,24 @@ impl Communicator {
         lists: &[(Option<List<'_, 'py>>, Role)],
         finish: Option<Py<PyAny>>,
     ) -> Started<'py> {
-        set_round_owed(false);
         let py = call.py();
+        let finish = finish.map_or(Finish::Usual, Finish::Python);
         let mut request =
             Request { operation, operands: Operands::default(), options: call.unbind(), finish };
         for (list, role) in lists {
             if let Some(list) = list
                 && let Err(error) = request.operands.add(list, *role)
             {
+                set_round_owed(false);
                 return Err(self.calls.refuse_request(py, request, error));
             }
         }
+        self.submit(py, request)
+    }
+
+    /// The call takes its round, whether or not this fails.
+    pub fn submit<'py>(&self, py: Python<'py>, request: Request) -> Started<'py> {
+        set_round_owed(false);
         let comm = self.comm();
         let wait_for_room = |time| erased::wait_for_room(comm, time);
         if !request.options.get().will_wait
@@ -74,6 +83,15 @@ impl Communicator {
         self.calls.start(py, request)
     }
 
+    /// The role of an array in a call that has no outputs.
+    pub fn role_in_place(&self, kind: Kind) -> Role {
+        match kind {
+            Kind::Broadcast { root } if root == self.rank() => Role::Broadcast,
+            _ if kind.has_result_on(self.rank()) => Role::InPlace,
+            _ => Role::Input,
+        }
+    }
+
     /// For an operation whose result has the shape of its input, and replaces it unless there are outputs.
     fn start_in_place<'py>(
         &self,
@@ -82,11 +100,7 @@ impl Communicator {
         arrays: List<'_, 'py>,
         outputs: Option<List<'_, 'py>>,
     ) -> Started<'py> {
-        let role = match (kind, outputs) {
-            (Kind::Broadcast { root }, _) if root == self.rank() => Role::Broadcast,
-            (_, None) if kind.has_result_on(self.rank()) => Role::InPlace,
-            _ => Role::Input,
-        };
+        let role = if outputs.is_some() { Role::Input } else { self.role_in_place(kind) };
         self.start(
             call,
             Operation::of(kind),

@@ -1,6 +1,6 @@
 //! `ringfuse._native`, the extension module that gives Python the Rust library.
 //!
-//! The extension takes arrays through DLPack or as buffers, and knows nothing about PyTorch. The engine's
+//! The extension takes arrays through DLPack or as buffers. Only `torch` and `step` know PyTorch. The engine's
 //! threads never wait for the GIL, so a busy interpreter cannot stop their heartbeats.
 
 mod array;
@@ -15,6 +15,7 @@ mod rendezvous;
 mod settings;
 mod stacks;
 mod step;
+mod torch;
 mod waiting;
 mod warnings;
 
@@ -42,8 +43,12 @@ mod _native {
         settings::Settings,
         stacks::offer_stacks,
         step::{
-            BackwardPass, FloatType, GradientHook, GradientView, Members, OptimizerState, Period,
-            Verification, active_reducers, agree_on_sharded_step,
+            BackwardPass, EarlyHook, FloatType, Gradient, GradientHook, Members, OptimizerState,
+            Period, Verification, active_reducers, agree_on_sharded_step,
+        },
+        torch::{
+            lend_all_plain, lend_plain, mark_overwritten, plain_allgather, plain_allreduce,
+            plain_alltoall, plain_broadcast, plain_reducescatter, stage_plain, unshare_gradient,
         },
         warnings::Warnings,
     };

@@ -107,6 +107,10 @@ impl CallOptions {
 }
 
 impl CallOptions {
+    pub fn on_host(name: Option<PyBackedStr>, will_wait: bool, result: Option<Py<PyAny>>) -> Self {
+        Self { name, will_wait, result, ..Self::default() }
+    }
+
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or(UNNAMED)
     }

@@ -68,9 +68,17 @@ pub fn wait_until(
 
 /// Waits for an operation that has no `Handle`. If a signal's handler raises, the operation goes on.
 pub fn wait<T, B: Send + 'static>(py: Python<'_>, pending: Pending<T, B>) -> PyResult<T> {
-    let progress = erased::progress_to_end(&pending);
-    wait_until(py, Deadline::NEVER, || progress.is_done(), |time| progress.wait(time))?;
+    wait_for_end(py, &pending)?;
     pending.wait().map_err(exception)
+}
+
+/// Like [`wait`], but leaves the result with the handle.
+pub fn wait_for_end<T, B: Send + 'static>(py: Python<'_>, pending: &Pending<T, B>) -> PyResult<()> {
+    if !erased::has_ended(pending) {
+        let progress = erased::progress_to_end(pending);
+        wait_until(py, Deadline::NEVER, || progress.is_done(), |time| progress.wait(time))?;
+    }
+    Ok(())
 }
 
 /// Runs a call that has no timeout on a thread of its own. If a signal's handler raises, this returns

@@ -175,6 +175,11 @@ pub fn has_ended<T, B>(pending: &Pending<T, B>) -> bool {
     pending.has_ended()
 }
 
+/// Whether the operation has ended without an error.
+pub fn has_succeeded<T, B>(pending: &Pending<T, B>) -> bool {
+    pending.has_succeeded()
+}
+
 /// Takes the result of an operation. It waits only if the operation has not [ended](has_ended).
 pub fn take_result<T, B>(mut pending: Pending<T, B>) -> Result<T> {
     if pending.has_ended() {

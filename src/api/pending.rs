@@ -124,6 +124,10 @@ impl<T, B> Pending<T, B> {
         self.driver.is_over(&self.completion)
     }
 
+    pub(super) fn has_succeeded(&self) -> bool {
+        self.completion.is_done() && self.completion.error().is_none()
+    }
+
     fn rank(&self) -> Rank {
         self.if_dropped.rank.into()
     }

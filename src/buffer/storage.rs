@@ -38,7 +38,7 @@ pub enum Storage {
 impl Storage {
     /// Host memory for `len` elements, all of which the caller must overwrite. `None` if there is not
     /// enough memory.
-    pub(crate) fn unfilled(dtype: DType, len: usize) -> Option<Self> {
+    pub fn unfilled(dtype: DType, len: usize) -> Option<Self> {
         match dtype.size() {
             1 => unfilled_vec(len).map(Self::Width1),
             2 => unfilled_vec(len).map(Self::Width2),

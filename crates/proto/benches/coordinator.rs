@@ -1,6 +1,6 @@
-//! The time that the coordinator's member spends on a steady step of 200 tensors, with 8 ranks on
-//! each host: decoding requests, deciding, and encoding decisions. All members are simulated, and
-//! only that one is timed. The last case times the busiest other leader.
+//! The time that the coordinator's member spends on a steady step of 1,000 tensors, with 8 ranks on
+//! each host: making its own requests, decoding the others', deciding, and encoding decisions. All
+//! members are simulated, and only that one is timed. The last case times the busiest other leader.
 //!
 //!     cargo bench -p ringfuse-proto
 
@@ -11,10 +11,15 @@ use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
 use ringfuse_proto::*;
 
 const RANKS_PER_HOST: usize = 8;
-const TENSORS: usize = 200;
+const TENSORS: usize = 1000;
+const FUSION_THRESHOLD: usize = 16 << 20;
+/// Enough for the ranks to learn a plan, and for the dictionaries to fill.
+const FIRST_STEPS: usize = 4;
 
 struct Simulated {
     node: Node,
+    /// `None` if plans are off.
+    planner: Option<Planner<()>>,
     /// For each link, its two dictionaries and the bytes that have come.
     links: Vec<(Encoder, Decoder, Vec<u8>)>,
     answered: usize,
@@ -26,7 +31,7 @@ struct Job {
 }
 
 impl Job {
-    fn new(hosts: usize) -> Self {
+    fn new(hosts: usize, has_plans: bool) -> Self {
         let member = |rank: usize| {
             let leader = rank - rank % RANKS_PER_HOST;
             Member { ranks: rank..rank + 1, host: leader, leader, hostname: String::new(), pid: 0 }
@@ -34,19 +39,21 @@ impl Job {
         let layout = Arc::new(Layout::new((0..hosts * RANKS_PER_HOST).map(member).collect()));
         let never = Duration::MAX;
         let policy = Policy {
-            fusion_threshold: 16 << 20,
+            fusion_threshold: FUSION_THRESHOLD,
             peer_timeout: never,
             stall_warning: never,
             stall_timeout: never,
             is_elastic: false,
         };
+        let sizes = BucketSizes::new(&layout, FUSION_THRESHOLD);
         let simulated = |member| {
             let node = Node::new(layout.clone(), member, policy);
             let links = node
                 .neighbours()
                 .map(|_| (Encoder::default(), Decoder::default(), Vec::new()))
                 .collect();
-            Simulated { node, links, answered: 0 }
+            let planner = has_plans.then(|| Planner::new(member, sizes));
+            Simulated { node, planner, links, answered: 0 }
         };
         let tensor = |index| {
             let name = Name::Tensor(
@@ -56,7 +63,7 @@ impl Job {
                 Kind::Allreduce(ringfuse_proto::ReduceOp::Average.into()),
                 ringfuse_proto::DType::F32,
             );
-            let tensors = [TensorMeta::new(dtype, &[512, 256])].into();
+            let tensors = [TensorMeta::new(dtype, &[256])].into();
             let signature = Signature::Tensors { kind, tensors, on_device: false };
             Arc::new(Descriptor { key: Key { set: SetId::WORLD, name }, signature })
         };
@@ -103,19 +110,39 @@ impl Simulated {
             }
             input.clear();
         }
-        for tensor in tensors {
-            self.node
-                .submit(Request::new(rank, tensor.clone(), RankArgs::default()), Duration::ZERO);
+        if let Some(planner) = &mut self.planner {
+            let send = &mut |outgoing| pass_on(outgoing, &mut self.node);
+            tensors.iter().for_each(|tensor| planner.add(tensor, None, (), send));
+            planner.end_burst(send);
+        } else {
+            for tensor in tensors {
+                let request = Request::new(rank, tensor.clone(), RankArgs::default());
+                self.node.submit(request, Duration::ZERO);
+            }
         }
         self.node.flush(ringfuse_proto::Backlog::default());
         let mut sent: Vec<_> = self.node.neighbours().map(|to| (to, Vec::new())).collect();
         while let Some(transmit) = self.node.poll_transmit() {
             self.links[transmit.link].0.encode(transmit.message, &mut sent[transmit.link].1);
         }
-        while let Some(Event::Decided(Decision::Run(batch))) = self.node.poll_event() {
-            self.answered += batch.items.len();
+        while let Some(event) = self.node.poll_event() {
+            match (event, &mut self.planner) {
+                (Event::Decided(Decision::Run(batch)), _) => self.answered += batch.items.len(),
+                (Event::Verdict(verdict), Some(planner)) => planner
+                    .handle_verdict(&verdict, &mut |outgoing| pass_on(outgoing, &mut self.node)),
+                _ => {}
+            }
         }
         sent
+    }
+}
+
+fn pass_on(outgoing: Outgoing<()>, node: &mut Node) {
+    match outgoing {
+        Outgoing::Call(request, ()) | Outgoing::Bucket(request, _) => {
+            node.submit(request, Duration::ZERO);
+        }
+        Outgoing::Vote(vote) => node.vote(vote),
     }
 }
 
@@ -123,17 +150,20 @@ fn step(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("step");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
     // Criterion counts only the timed member, and would run the whole job for far too long.
-    group.warm_up_time(Duration::from_millis(1)).measurement_time(Duration::from_millis(50));
-    for (hosts, timed) in [(8, 0), (64, 0), (512, 0), (512, RANKS_PER_HOST)] {
-        let who = if timed == 0 { "coordinator" } else { "relay" };
-        group.bench_function(format!("{who}/{hosts} hosts"), {
+    group.warm_up_time(Duration::from_micros(100)).measurement_time(Duration::from_millis(10));
+    for (hosts, timed) in [(8, 0), (128, 0), (128, RANKS_PER_HOST)] {
+        for (has_plans, way) in [(true, "planned"), (false, "unplanned")] {
+            let who = if timed == 0 { "coordinator" } else { "relay" };
             let mut job = None;
-            move |bencher| {
-                let job = job.get_or_insert_with(|| Job::new(hosts));
-                job.step(timed);
+            group.bench_function(format!("{who}/{hosts} hosts/{way}"), move |bencher| {
+                let job = job.get_or_insert_with(|| {
+                    let mut job = Job::new(hosts, has_plans);
+                    (0..FIRST_STEPS).for_each(|_| _ = job.step(timed));
+                    job
+                });
                 bencher.iter_custom(|steps| (0..steps).map(|_| job.step(timed)).sum());
-            }
-        });
+            });
+        }
     }
 }
 

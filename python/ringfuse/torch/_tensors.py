@@ -1,6 +1,7 @@
 """Lends PyTorch's tensors to the extension, and turns its results into tensors.
 
-No other module knows about layouts, subclasses, streams or the allocator.
+No other module knows about layouts, subclasses, streams or the allocator. The extension itself
+lends the *plain* tensors: contiguous real numbers on the host.
 """
 
 from __future__ import annotations
@@ -15,7 +16,16 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from .._native import Array, Gathered, Staged, overlapping, wait_until_written
+from .._native import (
+    Array,
+    Gathered,
+    Staged,
+    lend_all_plain,
+    lend_plain,
+    overlapping,
+    stage_plain,
+    wait_until_written,
+)
 from ._saving import confirm_before_saving
 
 Tensors = Sequence[Tensor]
@@ -32,26 +42,7 @@ NUMBERS = {
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _HOST = torch.device("cpu")
-_INCREMENTS_LISTS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 5)
 _unwrapped = threading.local()
-
-
-def lend_plain(tensor: Tensor, shape: Shape | None = None) -> Array | None:
-    """`lend` for the commonest sort of tensor: contiguous numbers on the host. Otherwise None."""
-    if type(tensor) not in _PLAIN_CLASSES or tensor.is_neg():
-        return None
-    try:
-        # The storage stays alive even if someone assigns to the tensor's `.data`.
-        array = Array(to_dlpack(tensor), tensor.untyped_storage(), shape)
-    except (BufferError, RuntimeError, ValueError):
-        # DLPack lacks its layout, its device or its type.
-        return None
-    return array if array.is_plain else None
-
-
-def lend_new(tensor: Tensor) -> object:
-    """For a tensor that has been made like one from `lend_plain`, and that nobody else has yet."""
-    return to_dlpack(tensor)
 
 
 def lend(tensor: Tensor, stream: Stream | None, shape: Shape | None = None) -> Operand:
@@ -70,6 +61,8 @@ def lend_group(
     tensors: Tensors, stream: Stream | None, shapes: Sequence[Shape] | None = None
 ) -> list[Operand]:
     """Lends all tensors of one call. Of two that overlap, the one that starts later is copied."""
+    if stream is None and (arrays := lend_all_plain(tensors, shapes)) is not None:
+        return arrays
     wanted: Sequence[Shape | None] = shapes or [None] * len(tensors)
     operands = [lend(tensor, stream, shape) for tensor, shape in zip(tensors, wanted)]
     for index in overlapping(operands):
@@ -90,6 +83,9 @@ def stage(
 
     If the call writes to the copy, its result goes back to the tensors, or `into` others.
     """
+    is_plain_copy = stream is None and factor is None and into is None
+    if is_plain_copy and (staged := stage_plain(tensors, shape, is_read)):
+        return staged
     sources = list(map(checked, tensors))
     targets = sources if into is None else list(map(checked, into))
 
@@ -205,16 +201,6 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
     mode = torch.inference_mode() if tensor.is_inference() else torch.no_grad()
     with mode, torch._C.DisableTorchFunctionSubclass():
         tensor.copy_(values)
-
-
-def mark_overwritten(tensors: Tensors) -> None:
-    """Makes a backward pass fail that needs the old values, as any operator in place does."""
-    if _INCREMENTS_LISTS:
-        torch._C._increment_version(tensors)
-        return
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch._C._increment_version(tensor)
 
 
 def from_engine(gathered: Gathered, like: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 //! DLPack, the format in which array libraries pass memory to each other without a copy.
 //!
 //! A caller's array comes in as a capsule of any type and shape. A result in host memory, or a shared
-//! buffer, goes out as a capsule of bytes with one dimension, and Python gives it its type and shape.
+//! buffer, goes out as a capsule of bytes with one dimension, unless it has been given a type and a shape.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
@@ -10,7 +10,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use ringfuse::erased::Storage;
+use ringfuse::erased::{DType, Storage};
+use smallvec::{SmallVec, smallvec};
 
 use super::element::{Class, Element};
 use super::layout::Layout;
@@ -22,7 +23,10 @@ const USED: &CStr = c"used_dltensor";
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const PINNED: i32 = 3;
+const SIGNED: u8 = 0;
 const UNSIGNED: u8 = 1;
+const FLOAT: u8 = 2;
+const BRAIN_FLOAT: u8 = 4;
 
 /// DLPack's `DLManagedTensor`, with its nested structs written out.
 #[repr(C)]
@@ -71,10 +75,10 @@ impl Imported {
             Some(unsafe { std::slice::from_raw_parts(start, len) })
         };
         let class = match tensor.type_code {
-            0 => Some(Class::Signed),
+            SIGNED => Some(Class::Signed),
             UNSIGNED => Some(Class::Unsigned),
-            2 => Some(Class::Float),
-            4 => Some(Class::BrainFloat),
+            FLOAT => Some(Class::Float),
+            BRAIN_FLOAT => Some(Class::BrainFloat),
             5 => Some(Class::Complex),
             6 => Some(Class::Bool),
             _ => None,
@@ -113,7 +117,8 @@ impl Drop for Imported {
 /// Memory, and what keeps it alive.
 pub struct Bytes {
     address: *mut c_void,
-    len: i64,
+    dtype: DType,
+    shape: SmallVec<[i64; 4]>,
     _owner: Box<dyn Send>,
 }
 
@@ -125,7 +130,14 @@ impl Bytes {
     }
 
     pub fn owned_by(owner: impl Send + 'static, start: *mut u8, len: usize) -> Self {
-        Self { address: start.cast(), len: len as i64, _owner: Box::new(owner) }
+        let shape = smallvec![len as i64];
+        Self { address: start.cast(), dtype: DType::U8, shape, _owner: Box::new(owner) }
+    }
+
+    /// The type and the shape must describe exactly these bytes.
+    pub fn typed(self, dtype: DType, shape: &[usize]) -> Self {
+        assert_eq!(self.shape[..], [(shape.iter().product::<usize>() * dtype.size()) as i64]);
+        Self { dtype, shape: shape.iter().map(|&length| length as i64).collect(), ..self }
     }
 }
 
@@ -146,9 +158,14 @@ impl<'py> IntoPyObject<'py> for Bytes {
             data: self.address,
             device_type: CPU,
             device_index: 0,
-            dimensions: 1,
-            type_code: UNSIGNED,
-            bits: 8,
+            dimensions: self.shape.len() as i32,
+            type_code: match self.dtype {
+                DType::I8 | DType::I16 | DType::I32 | DType::I64 => SIGNED,
+                DType::Bf16 => BRAIN_FLOAT,
+                dtype if dtype.is_float() => FLOAT,
+                _ => UNSIGNED,
+            },
+            bits: 8 * self.dtype.size() as u8,
             lanes: 1,
             shape: std::ptr::null(),
             strides: std::ptr::null(),
@@ -159,7 +176,7 @@ impl<'py> IntoPyObject<'py> for Bytes {
         let exported = Box::into_raw(Box::new(Exported { managed, bytes: self }));
         // SAFETY: the box stays where it is until the capsule or its consumer deletes it.
         unsafe {
-            (*exported).managed.shape = &raw const (*exported).bytes.len;
+            (*exported).managed.shape = (*exported).bytes.shape.as_ptr();
             let capsule =
                 ffi::PyCapsule_New(exported.cast(), UNUSED.as_ptr(), Some(delete_if_unused));
             Bound::from_owned_ptr_or_err(py, capsule)

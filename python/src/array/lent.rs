@@ -1,10 +1,11 @@
 //! One array that a caller has lent.
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule};
-use ringfuse::erased::{Location, RawTensor};
+use ringfuse::erased::{Location, RawTensor, Shape, Storage};
 use twox_hash::XxHash3_64;
 
 use super::buffer::Buffer;
@@ -27,6 +28,7 @@ pub struct Array {
 enum Loan {
     DLPack { _tensor: Imported },
     Buffer { _view: Buffer },
+    Own { _storage: Mutex<Storage> },
 }
 
 #[pymethods]
@@ -61,14 +63,7 @@ impl Array {
             }
             layout.element.is_complex = true;
         }
-        if let Some(shape) = shape {
-            let elements = layout.elements();
-            layout.shape = shape.into();
-            if layout.elements() != elements {
-                let why = format!("{elements} elements do not fit the shape {:?}", layout.shape);
-                return Err(PyValueError::new_err(why));
-            }
-        }
+        shape.map_or(Ok(()), |shape| array.reshape(shape.into()))?;
         Ok(array)
     }
 
@@ -76,13 +71,6 @@ impl Array {
     #[getter]
     fn is_contiguous(&self) -> bool {
         self.layout.is_contiguous()
-    }
-
-    /// Whether it is contiguous, lies on the host, and holds real numbers that the engine computes with.
-    #[getter]
-    fn is_plain(&self) -> bool {
-        let Layout { gpu, element, .. } = &self.layout;
-        self.is_contiguous() && gpu.is_none() && element.alias.is_none() && !element.is_complex
     }
 
     /// A copy of the memory of a contiguous array on the host.
@@ -102,6 +90,54 @@ impl Array {
 }
 
 impl Array {
+    /// Whether it is contiguous, lies on the host, and holds real numbers that the engine computes with.
+    pub fn is_plain(&self) -> bool {
+        let Layout { gpu, element, .. } = &self.layout;
+        self.is_contiguous() && gpu.is_none() && element.alias.is_none() && !element.is_complex
+    }
+
+    pub fn reshape(&mut self, shape: Shape) -> PyResult<()> {
+        let elements = self.layout.elements();
+        self.layout.shape = shape;
+        if self.layout.elements() == elements {
+            return Ok(());
+        }
+        let why = format!("{elements} elements do not fit the shape {:?}", self.layout.shape);
+        Err(PyValueError::new_err(why))
+    }
+
+    /// New memory on the host for the elements of plain `parts` of one type. It has their values if it `is_read`.
+    pub fn joined(parts: &[Py<Self>], shape: Shape, is_read: bool) -> PyResult<Self> {
+        let element = parts[0].get().layout.element.clone();
+        let elements = parts.iter().map(|part| part.get().layout.elements()).sum();
+        let mut storage = Storage::unfilled(element.dtype, elements).ok_or_else(|| {
+            PyMemoryError::new_err("there is no memory for a copy of the tensors")
+        })?;
+        let mut rest = storage.bytes_mut();
+        for part in parts.iter().filter(|_| is_read) {
+            let part = part.get().bytes()?;
+            rest.split_off_mut(..part.len()).expect("it has room for all").copy_from_slice(part);
+        }
+        let address = storage.bytes_mut().as_mut_ptr().expose_provenance();
+        let layout = Layout::new(address, element, [elements][..].into(), None);
+        let mut whole = Self { layout, owner: None, _loan: Loan::Own { _storage: storage.into() } };
+        whole.reshape(shape).map(|()| whole)
+    }
+
+    /// Copies the elements of an array that was [`joined`](Self::joined) from `parts` back to them.
+    pub fn split_into(&self, parts: &[Py<Self>]) -> PyResult<()> {
+        let mut rest = self.bytes()?;
+        for part in parts.iter().map(Py::get) {
+            let own = rest.split_off(..part.bytes()?.len()).expect("it has the elements of all");
+            if !own.is_empty() {
+                let start = std::ptr::with_exposed_provenance_mut(part.layout.address);
+                // SAFETY: a plain array is writable, and has so many bytes, none of which are in this array.
+                unsafe { std::ptr::copy_nonoverlapping(own.as_ptr(), start, own.len()) };
+            }
+        }
+        Ok(())
+    }
+
     fn bytes(&self) -> PyResult<&[u8]> {
         let Layout { address, element, gpu, .. } = &self.layout;
         let len = self.layout.elements() * element.size();

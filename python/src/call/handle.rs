@@ -29,6 +29,7 @@ use super::request::{Finished, Request, Submitted};
 use super::stream::Stream;
 use super::turns::Turns;
 use super::unawaited::{self, Watched};
+use crate::array::Array;
 use crate::error::{ErrorKind, Failure};
 use crate::options::CallOptions;
 use crate::waiting::{Deadline, wait_until};
@@ -75,6 +76,7 @@ pub struct Handle {
     waiters: AtomicUsize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would be one more allocation for each call")]
 enum Stage {
     /// Not yet submitted. It may stay so until the deadline.
     Deferred(Deadline),
@@ -149,10 +151,20 @@ impl Handle {
         calls
     }
 
+    /// Whether a call that writes to the array would have conflicts.
+    pub(super) fn is_claimed(array: &Array) -> bool {
+        let claims = CLAIMS.lock();
+        !claims.is_empty()
+            && array.footprint().is_some_and(|it| claims.conflicts(&it, true).next().is_some())
+    }
+
     /// Makes later calls on this memory go after this one. It must itself go after its `conflicts`.
     pub(super) fn claim(this: &Bound<'_, Self>, deferred: Option<&Operands>) {
         // This comes first, so that these calls are dropped after the locks.
         let mut superseded = Vec::new();
+        if matches!(this.get().state.lock().stage, Stage::Ended(Ok(_))) {
+            return;
+        }
         if this.get().is_watched() {
             unawaited::watch(std::ptr::from_ref(this.get()).addr(), this.clone().unbind());
         }
@@ -177,7 +189,7 @@ impl Handle {
             && (self.place.is_none() || matches!(self.transfer, Some(Kind::Send { .. })))
     }
 
-    /// Ends the deferral.
+    /// Ends the deferral. The caller must then [`ask_engine_to_notify`](Self::ask_engine_to_notify).
     pub(super) fn run(this: &Bound<'_, Self>, request: Request, submitted: Submitted) {
         let mut state = this.get().state.lock();
         if let Some(timeout) = state.timeout.filter(|_| !erased::has_ended(&submitted.pending)) {
@@ -187,7 +199,6 @@ impl Handle {
         let tasks = std::mem::take(&mut state.after_submission);
         drop(state);
         this.get().stage_changed.notify_all();
-        Self::ask_engine_to_notify(this);
         run_in_background(this.py(), tasks);
     }
 
@@ -286,6 +297,15 @@ impl Handle {
         Ok(is_done && self.ends_by(py, Deadline::now())?)
     }
 
+    /// Finishes the call if the engine has ended it well, and says whether all has gone well. It never waits.
+    pub(super) fn has_succeeded(&self, py: Python<'_>) -> PyResult<bool> {
+        let is_done = match &self.state.lock().stage {
+            Stage::Running(_, submitted) => erased::has_succeeded(&submitted.pending),
+            _ => false,
+        };
+        Ok(is_done && self.ends_by(py, Deadline::now())? && self.failure().is_none())
+    }
+
     fn wait_in_engine(
         &self,
         py: Python<'_>,
@@ -367,7 +387,7 @@ impl Handle {
         Self::ask_engine_to_notify(this);
     }
 
-    fn ask_engine_to_notify(this: &Bound<'_, Self>) {
+    pub(super) fn ask_engine_to_notify(this: &Bound<'_, Self>) {
         let state = this.get().state.lock();
         let Stage::Running(_, submitted) = &state.stage else { return };
         let urgency = state.urgency;

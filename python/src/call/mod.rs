@@ -7,6 +7,7 @@
 mod claims;
 mod completer;
 mod handle;
+mod in_place;
 mod numbering;
 mod operands;
 mod order;
@@ -26,9 +27,10 @@ use pyo3::types::PyList;
 
 pub use self::completer::stop_completer;
 pub use self::handle::Handle;
+pub use self::in_place::InPlace;
 pub use self::operands::{Operands, Role, Staged, overlapping};
 pub use self::order::Order;
-pub use self::request::{Gathered, Operation, Request};
+pub use self::request::{Finish, Gathered, Operation, Request};
 pub use self::round::{Round, set_round_owed};
 pub use self::start::{Calls, Timeouts};
 pub use self::stream::stop_allocators;

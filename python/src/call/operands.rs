@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use ringfuse::erased::{self, DType, Location, RawTensor};
+use ringfuse::erased::{self, DType, Location, RawTensor, Shape};
 use smallvec::SmallVec;
 
 use crate::array::{Array, Footprint};
@@ -14,8 +14,19 @@ use crate::array::{Array, Footprint};
 #[pyclass(frozen, module = "ringfuse._native")]
 pub struct Staged {
     covers: Vec<Py<Array>>,
-    load: Py<PyAny>,
-    store: Option<Py<PyAny>>,
+    copier: Copier,
+}
+
+enum Copier {
+    Python {
+        load: Py<PyAny>,
+        store: Option<Py<PyAny>>,
+    },
+    /// The arrays are plain and of one type, and make up one of this shape.
+    Plain {
+        shape: Shape,
+        is_read: bool,
+    },
 }
 
 #[pymethods]
@@ -23,7 +34,35 @@ impl Staged {
     #[new]
     #[pyo3(signature = (covers, load, store = None))]
     fn new(covers: Vec<Py<Array>>, load: Py<PyAny>, store: Option<Py<PyAny>>) -> Self {
-        Self { covers, load, store }
+        Self { covers, copier: Copier::Python { load, store } }
+    }
+}
+
+impl Staged {
+    /// `None` unless there are `parts`, which must be plain, and they have one type.
+    pub fn of_parts(parts: Vec<Py<Array>>, shape: Shape, is_read: bool) -> Option<Self> {
+        let dtype = parts.first()?.get().layout.element.dtype;
+        let is_of_one_type = parts.iter().all(|part| part.get().layout.element.dtype == dtype);
+        is_of_one_type.then_some(Self { covers: parts, copier: Copier::Plain { shape, is_read } })
+    }
+
+    fn load(&self, py: Python<'_>) -> PyResult<Py<Array>> {
+        match &self.copier {
+            Copier::Python { load, .. } => Ok(load.bind(py).call0()?.cast_into()?.unbind()),
+            Copier::Plain { shape, is_read } => {
+                Py::new(py, Array::joined(&self.covers, shape.clone(), *is_read)?)
+            }
+        }
+    }
+
+    fn store(&self, py: Python<'_>, loaded: &Array) -> PyResult<()> {
+        match &self.copier {
+            Copier::Python { store: Some(store), .. } => {
+                store.call1(py, (&loaded.owner,)).map(drop)
+            }
+            Copier::Python { store: None, .. } => Ok(()),
+            Copier::Plain { .. } => loaded.split_into(&self.covers),
+        }
     }
 }
 
@@ -88,6 +127,10 @@ impl Operands {
         Ok(())
     }
 
+    pub fn push(&mut self, array: Py<Array>, role: Role) {
+        self.0.push(Operand { memory: Memory::Lent(array), role });
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Operand> {
         self.0.iter()
     }
@@ -103,7 +146,7 @@ impl Operands {
     pub fn load(&self, py: Python<'_>) -> PyResult<Loaded> {
         let load = |operand: &Operand| match &operand.memory {
             Memory::Lent(array) => Ok(array.clone_ref(py)),
-            Memory::Staged(staged) => Ok(staged.get().load.bind(py).call0()?.cast_into()?.unbind()),
+            Memory::Staged(staged) => staged.get().load(py),
         };
         self.iter().filter(|operand| operand.role != Role::WrittenByFinish).map(load).collect()
     }
@@ -113,10 +156,9 @@ impl Operands {
         // The operands that are not loaded come last, so the others line up with their arrays.
         for (operand, array) in self.iter().zip(loaded) {
             if let Memory::Staged(staged) = &operand.memory
-                && let Some(store) = &staged.get().store
                 && matches!(operand.role, Role::InPlace | Role::Output)
             {
-                store.call1(py, (&array.get().owner,))?;
+                staged.get().store(py, array.get())?;
             }
         }
         Ok(())

@@ -13,6 +13,7 @@ use super::unconfirmed::{self, Unconfirmed};
 use crate::array::{Array, Bytes};
 use crate::error::{Failure, describe_error};
 use crate::options::{CallOptions, Parts};
+use crate::torch::tensor_of;
 
 /// The engine may drop the arrays on a thread of its own, where PyO3 only queues them for the next holder
 /// of the GIL.
@@ -58,8 +59,17 @@ pub struct Request {
     pub operation: Operation,
     pub operands: Operands,
     pub options: Py<CallOptions>,
-    /// Makes the call's result from a list of [`Gathered`].
-    pub finish: Option<Py<PyAny>>,
+    pub finish: Finish,
+}
+
+/// What makes a call's result.
+pub enum Finish {
+    /// It is a list of [`Gathered`] if the engine has allocated any, and else the result in the call's options.
+    Usual,
+    /// This function gets that list.
+    Python(Py<PyAny>),
+    /// It is a tensor of PyTorch's, with the one result that the engine has allocated on the host.
+    Tensor,
 }
 
 /// A result that the engine has allocated.
@@ -157,10 +167,7 @@ impl Request {
                 return Err(refuse(Failure::Refused(reason.clone())));
             }
         };
-        let pending = pending.map_err(|why| match why.kind() {
-            ringfuse::ErrorKind::InvalidArgument => Failure::Refused(why.to_string()),
-            _ => why.into(),
-        })?;
+        let pending = pending.map_err(refusal_or_failure)?;
         let ends_at_launch = !is_blocking && self.options.get().stream.is_some();
         Ok(Submitted { pending, loaded, ends_at_launch })
     }
@@ -209,7 +216,7 @@ impl Request {
         let Submitted { pending, loaded, ends_at_launch } = submitted;
         let stream = Stream::of(py, self.options.get());
         let device = stream.keep_device()?;
-        let outputs = if ends_at_launch {
+        let mut outputs = if ends_at_launch {
             let end = erased::progress_to_end(&pending);
             let (local_end, outputs) =
                 py.detach(|| (LocalEnd::of(&pending), erased::wait_on_stream(pending)));
@@ -220,6 +227,12 @@ impl Request {
             erased::take_result(pending)?
         };
         drop(device);
+        if let Finish::Tensor = self.finish {
+            let Output { storage, shape, .. } = outputs.remove(0);
+            let storage = storage.expect("the call has no output");
+            let tensor = tensor_of(py, storage, loaded[0].get().layout.element.dtype, &shape)?;
+            return Ok(Finished { result: Some(tensor), source: None });
+        }
         let source = outputs.first().and_then(|output| output.source);
         let mut gathered = Vec::new();
         for Output { storage, counts, .. } in outputs {
@@ -231,13 +244,21 @@ impl Request {
         stream.hand_over(owners.chain(gathered.iter().map(|it| &it.memory)))?;
         self.operands.store(py, &loaded)?;
         let result = match &self.finish {
-            Some(finish) => Some(finish.call1(py, (gathered,))?),
-            None if gathered.is_empty() => {
+            Finish::Python(finish) => Some(finish.call1(py, (gathered,))?),
+            _ if gathered.is_empty() => {
                 self.options.get().result.as_ref().map(|it| it.clone_ref(py))
             }
-            None => Some(gathered.into_pyobject(py)?.into_any().unbind()),
+            _ => Some(gathered.into_pyobject(py)?.into_any().unbind()),
         };
         Ok(Finished { result, source })
+    }
+}
+
+/// For an error from a submission.
+pub(super) fn refusal_or_failure(error: ringfuse::Error) -> Failure {
+    match error.kind() {
+        ringfuse::ErrorKind::InvalidArgument => Failure::Refused(error.to_string()),
+        _ => error.into(),
     }
 }
 

@@ -13,7 +13,7 @@ use super::completer::{Completer, Task};
 use super::handle::Handle;
 use super::operands::Operands;
 use super::order::{Order, Queue};
-use super::request::{Operation, Request};
+use super::request::{Finish, Operation, Request};
 use super::round::Match;
 use crate::error::{ErrorKind, Failure};
 use crate::options::CallOptions;
@@ -98,6 +98,11 @@ impl Calls {
             }
             return Err(failure.exception(py));
         }
+        // A small call may have ended already, and then needs neither a place nor a background thread.
+        if !is_blocking && handle.get().has_succeeded(py)? {
+            return Ok(handle);
+        }
+        Handle::ask_engine_to_notify(&handle);
         // The submission may run Python code, and so a signal's handler. That must not find the call yet,
         // since it would wait for its own thread.
         if let Some(queue) = queue {
@@ -110,7 +115,8 @@ impl Calls {
     /// Takes the round of a call that has raised `error`, in its place in the order.
     pub fn refuse(&self, py: Python<'_>, round: Match, options: Py<CallOptions>, error: &PyErr) {
         let operation = Operation::refusal(py, round, error);
-        let refusal = Request { operation, operands: Operands::default(), options, finish: None };
+        let refusal =
+            Request { operation, operands: Operands::default(), options, finish: Finish::Usual };
         // A refusal ends in an error like any other call that has failed.
         let _ = self.start(py, refusal);
     }
@@ -197,7 +203,11 @@ fn defer(
     let task: Task = Box::new(move |py| {
         let (call, _charge) = (deferred.get(), charge);
         let failed = match wait_in_background(py, call, &conflicts) {
-            Ok(()) => submit(deferred.bind(py), request, &conflicts).err(),
+            Ok(()) => {
+                let failed = submit(deferred.bind(py), request, &conflicts).err();
+                Handle::ask_engine_to_notify(deferred.bind(py));
+                failed
+            }
             Err(failure) => {
                 // This rank can no longer keep its place in the order, so it leaves.
                 ringfuse::erased::leave(&call.comm, Some(&failure.message(py)));

@@ -1,53 +1,133 @@
 //! What autograd's hooks call: one hook for each parameter, and one object for each backward pass.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use ringfuse::training::step::{DueSets, GradientId, Pass};
+use pyo3::types::PyWeakrefReference;
+use ringfuse::training::step::{DueSets, GradientId, Machine, Pass, Reduction};
 
-use super::driver::{start_all, synchronize};
+use super::driver::{may_send_plain, start_all, synchronize};
+use super::gradient::{Gradient, Gradients};
 use super::members::Members;
 use super::state::{Dropped, with_machine, with_state};
+use crate::error::Raised;
+use crate::torch::Torch;
+
+/// A backward pass sends small gradients in runs of about this size. The code that sends them then stays in
+/// the CPU's caches from one gradient to the next. No bucket but the last of a step is smaller.
+const BYTES_PER_SEND: usize = 256 << 10;
+
+/// The `BackwardPass` that has last had a gradient, with autograd's number for it. The lock is taken only
+/// under the GIL.
+static LATEST_PASS: Mutex<Option<(i64, Py<PyWeakrefReference>)>> = Mutex::new(None);
 
 /// Stands for one parameter in the machine. It must live exactly as long as the parameter.
+///
+/// Autograd calls it after it has added to the parameter's gradient.
 #[pyclass(frozen, module = "ringfuse._native")]
-pub struct GradientHook(pub GradientId);
+pub struct GradientHook {
+    pub id: GradientId,
+    gradient: Py<Gradient>,
+    /// About the size of the gradient.
+    bytes: usize,
+    find_pass: Py<PyAny>,
+}
 
 #[pymethods]
 impl GradientHook {
-    /// `arrays` must keep neither the parameter nor this hook alive.
+    /// Keeps PyTorch from warning that a parameter is saved without its hooks.
+    #[classattr]
+    #[pyo3(name = "__torch_unserializable__")]
+    const IS_UNSERIALIZABLE: bool = true;
+
+    /// `find_pass` gets the hook and its parameter for the first gradient of a backward pass, and returns that
+    /// pass. It may instead call `add_to` itself, and is then asked for the next gradient too.
     #[new]
-    fn new(py: Python<'_>, arrays: Py<PyAny>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        gradient: Py<Gradient>,
+        bytes: usize,
+        find_pass: Py<PyAny>,
+    ) -> PyResult<Self> {
         with_state(py, |state| {
             let id = state.machine.add_gradient();
-            state.gradients.insert(id, arrays);
-            Ok(Self(id))
+            state.gradients.insert(id, gradient.clone_ref(py));
+            Ok(Self { id, gradient, bytes, find_pass })
         })
     }
 
-    /// `task` is autograd's number for the backward pass.
-    fn before_accumulation(&self, py: Python<'_>, task: i64) -> PyResult<()> {
+    fn __call__(this: &Bound<'_, Self>, parameter: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, hook) = (this.py(), this.get());
+        let torch = Torch::get(py)?;
+        hook.gradient.get().after_accumulation(parameter)?;
+        let task = torch.graph_task(py)?;
+        let latest =
+            LATEST_PASS.lock().as_ref().filter(|it| it.0 == task).map(|it| it.1.clone_ref(py));
+        let running = match latest.and_then(|running| running.bind(py).upgrade()) {
+            Some(running) => running,
+            None => {
+                let find = || hook.find_pass.bind(py).call1((this, parameter));
+                let running = torch.outside_graphs(py, find)?;
+                if running.is_none() {
+                    return Ok(());
+                }
+                let weak = PyWeakrefReference::new(&running)?.unbind();
+                *LATEST_PASS.lock() = Some((task, weak));
+                running
+            }
+        };
+        hook.add_to(py, running.cast::<BackwardPass>()?.get())
+    }
+
+    /// Sends the gradients that are ready.
+    fn add_to(&self, py: Python<'_>, running: &BackwardPass) -> PyResult<()> {
+        let unsent = running.unsent_bytes.load(Relaxed);
+        let sends = unsent >= BYTES_PER_SEND;
+        let left = if sends { 0 } else { unsent };
+        running.unsent_bytes.store(left.saturating_add(self.bytes), Relaxed);
+        running.start(py, |machine, gradients, ready| {
+            let mut pass = running.pass.lock();
+            pass.add(machine, self.id, gradients)?;
+            if sends { pass.send(machine, gradients, ready) } else { Ok(()) }
+        })
+    }
+}
+
+/// What autograd calls before it adds to a parameter's gradient.
+#[pyclass(frozen, module = "ringfuse._native")]
+pub struct EarlyHook(Py<GradientHook>);
+
+#[pymethods]
+impl EarlyHook {
+    #[classattr]
+    #[pyo3(name = "__torch_unserializable__")]
+    const IS_UNSERIALIZABLE: bool = true;
+
+    #[new]
+    fn new(hook: Py<GradientHook>) -> Self {
+        Self(hook)
+    }
+
+    fn __call__(&self, incoming: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, hook) = (incoming.py(), self.0.get());
+        let task = Torch::get(py)?.graph_task(py)?;
         with_state(py, |state| {
             let is_new_pass = state.latest_task.replace(task) != Some(task);
             let (machine, mut gradients) = state.split(py);
             if is_new_pass {
                 machine.look_for_changes(&mut gradients)?;
             }
-            machine.before_accumulation(self.0, &mut gradients)
+            let view = hook.gradient.get().before_accumulation(py)?;
+            machine.before_accumulation(hook.id, view, &mut gradients)
         })
-    }
-
-    /// Sends the gradients that are ready.
-    fn after_accumulation(&self, py: Python<'_>, running: &BackwardPass) -> PyResult<()> {
-        let ready = with_machine(py, |machine, gradients| {
-            running.pass.lock().add(machine, self.0, gradients)
-        })?;
-        start_all(py, ready)
     }
 }
 
 impl Drop for GradientHook {
     fn drop(&mut self) {
-        Dropped::Gradient(self.0).report();
+        Dropped::Gradient(self.id).report();
     }
 }
 
@@ -57,6 +137,27 @@ pub struct BackwardPass {
     pass: Mutex<Pass>,
     due: Mutex<DueSets>,
     sets: Vec<Py<Members>>,
+    may_send_plain: bool,
+    /// The size of the gradients that have come since the pass has last sent any.
+    unsent_bytes: AtomicUsize,
+}
+
+impl BackwardPass {
+    /// Starts the reductions that `decide` adds to its list, even if it then fails.
+    fn start<R>(
+        &self,
+        py: Python<'_>,
+        decide: impl FnOnce(
+            &mut Machine,
+            &mut Gradients<'_, '_>,
+            &mut Vec<Reduction>,
+        ) -> Result<R, Raised>,
+    ) -> PyResult<R> {
+        let mut ready = Vec::new();
+        let decided = with_machine(py, |machine, gradients| decide(machine, gradients, &mut ready));
+        let sets = self.sets.iter().map(Py::get).filter(|_| self.may_send_plain);
+        start_all(py, ready, sets).and(decided)
+    }
 }
 
 #[pymethods]
@@ -65,7 +166,14 @@ impl BackwardPass {
     #[new]
     fn new(py: Python<'_>, sets: Vec<Py<Members>>) -> PyResult<Self> {
         with_state(py, |state| state.follow_all(py, &sets))?;
-        Ok(Self { pass: Mutex::default(), due: Mutex::default(), sets })
+        let may_send_plain = may_send_plain(py)?;
+        Ok(Self {
+            pass: Mutex::default(),
+            due: Mutex::default(),
+            sets,
+            may_send_plain,
+            unsent_bytes: 0.into(),
+        })
     }
 
     /// Makes a pass that this one has called a part of it.
@@ -86,11 +194,12 @@ impl BackwardPass {
         })
     }
 
-    /// Counts the pass. Returns whether it has gradients to `reduce` with other ranks.
+    /// Sends the last gradients, and counts the pass. Returns whether it has gradients to `reduce` with other
+    /// ranks.
     fn end(&self, py: Python<'_>) -> PyResult<bool> {
-        with_machine(py, |machine, gradients| {
+        self.start(py, |machine, gradients, ready| {
             let pass = std::mem::take(&mut *self.pass.lock());
-            let due = pass.end(machine, gradients)?;
+            let due = pass.end(machine, gradients, ready)?;
             let is_due = !due.is_empty();
             *self.due.lock() = due;
             Ok(is_due)

@@ -3,12 +3,34 @@
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
+use ringfuse::erased::{Call, Kind};
 use ringfuse::training::step::{Action, FlightId, Layout, Reduction, SetId, Synchronization};
 
 use super::members::Members;
-use super::state::{with_machine, with_state};
+use super::state::{State, with_machine, with_state};
+use crate::call::InPlace;
 use crate::error::{ErrorKind, Failure};
+use crate::torch::Torch;
 use crate::waiting::SIGNAL_INTERVAL;
+
+const NAME_PREFIX: &str = "gradient of ";
+
+/// How to wait for a reduction.
+pub enum Wait {
+    /// The result replaces the gradient that was sent.
+    InPlace(InPlace),
+    /// This function waits, and returns a tensor for each gradient.
+    Python(Py<PyAny>),
+}
+
+impl Wait {
+    fn finish(&mut self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        match self {
+            Self::InPlace(call) => call.wait(py).map(|()| Vec::new()),
+            Self::Python(wait) => wait.call0(py)?.extract(py),
+        }
+    }
+}
 
 /// Returns when the ranks of the set agree. One thread at a time makes the rounds of a set.
 pub fn synchronize(py: Python<'_>, rounds: &mut Synchronization, set: &Members) -> PyResult<()> {
@@ -38,7 +60,7 @@ fn make_rounds(py: Python<'_>, rounds: &mut Synchronization, set: &Members) -> P
                 })?
             }
             Action::Reduce { to_start, to_wait } => {
-                start_all(py, to_start)?;
+                start_all(py, to_start, may_send_plain(py)?.then_some(set).into_iter())?;
                 wait_for_all(py, rounds.set(), to_wait)?;
                 with_machine(py, |machine, gradients| rounds.handle_reduced(machine, gradients))?
             }
@@ -49,10 +71,17 @@ fn make_rounds(py: Python<'_>, rounds: &mut Synchronization, set: &Members) -> P
 
 /// The other ranks start all their reductions, so this rank must too, even after an error. Such an error
 /// comes from the wait for its reduction. Only an interrupt is raised here, after the last start.
-pub fn start_all(py: Python<'_>, reductions: impl IntoIterator<Item = Reduction>) -> PyResult<()> {
+///
+/// `plain_on` has the process sets on which this thread [`may_send_plain`] gradients.
+pub fn start_all<'a>(
+    py: Python<'_>,
+    reductions: Vec<Reduction>,
+    plain_on: impl Iterator<Item = &'a Members> + Clone,
+) -> PyResult<()> {
     let mut interrupt = None;
     for reduction in reductions {
-        let wait = start(py, &reduction).map_err(|error| {
+        let set = plain_on.clone().find(|set| set.id() == reduction.set);
+        let wait = start(py, &reduction, set).map_err(|error| {
             if !is_interrupt(py, &error) {
                 return error;
             }
@@ -65,7 +94,18 @@ pub fn start_all(py: Python<'_>, reductions: impl IntoIterator<Item = Reduction>
     interrupt.map_or(Ok(()), Err)
 }
 
-fn start(py: Python<'_>, reduction: &Reduction) -> PyResult<Py<PyAny>> {
+/// Whether a reducer's `start` would do nothing for a plain gradient but send it.
+pub fn may_send_plain(py: Python<'_>) -> PyResult<bool> {
+    let torch = Torch::get(py)?;
+    Ok(torch.is_eager(py)? && !torch.is_profiling(py)?)
+}
+
+fn start(py: Python<'_>, reduction: &Reduction, plain_on: Option<&Members>) -> PyResult<Wait> {
+    if let Some(set) = plain_on
+        && let Some(call) = start_plain(py, reduction, set)?
+    {
+        return Ok(Wait::InPlace(call));
+    }
     let (reducer, gradients, process_set) = with_state(py, |state| {
         let gradients = reduction.gradients.iter().map(|id| state.gradients[id].clone_ref(py));
         Ok((
@@ -78,12 +118,26 @@ fn start(py: Python<'_>, reduction: &Reduction) -> PyResult<Py<PyAny>> {
         Layout::Sparse { dimensions } => Some(dimensions),
         Layout::Dense => None,
     };
-    let name = format!("gradient of {}", reduction.name);
-    reducer.call_method1(
-        py,
-        intern!(py, "start"),
-        (gradients, sparse_dimensions, name, process_set),
-    )
+    let name = [NAME_PREFIX, &reduction.name].concat();
+    let arguments = (gradients, sparse_dimensions, name, process_set);
+    reducer.call_method1(py, intern!(py, "start"), arguments).map(Wait::Python)
+}
+
+/// Makes the request that the reducer would make for one plain gradient. `None` leaves that to the reducer.
+fn start_plain(py: Python<'_>, reduction: &Reduction, set: &Members) -> PyResult<Option<InPlace>> {
+    let (&[id], Layout::Dense) = (&reduction.gradients[..], reduction.layout) else {
+        return Ok(None);
+    };
+    let take = |state: &mut State| {
+        let Some(&options) = state.plain_options.get(&reduction.optimizer) else { return Ok(None) };
+        Ok(state.gradients[&id].get().take_plain(py)?.map(|array| (options, array)))
+    };
+    // The reducer meets any error again, and then fails the round on all ranks.
+    let (Ok(comm), Ok(Some((options, array)))) = (set.comm(py), with_state(py, take)) else {
+        return Ok(None);
+    };
+    let name = ["allreduce.", NAME_PREFIX, &reduction.name].concat();
+    InPlace::start(py, comm, Call::new(&name, Kind::Allreduce(options)), array)
 }
 
 /// Waits for all, even after an error. An interrupt leaves the rest in flight, to be waited for next time.
@@ -93,14 +147,14 @@ fn wait_for_all(py: Python<'_>, set: SetId, flights: Vec<FlightId>) -> PyResult<
     for flight in flights.into_iter().rev() {
         let wait = with_state(py, |state| Ok(state.waits.remove(&flight)))?;
         let has_started = matches!(wait, Some(Ok(_)));
-        let results: PyResult<Vec<Py<PyAny>>> = match wait {
-            Some(Ok(wait)) => match wait.call0(py) {
+        let results = match wait {
+            Some(Ok(mut wait)) => match wait.finish(py) {
                 Err(error) if is_interrupt(py, &error) => {
                     with_state(py, |state| Ok(state.waits.insert(flight, Ok(wait))))?;
                     with_machine(py, |machine, gradients| machine.stop_waiting(set, gradients))?;
                     return Err(error);
                 }
-                results => results.and_then(|results| results.extract(py)),
+                results => results,
             },
             Some(Err(error)) => Err(error),
             // A signal's handler has made a step of its own meanwhile, which has ended the flight. Or

@@ -15,8 +15,8 @@ mod settings;
 mod state;
 mod verification;
 
-pub use self::backward::{BackwardPass, GradientHook};
-pub use self::gradient::GradientView;
+pub use self::backward::{BackwardPass, EarlyHook, GradientHook};
+pub use self::gradient::Gradient;
 pub use self::local_sgd::{FloatType, Period};
 pub use self::members::Members;
 pub use self::optimizer::{OptimizerState, active_reducers};

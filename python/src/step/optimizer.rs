@@ -9,7 +9,7 @@ use super::driver::synchronize;
 use super::members::Members;
 use super::state::{Dropped, with_machine, with_state};
 use super::verification::{Replica, Verification};
-use crate::options::ReduceOp;
+use crate::options::{ReduceOp, ReduceOptions};
 
 type Hooks<'py> = Vec<Bound<'py, GradientHook>>;
 
@@ -20,7 +20,8 @@ pub struct OptimizerState(OptimizerId);
 #[pymethods]
 impl OptimizerState {
     /// `reducer` must not keep this alive. `op` is `None` if the optimizer steps on this rank's own
-    /// gradients. One that `makes_dense` gets dense gradients in place of sparse ones.
+    /// gradients. One that `makes_dense` gets dense gradients in place of sparse ones. With
+    /// `plain_options`, a plain gradient is sent without the reducer.
     #[new]
     fn new(
         py: Python<'_>,
@@ -28,6 +29,7 @@ impl OptimizerState {
         process_set: Py<PyAny>,
         op: Option<ReduceOp>,
         makes_dense: bool,
+        plain_options: Option<&ReduceOptions>,
     ) -> PyResult<Self> {
         let weighting = op.map(|op| match op {
             ReduceOp::Sum => Weighting::Sum,
@@ -40,6 +42,7 @@ impl OptimizerState {
             let settings = Settings { set, weighting, passes_per_step: 1, makes_dense };
             let id = state.machine.add_optimizer(settings);
             state.reducers.insert(id, reducer);
+            state.plain_options.extend(plain_options.map(|options| (id, options.0)));
             Ok(Self(id))
         })
     }
@@ -63,7 +66,7 @@ impl OptimizerState {
 
     /// Gives the optimizer these parameters, which the ranks will match by their names.
     fn set_parameters(&self, py: Python<'_>, hooks: Hooks<'_>, names: Vec<String>) -> PyResult<()> {
-        let named: Vec<_> = hooks.iter().map(|hook| hook.get().0).zip(names).collect();
+        let named: Vec<_> = hooks.iter().map(|hook| hook.get().id).zip(names).collect();
         with_state(py, |state| {
             state.machine.set_gradients(self.0, &named);
             Ok(())
@@ -72,7 +75,7 @@ impl OptimizerState {
 
     /// Makes the gradients of these parameters travel together.
     fn add_group(&self, py: Python<'_>, hooks: Hooks<'_>) -> PyResult<()> {
-        let group: Vec<_> = hooks.iter().map(|hook| hook.get().0).collect();
+        let group: Vec<_> = hooks.iter().map(|hook| hook.get().id).collect();
         with_state(py, |state| {
             state.machine.add_group(self.0, &group);
             Ok(())
@@ -138,7 +141,7 @@ pub fn active_reducers(
     with_state(py, |state| {
         state.follow_all(py, &sets)?;
         let mut owners = Vec::new();
-        for owner in hooks.iter().filter_map(|hook| state.machine.active_owner(hook.get().0)) {
+        for owner in hooks.iter().filter_map(|hook| state.machine.active_owner(hook.get().id)) {
             if !owners.contains(&owner) {
                 owners.push(owner);
             }

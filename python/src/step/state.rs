@@ -4,15 +4,19 @@
 //! little arithmetic for the machine, but never while a collective starts or is waited for.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
+use foldhash::HashMap;
 use parking_lot::{Mutex, ReentrantMutex};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use ringfuse::training::step::{FlightId, GradientId, Machine, OptimizerId, SetId};
 
-use super::gradient::Gradients;
+use super::driver::Wait;
+use super::gradient::{Gradient, Gradients};
 use super::members::{Members, set_id};
 use crate::error::Raised;
 
@@ -20,6 +24,8 @@ use crate::error::Raised;
 static STATE: LazyLock<ReentrantMutex<RefCell<State>>> = LazyLock::new(Default::default);
 /// Python may free an object while this very thread has the state, so the machine hears of it later.
 static DROPPED: Mutex<Vec<Dropped>> = Mutex::new(Vec::new());
+/// Spares the lock. Like that, it is used only under the GIL.
+static HAS_DROPPED: AtomicBool = AtomicBool::new(false);
 
 pub enum Dropped {
     Gradient(GradientId),
@@ -29,19 +35,26 @@ pub enum Dropped {
 impl Dropped {
     pub fn report(self) {
         DROPPED.lock().push(self);
+        HAS_DROPPED.store(true, Relaxed);
     }
+}
+
+fn take_dropped() -> Vec<Dropped> {
+    HAS_DROPPED.store(false, Relaxed);
+    std::mem::take(&mut *DROPPED.lock())
 }
 
 #[derive(Default)]
 pub struct State {
     pub machine: Machine,
-    /// The stub's `GradientArrays` of each gradient.
-    pub gradients: HashMap<GradientId, Py<PyAny>>,
+    pub gradients: HashMap<GradientId, Py<Gradient>>,
     /// The stub's `Reducer` of each optimizer.
     pub reducers: HashMap<OptimizerId, Py<PyAny>>,
+    /// The options of the optimizers whose plain gradients need no work of Python's.
+    pub plain_options: HashMap<OptimizerId, ringfuse::ReduceOptions>,
     pub process_sets: HashMap<SetId, Py<PyAny>>,
-    /// For each reduction in flight, the function that waits for it, or why it could not be started.
-    pub waits: HashMap<FlightId, PyResult<Py<PyAny>>>,
+    /// For each reduction in flight, how to wait for it, or why it could not be started.
+    pub waits: HashMap<FlightId, PyResult<Wait>>,
     /// For each set, the lock of the thread that makes its status rounds.
     pub round_locks: HashMap<SetId, Arc<ReentrantMutex<()>>>,
     /// Autograd's number for the backward pass that has last come to a parameter.
@@ -67,7 +80,7 @@ pub fn with_state<R>(
             "a signal's handler or a finalizer cannot use an optimizer while it has interrupted one",
         )
     })?;
-    let dropped = std::mem::take(&mut *DROPPED.lock());
+    let dropped = if HAS_DROPPED.load(Relaxed) { take_dropped() } else { Vec::new() };
     for each in dropped {
         state.has_garbage = true;
         match each {
@@ -126,6 +139,7 @@ impl State {
         }
         for id in optimizers {
             self.reducers.remove(&id);
+            self.plain_options.remove(&id);
         }
     }
 }

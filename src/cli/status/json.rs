@@ -19,6 +19,15 @@ fn of_job(job: &Job) -> Value {
             "waited_seconds": it.waited.as_secs_f64(),
         })
     });
+    let plans = job.coordinator.iter().flat_map(|coordinator| &coordinator.plans).map(|it| {
+        let batches =
+            it.buckets.iter().map(|it| json!({"operations": it.calls, "bytes": it.bytes}));
+        json!({
+            "process_set": it.set.0,
+            "first_operation": it.first,
+            "batches": batches.collect::<Vec<_>>(),
+        })
+    });
     json!({
         "id": job.id,
         "command": job.command,
@@ -28,6 +37,7 @@ fn of_job(job: &Job) -> Value {
         "ranks": job.rows().iter().map(of_rank).collect::<Vec<_>>(),
         "open_operations": open.collect::<Vec<_>>(),
         "open_operation_count": job.coordinator.as_ref().map(|it| it.open_count),
+        "plans": plans.collect::<Vec<_>>(),
     })
 }
 

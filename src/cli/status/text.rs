@@ -1,13 +1,13 @@
 //! The status as people read it.
 
 use bytesize::ByteSize;
-use proto::{RankSet, Stall, paragraph};
+use proto::{Outline, RankSet, Stall, paragraph};
 
 use super::ask::Job;
 use super::findings::{Row, rates};
 use crate::cli::straggler::show_time;
 
-/// At most this many groups of open operations are shown.
+/// At most this many groups of open operations, and this many plans, are shown.
 const GROUPS: usize = 20;
 const COMMAND_CHARACTERS: usize = 60;
 
@@ -40,6 +40,11 @@ pub fn of_job(job: &Job) -> String {
         );
     }
 
+    if let Some(coordinator) = job.coordinator.as_ref().filter(|it| !it.plans.is_empty()) {
+        text += "\nPlans:\n";
+        text.extend(coordinator.plans.iter().take(GROUPS).map(plan));
+    }
+
     let mut stacks: Vec<(&str, RankSet)> = Vec::new();
     for (rank, own) in job.reports.values().filter_map(|it| Some((it.rank, it.stacks.as_deref()?)))
     {
@@ -50,6 +55,16 @@ pub fn of_job(job: &Job) -> String {
     }
     text.extend(stacks.iter().map(|(stacks, ranks)| format!("\nStacks of {ranks}:\n{stacks}\n")));
     printable(&text)
+}
+
+fn plan(plan: &Outline) -> String {
+    let bytes = plan.buckets.iter().map(|it| it.bytes as u64).fold(0, u64::saturating_add);
+    let batches = match plan.buckets.len() {
+        1 => "1 batch".to_owned(),
+        count => format!("{count} batches"),
+    };
+    let Outline { first, .. } = plan;
+    format!("  {} operations of {} in {batches}, from {first}\n", plan.calls(), ByteSize(bytes))
 }
 
 fn title(job: &Job) -> String {

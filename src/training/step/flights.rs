@@ -2,8 +2,13 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::machine::{FlightId, Machine, OptimizerId, SetId, Weighting};
 use super::tensors::{GradientId, Layout, Tensors};
+
+/// The gradients of one collective. Mostly that is a single one.
+pub type Together = SmallVec<[GradientId; 2]>;
 
 /// One collective for the driver to start. A rank that lacks one of the gradients sends zeros.
 #[derive(Debug)]
@@ -17,7 +22,7 @@ pub struct Reduction {
     /// The same on all ranks, and unique within the set.
     pub name: Arc<str>,
     /// One sparse gradient, or any number of dense ones.
-    pub gradients: Vec<GradientId>,
+    pub gradients: Together,
     /// The layout in which all ranks send.
     pub layout: Layout,
 }
@@ -28,7 +33,7 @@ impl Machine {
     pub(super) fn begin_flight(
         &mut self,
         set: SetId,
-        gradients: Vec<GradientId>,
+        gradients: Together,
         layout: Layout,
     ) -> Reduction {
         let flight = FlightId(self.flights_begun);
@@ -63,7 +68,7 @@ impl Machine {
         set.received.extend(&gradients);
         let share = has_succeeded.then(|| self.share(set_id, gradients[0]));
         // The whole flight ends in the machine before the front can fail for any one gradient.
-        let receipts: Vec<_> =
+        let receipts: SmallVec<[_; 2]> =
             gradients.iter().map(|&id| self.gradient(id).end_flight(share)).collect();
         for (id, receipt) in gradients.into_iter().zip(receipts) {
             tensors.receive(id, receipt)?;

@@ -85,11 +85,14 @@ impl Gradient {
 
     /// Autograd may also say this for a gradient that it then returns and does not add. So this must
     /// leave the gradient's value alone.
-    pub fn before_accumulation<T: Tensors>(&mut self, tensors: &mut T) -> Result<(), T::Error> {
+    pub fn before_accumulation<T: Tensors>(
+        &mut self,
+        view: Option<View>,
+        tensors: &mut T,
+    ) -> Result<(), T::Error> {
         if std::mem::take(&mut self.has_excess) {
             tensors.note_excess(self.id, None)?;
         }
-        let view = tensors.look(self.id)?;
         self.check_if_discarded(view);
         match (&mut self.flight, view) {
             (Some(flight), _) => {

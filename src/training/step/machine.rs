@@ -1,14 +1,15 @@
 //! All that one rank knows about its gradients, its optimizers and their process sets.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
+use super::flights::Together;
 use super::gradient::Gradient;
 use super::matching::Matching;
-use super::tensors::{GradientId, Layout, Tensors};
+use super::tensors::{GradientId, Layout, Tensors, View};
 
 /// An optimizer of a [`Machine`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -82,9 +83,9 @@ pub(super) struct Set {
     /// The backward passes since the ranks last stepped together.
     pub passes: u64,
     pub matching: Matching,
-    pub in_flight: BTreeMap<FlightId, Vec<GradientId>>,
+    pub in_flight: BTreeMap<FlightId, Together>,
     /// The flights that a status round has made all ranks start, and that have not ended on this rank.
-    pub agreed: BTreeSet<FlightId>,
+    pub agreed: HashSet<FlightId>,
     /// How many ranks had not joined in that round.
     pub active: usize,
     /// The gradients of that round whose flights have ended.
@@ -295,13 +296,14 @@ impl Machine {
         self.gradients.values_mut().try_for_each(|gradient| gradient.note_local_version(tensors))
     }
 
-    /// Says that autograd is about to add to the gradient.
+    /// Says that autograd is about to add to the gradient. `view` is what [`Tensors::look`] gives now.
     pub fn before_accumulation<T: Tensors>(
         &mut self,
         id: GradientId,
+        view: Option<View>,
         tensors: &mut T,
     ) -> Result<(), T::Error> {
-        self.gradient(id).before_accumulation(tensors)
+        self.gradient(id).before_accumulation(view, tensors)
     }
 
     /// Counts a backward pass of the optimizer. Returns whether its gradients are due after that pass.

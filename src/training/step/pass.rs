@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashSet;
+use smallvec::smallvec;
 
-use super::flights::Reduction;
+use super::flights::{Reduction, Together};
 use super::machine::{Machine, OptimizerId, SetId};
 use super::synchronization::Synchronization;
 use super::tensors::{GradientId, Layout, Tensors};
@@ -14,22 +15,23 @@ use super::tensors::{GradientId, Layout, Tensors};
 pub struct Pass {
     computed: HashSet<GradientId>,
     optimizers: BTreeSet<OptimizerId>,
-    /// A gradient is sent only when the next one comes. By then all hooks that the program has put on its
+    /// A gradient is ready only when the next one comes. By then all hooks that the program has put on its
     /// parameter have run, and those may change the gradient.
-    latest: Vec<GradientId>,
+    latest: Together,
+    ready: Vec<Together>,
 }
 
 impl Pass {
-    /// Says that autograd has added to a gradient. Returns a reduction that the driver is to start now.
+    /// Says that autograd has added to a gradient.
     pub fn add<T: Tensors>(
         &mut self,
         machine: &mut Machine,
         gradient: GradientId,
         tensors: &mut T,
-    ) -> Result<Option<Reduction>, T::Error> {
+    ) -> Result<(), T::Error> {
         machine.is_accumulating = true;
         machine.gradient(gradient).after_accumulation(tensors)?;
-        let Some(owner) = machine.active_owner(gradient) else { return Ok(None) };
+        let Some(owner) = machine.active_owner(gradient) else { return Ok(()) };
         self.computed.insert(gradient);
         if self.optimizers.insert(owner) {
             machine.for_each_gradient(owner, |gradient| {
@@ -38,13 +40,30 @@ impl Pass {
             })?;
         }
         let ready = self.ready_with(machine, gradient, tensors)?;
-        send_early(machine, std::mem::replace(&mut self.latest, ready), tensors)
+        self.ready.push(std::mem::replace(&mut self.latest, ready));
+        Ok(())
+    }
+
+    /// Adds to `reductions` those that the driver is to start now, even after an error. It may call this as
+    /// seldom as it likes.
+    pub fn send<T: Tensors>(
+        &mut self,
+        machine: &mut Machine,
+        tensors: &mut T,
+        reductions: &mut Vec<Reduction>,
+    ) -> Result<(), T::Error> {
+        for gradients in self.ready.drain(..) {
+            reductions.extend(send_early(machine, gradients, tensors)?);
+        }
+        Ok(())
     }
 
     /// Makes a pass that this one has called a part of it, as for a reentrant checkpoint.
     pub fn absorb(&mut self, inner: Self) {
         self.computed.extend(inner.computed);
         self.optimizers.extend(inner.optimizers);
+        self.ready.extend(inner.ready);
+        self.ready.push(inner.latest);
     }
 
     /// The optimizers that own the gradients to which the pass has added.
@@ -52,11 +71,13 @@ impl Pass {
         self.optimizers.iter().copied()
     }
 
-    /// Counts the pass, and returns the process sets on which it now needs status rounds.
+    /// Counts the pass, and returns the process sets on which it now needs status rounds. It also
+    /// [`send`](Self::send)s all that is left, which can then share a batch with the status.
     pub fn end<T: Tensors>(
         mut self,
         machine: &mut Machine,
         tensors: &mut T,
+        reductions: &mut Vec<Reduction>,
     ) -> Result<DueSets, T::Error> {
         self.optimizers.retain(|id| machine.optimizers.contains_key(id));
         let (due, accumulating) = self.count(machine);
@@ -67,6 +88,10 @@ impl Pass {
         }
         machine.is_accumulating = false;
         machine.note_local_versions(tensors)?;
+        if !due.is_empty() {
+            self.ready.push(std::mem::take(&mut self.latest));
+            self.send(machine, tensors, reductions)?;
+        }
         Ok(due)
     }
 
@@ -102,17 +127,17 @@ impl Pass {
         machine: &Machine,
         gradient: GradientId,
         tensors: &mut T,
-    ) -> Result<Vec<GradientId>, T::Error> {
+    ) -> Result<Together, T::Error> {
         let owner = machine.owner_state(gradient);
         let is_last_pass = owner.passes + 1 >= owner.settings.passes_per_step;
         if !is_last_pass || owner.is_gone || !machine.has_peers(owner) {
-            return Ok(Vec::new());
+            return Ok(Together::new());
         }
-        let Some(group) = owner.groups.get(&gradient) else { return Ok(vec![gradient]) };
+        let Some(group) = owner.groups.get(&gradient) else { return Ok(smallvec![gradient]) };
         // A group's first parameter is usually the last to come, so this loop mostly stops at once.
         for &member in group.iter() {
             if !self.computed.contains(&member) && !tensors.is_frozen(member)? {
-                return Ok(Vec::new());
+                return Ok(Together::new());
             }
         }
         Ok(group.iter().copied().filter(|member| self.computed.contains(member)).collect())
@@ -122,7 +147,7 @@ impl Pass {
 /// Sends gradients during the backward pass, if that needs no agreement.
 fn send_early<T: Tensors>(
     machine: &mut Machine,
-    gradients: Vec<GradientId>,
+    gradients: Together,
     tensors: &mut T,
 ) -> Result<Option<Reduction>, T::Error> {
     let Some(owner) = gradients.first().and_then(|&first| machine.owner(first)) else {

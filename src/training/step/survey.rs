@@ -17,9 +17,9 @@ pub(super) struct Survey {
     has_more: bool,
     has_changed_local: bool,
     /// The gradients that the rank is in the round for.
-    parameters: BTreeSet<usize>,
+    parameters: Vec<usize>,
     /// Those that exist, each with the number of reductions that have gone into it.
-    present: BTreeMap<usize, u64>,
+    present: Vec<(usize, u64)>,
     is_changed: bool,
     /// Whether a gradient has been sent for this step, or exists and is not to be sent.
     has_other_than_local: bool,
@@ -56,6 +56,10 @@ impl Survey {
                 None => survey.has_unmatched = true,
             }
         }
+        survey.parameters.sort_unstable();
+        survey.parameters.dedup();
+        survey.present.sort_unstable();
+        survey.present.dedup();
         Ok(survey)
     }
 
@@ -66,7 +70,7 @@ impl Survey {
         number: usize,
         tensors: &mut T,
     ) -> Result<(), T::Error> {
-        self.parameters.insert(number);
+        self.parameters.push(number);
         let gradient = &machine.gradients[&id];
         // A step never goes on from a round that has a gradient in flight, so such a one needs no more here.
         if gradient.flight.is_some() {
@@ -79,7 +83,7 @@ impl Survey {
         }
         self.has_changed_local |= gradient.is_changed_early;
         self.has_unlisted_dense |= layout.is_none() && view.layout == Layout::Dense;
-        self.present.insert(number, gradient.reductions);
+        self.present.push((number, gradient.reductions));
         // What autograd has added since the reduction is no change by the program.
         self.is_changed |= gradient.is_in_step && !gradient.is_pending && gradient.is_changed(view);
         self.has_other_than_local |= layout.is_none() || gradient.reductions > 0;
@@ -108,8 +112,8 @@ impl Survey {
 
     /// Adds what concerns the gradients to `step`.
     pub fn of_step(self, mut step: StepStatus) -> Status {
-        let present: Vec<_> = self.present.keys().collect();
-        let has_reductions = self.present.values().any(|&reductions| reductions > 0);
+        let present: Vec<_> = self.present.iter().map(|(number, _)| number).collect();
+        let has_reductions = self.present.iter().any(|&(_, reductions)| reductions > 0);
         step.present = (!present.is_empty()).then(|| digest_of(&present));
         step.reductions = has_reductions.then(|| digest_of(&self.present));
         step.is_changed = self.is_changed;

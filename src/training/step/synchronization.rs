@@ -5,7 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use super::flights::Reduction;
+use smallvec::smallvec;
+
+use super::flights::{Reduction, Together};
 use super::machine::{FlightId, Machine, OptimizerId, SetId};
 use super::matching::OwnOffer;
 use super::statement::{Heard, Said, Statement, Topic, differing};
@@ -131,7 +133,8 @@ impl Synchronization {
         machine: &mut Machine,
         tensors: &mut T,
     ) -> Result<Action, T::Error> {
-        let to_wait: Vec<_> = machine.set(self.set).agreed.iter().copied().collect();
+        let mut to_wait: Vec<_> = machine.set(self.set).agreed.iter().copied().collect();
+        to_wait.sort_unstable();
         if !to_wait.is_empty() {
             // If any are left here, the program may have changed them since, so they get no version now.
             machine.set(self.set).received.clear();
@@ -268,7 +271,7 @@ impl Synchronization {
         }
         let mut reductions = Vec::new();
         while let Some((_, (id, layout))) = unsent.pop_first() {
-            let mut together = vec![id];
+            let mut together: Together = smallvec![id];
             // A frozen member may still have a gradient from an earlier pass. It travels alone, because
             // another rank may already have sent the rest of its group.
             if let (Layout::Dense, Some(group)) = (layout, machine.owner_state(id).groups.get(&id))

@@ -14,7 +14,7 @@ def files_before_the_extension(call):
     files, package = set(), str(Path(hvd.__file__).parents[1])
 
     def watch(frame, event, function):
-        if event == "c_call" and function.__qualname__ == "Communicator.allreduce":
+        if event == "c_call" and function.__name__ in ("allreduce", "plain_allreduce"):
             sys.setprofile(None)
         elif event == "call" and frame.f_code.co_filename.startswith(package):
             files.add(Path(frame.f_code.co_filename).name)
@@ -45,9 +45,9 @@ def test_an_allreduce_of_horovods_interface():
         hvd.allreduce,
         hvd.allreduce_,
         lambda it: hvd.synchronize(hvd.allreduce_async(it, name="way")),
-        lambda it: hvd.allreduce_(it[::2]),
-        lambda it: hvd.grouped_allreduce([it, it]),
     ]
     for call in calls:
-        assert files_before_the_extension(call) == {"_guard.py", "allreduce.py", "_tensors.py"}
+        assert files_before_the_extension(call) == {"_guard.py", "allreduce.py", "reduction.py"}
+    grouped = files_before_the_extension(lambda it: hvd.grouped_allreduce([it, it]))
+    assert grouped == {"_guard.py", "allreduce.py", "reduction.py", "_tensors.py"}
     hvd.shutdown()

@@ -29,11 +29,24 @@ pub struct Program {
     epochs: Vec<Vec<usize>>,
     /// The operations that each step submits.
     operations: Vec<Operation>,
-    /// If true, all ranks make blocking calls in the same order. If false, each rank makes
-    /// asynchronous calls in a random order of its own.
-    blocking: bool,
+    style: Style,
     seed: u64,
 }
+
+/// How the ranks make the calls of a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Style {
+    /// Blocking calls, in the same order on all ranks.
+    Blocking,
+    /// Asynchronous calls, in a random order on each rank.
+    Shuffled,
+    /// Asynchronous calls, whose order and shapes mostly repeat, so that the ranks learn plans. Now and
+    /// then a rank shuffles its calls, or all ranks leave one out.
+    Repeating,
+}
+
+/// The further steps that each rank takes in an epoch of the repeating style.
+const REPEATS: usize = 6;
 
 /// Generates programs whose number of ranks lies in `sizes`.
 #[inline]
@@ -46,11 +59,14 @@ pub fn programs(sizes: std::ops::RangeInclusive<usize>) -> impl Strategy<Value =
             vec(prop::bool::weighted(0.7), size),
             vec(steps, 1..=2),
             vec(operation::any(), 1..8),
-            any::<bool>(),
+            select(&[Style::Blocking, Style::Shuffled, Style::Repeating][..]),
             any::<u64>(),
         )
-            .prop_map(move |(threshold, in_set, epochs, operations, blocking, seed)| {
-                Program { size, threshold, in_set, epochs, operations, blocking, seed }
+            .prop_map(move |(threshold, in_set, epochs, operations, style, seed)| {
+                // Only calls that can be fused share a bucket.
+                let copies = if style == Style::Repeating { 2 } else { 1 };
+                let operations = operations.into_iter().flat_map(|it| vec![it; copies]).collect();
+                Program { size, threshold, in_set, epochs, operations, style, seed }
             })
     })
 }
@@ -77,9 +93,14 @@ impl Program {
         let mut rng = fastrand::Rng::with_seed(self.seed ^ rank as u64);
         let is_unnamed = |index: usize| self.seed >> index & 1 == 1;
         for (epoch, steps) in self.epochs.iter().enumerate() {
+            let is_repeating = self.style == Style::Repeating;
+            let repeats = if is_repeating { REPEATS } else { 0 };
+            let steps = Vec::from_iter(steps.iter().map(|steps| steps + repeats));
             for step in 0..steps[rank] {
                 let mut order: Vec<_> = self.operations.iter().enumerate().collect();
-                if !self.blocking {
+                if self.style == Style::Shuffled
+                    || (is_repeating && rng.usize(..8 * self.size) == 0)
+                {
                     rng.shuffle(&mut order);
                     // Unnamed calls must keep their order, but named ones may come between them.
                     let mut unnamed =
@@ -87,6 +108,9 @@ impl Program {
                     for place in order.iter_mut().filter(|it| is_unnamed(it.0)) {
                         *place = unnamed.next().unwrap();
                     }
+                }
+                if is_repeating && step == 4 + (self.seed >> 32) as usize % 8 {
+                    order.retain(|(index, _)| *index != (self.seed >> 40) as usize % 8);
                 }
                 let mut checks = Vec::new();
                 for (index, operation) in order {
@@ -98,12 +122,15 @@ impl Program {
                     let Some(comm) = comm else { continue };
                     let active = ranks.iter().map(|&rank| steps[rank] > step).collect();
                     let seed = self.seed ^ ((epoch * 1000 + step * 100 + index) as u64) << 8;
+                    let root_seed =
+                        if is_repeating { self.seed ^ (index / 2) as u64 } else { seed };
                     let call = Call {
                         comm,
                         name: if is_unnamed(index) { UNNAMED.into() } else { index.to_string() },
                         active,
                         seed,
-                        blocking: self.blocking,
+                        root: fastrand::Rng::with_seed(root_seed).usize(..comm.size()),
+                        blocking: self.style == Style::Blocking,
                     };
                     checks.push(submit(operation, &call));
                 }
@@ -113,6 +140,7 @@ impl Program {
             let last = world.join()?.last_rank();
             if self.operations.iter().any(|operation| !operation.on_set && operation.always_runs())
                 && steps.iter().any(|&steps| steps > 0)
+                && !is_repeating
             {
                 assert_eq!(Some(&steps[last]), steps.iter().max(), "the last rank took every step");
             }

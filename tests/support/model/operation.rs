@@ -96,6 +96,8 @@ pub struct Call<'a> {
     /// Whether each rank of `comm` takes part. A rank that does not take part has joined.
     pub active: Vec<bool>,
     pub seed: u64,
+    /// For the operations that have one.
+    pub root: usize,
     pub blocking: bool,
 }
 
@@ -129,10 +131,6 @@ impl Call<'_> {
     fn values<T: Value>(&self, rank: usize, tensor: usize, len: usize) -> Vec<T> {
         let mut rng = fastrand::Rng::with_seed(self.random([0, rank, tensor]));
         (0..len).map(|_| T::from_random(rng.u64(..))).collect()
-    }
-
-    fn root(&self) -> usize {
-        self.random([2, 0, 0]) as usize % self.comm.size()
     }
 
     fn contributors(&self) -> impl Iterator<Item = usize> {
@@ -196,7 +194,7 @@ impl Operation {
             .postscale(postscale)
             .compression(compression)
             .divisor(divisor);
-        let (root, own) = (call.root(), self.inputs::<T>(call, rank));
+        let (root, own) = (call.root, self.inputs::<T>(call, rank));
         let mut buffers = memory.store_all(&own);
         let waiting = match kind {
             Kind::Allreduce => start!(
@@ -257,7 +255,7 @@ impl Operation {
     }
 
     fn broadcast<T: Value, M: Memory>(&self, call: &Call<'_>, memory: &M) -> Check {
-        let (comm, name, root) = (call.comm, &call.name, call.root());
+        let (comm, name, root) = (call.comm, &call.name, call.root);
         let mut buffers = memory.store_all(&self.inputs::<T>(call, comm.rank()));
         let waiting = start!(
             call,
@@ -299,7 +297,7 @@ impl Operation {
     }
 
     fn gather<T: Value, M: Memory>(&self, call: &Call<'_>, memory: &M) -> Check {
-        let (comm, name, root, width) = (call.comm, &call.name, call.root(), self.tensors[0].1);
+        let (comm, name, root, width) = (call.comm, &call.name, call.root, self.tensors[0].1);
         let buffer = memory.store_all(&self.inputs::<T>(call, comm.rank())).swap_remove(0);
         let waiting =
             start!(call, comm.gather(name, &buffer, root), comm.gather_async(name, buffer, root));
@@ -317,8 +315,7 @@ impl Operation {
     }
 
     fn scatter<T: Value, M: Memory>(&self, call: &Call<'_>, memory: &M) -> Check {
-        let (comm, name, root, (rows, width)) =
-            (call.comm, &call.name, call.root(), self.tensors[0]);
+        let (comm, name, root, (rows, width)) = (call.comm, &call.name, call.root, self.tensors[0]);
         let part = |to: usize| call.values::<T>(root, to, rows * width);
         let parts = (0..comm.size()).filter(|_| comm.rank() == root).flat_map(part);
         let input = memory.store(&parts.collect::<Vec<_>>());

@@ -126,6 +126,8 @@ pub struct Rank<'a> {
     pub number: usize,
     /// Decides whether a backward pass returns in the middle of its waits, as it does after a signal.
     pub interrupts: Option<Rng>,
+    /// Decides after which gradients a backward pass sends those that are ready.
+    sends: Rng,
     network: &'a Network,
     machine: Machine,
     parameters: Parameters,
@@ -139,6 +141,7 @@ impl<'a> Rank<'a> {
         let mut rank = Self {
             number,
             interrupts: None,
+            sends: Rng::with_seed(number as u64),
             network,
             machine: Machine::default(),
             parameters: Parameters::default(),
@@ -181,21 +184,25 @@ impl<'a> Rank<'a> {
         let mut pass = Pass::default();
         self.machine.look_for_changes(&mut self.parameters)?;
         for &(index, term) in terms {
-            self.machine.before_accumulation(GradientId(index), &mut self.parameters)?;
+            let view = self.parameters.look(GradientId(index))?;
+            self.machine.before_accumulation(GradientId(index), view, &mut self.parameters)?;
             let parameter = &mut self.parameters.all[index];
             parameter.change(|number| number);
             parameter.gradient = Some(term.plus(parameter.gradient));
             parameter.is_changed = true;
-            if let Some(ready) =
-                pass.add(&mut self.machine, GradientId(index), &mut self.parameters)?
-            {
-                self.start(ready);
+            pass.add(&mut self.machine, GradientId(index), &mut self.parameters)?;
+            if self.sends.bool() {
+                let mut ready = Vec::new();
+                pass.send(&mut self.machine, &mut self.parameters, &mut ready)?;
+                ready.into_iter().for_each(|reduction| self.start(reduction));
             }
         }
         if fails {
             return Ok(());
         }
-        let mut due = pass.end(&mut self.machine, &mut self.parameters)?;
+        let mut last = Vec::new();
+        let mut due = pass.end(&mut self.machine, &mut self.parameters, &mut last)?;
+        last.into_iter().for_each(|reduction| self.start(reduction));
         if let Some(mut rounds) = due.next(&self.machine, None) {
             self.drive(&mut rounds, true).await?;
             assert!(due.next(&self.machine, Some(&rounds)).is_none());

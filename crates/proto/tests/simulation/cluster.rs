@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ringfuse_proto::{
-    Activity, Backlog, Decision, Decoder, Descriptor, Encoder, Event, Failure, Layout, Member,
-    MemberId, Message, Node, Policy, Rank, RankArgs, RankReport, Report, Request, Signature,
+    Activity, Backlog, BucketSizes, Decision, Decoder, Descriptor, Encoder, Event, Failure, Layout,
+    Member, MemberId, Message, Node, Outgoing, Planner, Policy, Rank, RankArgs, RankReport, Report,
+    Request, SetId,
 };
 
 pub const POLICY: Policy = Policy {
@@ -38,6 +39,8 @@ pub struct Cluster {
     pub layout: Arc<Layout>,
     pub nodes: Vec<Node>,
     pub states: Vec<State>,
+    pub planners: BTreeMap<(Rank, SetId), Planner<()>>,
+    bucket_sizes: BucketSizes,
     /// What each rank has been told to do, in order.
     pub decided: Vec<Vec<Decision>>,
     /// How many decisions each member claims not to have carried out, while it is not stepped.
@@ -89,6 +92,8 @@ impl Cluster {
         Self {
             wires: pairs.map(|pair| (pair, wire())).collect(),
             states: vec![State::Running; nodes.len()],
+            planners: BTreeMap::new(),
+            bucket_sizes: BucketSizes::new(&layout, policy.fusion_threshold),
             backlogs: vec![0; nodes.len()],
             decided: vec![Vec::new(); size],
             submitted: vec![Vec::new(); size],
@@ -110,13 +115,43 @@ impl Cluster {
     }
 
     pub fn submit(&mut self, rank: Rank, descriptor: &Arc<Descriptor>, rows: &[usize]) {
-        let is_on_device =
-            matches!(descriptor.signature, Signature::Tensors { on_device: true, .. });
-        let device = is_on_device.then_some(0);
+        self.end_bursts(rank);
+        let device = descriptor.is_on_device().then_some(0);
         let args = RankArgs { rows: rows.into(), device, ..RankArgs::default() };
         self.submitted[rank].push(descriptor.clone());
         let request = Request::new(rank, descriptor.clone(), args);
         self.nodes[self.layout.member_of(rank)].submit(request, self.now);
+    }
+
+    /// Gives a call to the rank's planner.
+    pub fn submit_async(&mut self, rank: Rank, call: &Arc<Descriptor>) {
+        self.submitted[rank].push(call.clone());
+        let id = (rank, call.key.set);
+        self.planners.entry(id).or_insert_with(|| Planner::new(rank, self.bucket_sizes));
+        self.plan(|other| other == id, |planner, mut send| planner.add(call, None, (), &mut send));
+    }
+
+    pub fn end_bursts(&mut self, rank: Rank) {
+        self.plan(|id| id.0 == rank, |planner, mut send| planner.end_burst(&mut send));
+    }
+
+    /// Runs some planners, and gives what they send to their nodes.
+    fn plan(
+        &mut self,
+        is_chosen: impl Fn((Rank, SetId)) -> bool,
+        run: impl Fn(&mut Planner<()>, &mut dyn FnMut(Outgoing<()>)),
+    ) {
+        for (&(rank, _), planner) in self.planners.iter_mut().filter(|(id, _)| is_chosen(**id)) {
+            let node = &mut self.nodes[self.layout.member_of(rank)];
+            run(planner, &mut |outgoing| match outgoing {
+                Outgoing::Call(request, ()) => node.submit(request, self.now),
+                Outgoing::Bucket(request, calls) => {
+                    assert_eq!(calls.len(), request.descriptor.bucket().unwrap().items().len());
+                    node.submit(request, self.now);
+                }
+                Outgoing::Vote(vote) => node.vote(vote),
+            });
+        }
     }
 
     pub fn kill(&mut self, member: MemberId) {
@@ -154,16 +189,17 @@ impl Cluster {
         for _ in 0..seconds {
             self.settle();
             self.now += Duration::from_secs(1);
-            for (node, _) in self
-                .nodes
-                .iter_mut()
-                .zip(&self.states)
-                .filter(|(_, state)| **state == State::Running)
-            {
-                node.handle_tick(self.now);
-            }
+            self.tick();
         }
         self.settle();
+    }
+
+    pub fn tick(&mut self) {
+        self.plan(|_| true, |planner, mut send| planner.handle_tick(&mut send));
+        let nodes = self.nodes.iter_mut().zip(&self.states);
+        for (node, _) in nodes.filter(|(_, state)| **state == State::Running) {
+            node.handle_tick(self.now);
+        }
     }
 
     pub fn run(&mut self, member: MemberId, backlog: usize) {
@@ -180,6 +216,14 @@ impl Cluster {
                     ranks
                         .filter(|&rank| decision.ranks().contains(rank))
                         .for_each(|rank| self.decided[rank].push(decision.clone()));
+                }
+                Event::Verdict(verdict) => {
+                    let ranks = self.layout.members()[member].ranks.clone();
+                    self.plan(
+                        |(rank, _)| ranks.contains(&rank),
+                        |planner, mut send| planner.handle_verdict(&verdict, &mut send),
+                    );
+                    self.transmit(member);
                 }
                 Event::Record(_) | Event::Traced(_) => unreachable!("no timeline is recorded"),
                 Event::Asked(query) => {

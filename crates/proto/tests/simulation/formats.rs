@@ -30,7 +30,7 @@ proptest! {
     #[test]
     fn damaged_frames_are_errors_or_messages(seed: u64, damage in vec((any::<Index>(), any::<u8>()), 0..4), piece: u8) {
         let (mut encoder, mut stream) = (Encoder::default(), vec![piece]);
-        let messages = super::seeded::messages(seed);
+        let messages = [super::seeded::messages, super::plans::messages][seed as usize % 2](seed);
         messages.iter().for_each(|message| encoder.encode(message.clone(), &mut stream));
         damage.iter().for_each(|(at, byte)| *at.get_mut(&mut stream) = *byte);
         let decoded = checks::decoder(&stream);

@@ -3,6 +3,7 @@
 mod back_pressure;
 mod cluster;
 mod formats;
+mod plans;
 mod recalls;
 mod reports;
 mod scripted;

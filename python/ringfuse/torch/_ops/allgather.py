@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
-from ..._native import CallOptions, Gathered
-from .._guard import is_tracing, scoped_name
+from ..._native import CallOptions, Gathered, Handle, plain_allgather
+from .._guard import is_in_dynamo, is_tracing, scoped_name
 from .._tensors import Tensors, checked, from_engine, lend, stage, stream_for
 from . import operators
 from .allreduce import differentiable_allreduce
@@ -26,6 +26,8 @@ def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """All ranks' tensors, concatenated along dimension 0. They may differ in that dimension."""
+    if call := _start_plain(tensor, name, process_set, will_wait=True):
+        return call.wait()
     return differentiable_allgather([tensor], name, process_set)[0][0]
 
 
@@ -34,7 +36,10 @@ def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Starts `allgather`. Do not change the tensor until the handle has been synchronized."""
-    return register(start_allgather([tensor], name, process_set, False, lambda pairs: pairs[0][0]))
+    return register(
+        _start_plain(tensor, name, process_set, will_wait=False)
+        or start_allgather([tensor], name, process_set, False, lambda pairs: pairs[0][0])
+    )
 
 
 @collective("allgather", is_operator=True)
@@ -51,6 +56,14 @@ def grouped_allgather_async(
 ) -> int:
     """Starts `grouped_allgather`."""
     return register(start_allgather(list(tensors), name, process_set, False, _results))
+
+
+def _start_plain(
+    tensor: Tensor, name: str | None, process_set: ProcessSet, will_wait: bool
+) -> Handle | None:
+    if is_in_dynamo():
+        return None
+    return plain_allgather(process_set._comm, scoped_name("allgather", name), tensor, will_wait)
 
 
 def _results(pairs: Pairs) -> tuple[Tensor, ...]:

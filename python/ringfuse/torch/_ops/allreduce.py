@@ -12,23 +12,20 @@ from torch import Tensor
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._log import warn
-from ..._native import CallOptions
+from ..._native import CallOptions, mark_overwritten, plain_allreduce
 from .._compression import Compression, Compressor
-from .._guard import is_tracing, outside_graphs, scoped_name
+from .._guard import is_in_dynamo, is_tracing, outside_graphs, scoped_name
 from .._sparse import start_sparse_allreduce
 from .._tensors import (
     NUMBERS,
     Tensors,
     checked,
     lend_group,
-    lend_new,
-    lend_plain,
-    mark_overwritten,
     snapshot,
     stream_for,
 )
 from . import operators
-from .reduction import BUILT_IN, UNSCALED, Adasum, Average, Reduction, Sum, engine_op
+from .reduction import BUILT_IN, UNSCALED, Adasum, Average, Reduction, Sum, engine_op, reduction_of
 from .rounds import collective
 
 _CONTIGUOUS = torch.contiguous_format
@@ -183,9 +180,7 @@ def _reduction(
         op = Average if average or average is None else Sum
     elif average is not None:
         raise ValueError("op supersedes average: give only one of them")
-    if prescale == postscale == 1.0 and op in UNSCALED:
-        return UNSCALED[op]
-    return Reduction(op, prescale, postscale)
+    return reduction_of(op, prescale, postscale)
 
 
 def start_one(
@@ -196,22 +191,12 @@ def start_one(
     in_place: bool,
     will_wait: bool = True,
 ) -> Call:
-    """`start_allreduce` of one tensor. For most CPU tensors it saves a microsecond or two."""
-    comm = process_set._comm
-    array: object = None if is_tracing() else lend_plain(tensor)
-    if comm is None or array is None:
-        return start_allreduce([tensor], name, reduction, process_set, in_place, will_wait, next)
-    result, outputs = tensor, None
-    if in_place:
-        mark_overwritten((tensor,))
-    elif will_wait:
-        result = torch.empty_like(tensor)
-        outputs = [lend_new(result)]
-    else:
-        result = snapshot(tensor)
-        array = lend_new(result)
-    call = CallOptions(scoped_name("allreduce", name), will_wait, None, result)
-    return comm.allreduce(call, [array], reduction.options, outputs)
+    """`start_allreduce` of one tensor."""
+    if not is_in_dynamo():
+        comm, scoped = process_set._comm, scoped_name("allreduce", name)
+        if call := plain_allreduce(comm, scoped, tensor, reduction.options, in_place, will_wait):
+            return call
+    return start_allreduce([tensor], name, reduction, process_set, in_place, will_wait, next)
 
 
 def start_allreduce(
@@ -239,8 +224,8 @@ def start_allreduce(
         _warn_of_adasum_on_gpus()
         stream = None
     operands = lend_group(inputs + outputs, stream)
-    if in_place:
-        mark_overwritten(inputs)
+    for tensor in inputs if in_place else []:
+        mark_overwritten(tensor)
     call = CallOptions(
         scoped_name("allreduce", name), will_wait, stream, pack(iter(outputs or inputs))
     )

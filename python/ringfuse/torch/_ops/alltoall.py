@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
-from ..._native import CallOptions, Gathered
-from .._guard import is_tracing, scoped_name
+from ..._native import CallOptions, Gathered, plain_alltoall
+from .._guard import is_in_dynamo, is_tracing, scoped_name
 from .._tensors import Tensors, checked, from_engine, lend, stream_for
 from . import operators
 from .rounds import collective
@@ -30,6 +30,11 @@ def alltoall(
     Without `splits`, each rank gets the same number of rows. With `splits`, the result is a pair,
     whose second part says how many rows came from each rank.
     """
+    is_even = splits is None and not is_in_dynamo()
+    if is_even and (
+        call := plain_alltoall(process_set._comm, scoped_name("alltoall", name), tensor)
+    ):
+        return call.wait()
     result, received = _differentiable(tensor, splits, name, process_set)
     return result if splits is None else (result, received)
 

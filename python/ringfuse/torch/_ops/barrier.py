@@ -10,6 +10,7 @@ from .rounds import collective
 
 # After a recall, an active rank broadcasts a function under this name, for the recalled to call.
 RECALL_NAME = "ringfuse.task of recalled ranks"
+_BLOCKING = CallOptions(will_wait=True)
 
 
 @collective("barrier", is_operator=True)
@@ -19,7 +20,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     if is_tracing():
         torch.ops.ringfuse.barrier.default(list(process_set.ranks))
     else:
-        comm.barrier(CallOptions(will_wait=True)).wait()
+        comm.barrier(_BLOCKING).wait()
 
 
 @outside_graphs

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set, world
-from ..._native import CallOptions
+from ..._native import CallOptions, mark_overwritten, plain_broadcast
 from .._guard import is_tracing, scoped_name
-from .._tensors import Tensors, lend, mark_overwritten, snapshot, stream_for
+from .._tensors import Tensors, lend, snapshot, stream_for
 from . import operators
 from .allreduce import differentiable_allreduce
 from .reduction import Average
@@ -93,12 +93,15 @@ def start_broadcast(
     if is_tracing():
         arguments = name, process_set, [root_rank], will_wait, in_place
         return Traced(operators.trace("broadcast", [tensor], *arguments)[0])
-    comm, stream = communicator(process_set), stream_for([tensor])
+    comm = communicator(process_set)
     if root_rank not in process_set.ranks:
         raise ValueError(f"broadcast: the root, rank {root_rank}, is not part of {process_set}")
     used_roots.add(int(root_rank))
     result = tensor if in_place else snapshot(tensor)
-    call = CallOptions(scoped_name("broadcast", name), will_wait, stream, result)
+    scoped, root = scoped_name("broadcast", name), process_set.ranks.index(root_rank)
+    if call := plain_broadcast(comm, scoped, result, root, will_wait):
+        return call
+    stream = stream_for([tensor])
     operand = lend(result, stream)
-    mark_overwritten((result,))
-    return comm.broadcast(call, [operand], process_set.ranks.index(root_rank))
+    mark_overwritten(result)
+    return comm.broadcast(CallOptions(scoped, will_wait, stream, result), [operand], root)

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
-from ..._native import CallOptions
+from ..._native import CallOptions, Handle, plain_reducescatter
 from .._compression import Compression, Compressor
-from .._guard import is_tracing, scoped_name
+from .._guard import is_in_dynamo, is_tracing, scoped_name
 from .._tensors import Tensors, checked, lend, stream_for
 from . import operators
 from .allgather import differentiable_allgather, own_share
 from .allreduce import with_compression
-from .reduction import ActiveAverage, Average, Reduction, Sum
+from .reduction import ActiveAverage, Average, Reduction, Sum, reduction_of
 from .rounds import collective
 
 
@@ -32,7 +32,10 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's rows of the reduction. Of d rows over n ranks, the first d % n get one more."""
-    reduction = Reduction(op, prescale_factor, postscale_factor)
+    reduction = reduction_of(op, prescale_factor, postscale_factor)
+    is_whole = compression is Compression.none
+    if is_whole and (call := _start_plain(tensor, name, reduction, process_set, will_wait=True)):
+        return call.wait()
     return with_compression(_OPERATOR, [tensor], name, reduction, compression, process_set)[0]
 
 
@@ -46,8 +49,11 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Starts `reducescatter`. Do not change the tensor until the handle has been synchronized."""
-    reduction = Reduction(op, prescale_factor, postscale_factor)
-    return register(_start([tensor], name, reduction, process_set, will_wait=False, pack=next))
+    reduction = reduction_of(op, prescale_factor, postscale_factor)
+    return register(
+        _start_plain(tensor, name, reduction, process_set, will_wait=False)
+        or _start([tensor], name, reduction, process_set, will_wait=False, pack=next)
+    )
 
 
 @collective("reducescatter", is_operator=True)
@@ -114,6 +120,15 @@ def _fill_joined(rows: Tensor, counts: Sequence[int], length: int) -> Tensor:
     shares = rows.new_zeros((length, *rows.shape[1:])).tensor_split(len(counts))
     parts = zip(rows.split(list(counts)), shares)
     return torch.cat([own if len(own) else zeros for own, zeros in parts])
+
+
+def _start_plain(
+    tensor: Tensor, name: str | None, reduction: Reduction, process_set: ProcessSet, will_wait: bool
+) -> Handle | None:
+    if is_in_dynamo():
+        return None
+    scoped = scoped_name("reducescatter", name)
+    return plain_reducescatter(process_set._comm, scoped, tensor, reduction.options, will_wait)
 
 
 def _start(

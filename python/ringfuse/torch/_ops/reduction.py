@@ -54,3 +54,9 @@ class Reduction:
 UNSCALED = {op: Reduction(op) for op in _OPS}
 for _reduction in UNSCALED.values():
     _reduction.options  # noqa: B018
+
+
+def reduction_of(op: int, prescale: float, postscale: float) -> Reduction:
+    if prescale == postscale == 1.0 and op in UNSCALED:
+        return UNSCALED[op]
+    return Reduction(op, prescale, postscale)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import weakref
 from typing import Any
@@ -11,14 +12,12 @@ import torch
 from torch import Tensor
 from torch.autograd import Variable
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._horovod.process_sets import ProcessSet, added, communicator
-from ..._native import BackwardPass, GradientHook, Members
+from ..._native import BackwardPass, EarlyHook, GradientHook, Members, unshare_gradient
 from .._guard import refuse_tracing
 from .gradient import Gradient
-from .sharing import unshare_gradient
 
 hooks = WeakTensorKeyDictionary()
 # The running passes, by the id of autograd's graph task. The task's final callback keeps each
@@ -43,34 +42,26 @@ def hook_of(parameter: Tensor) -> GradientHook:
     """The parameter's one hook, which autograd calls from the first call of this on."""
     if parameter in hooks:
         return hooks[parameter]
-    gradient = Gradient(parameter)
-    hook = hooks[parameter] = GradientHook(gradient)
+    place = 0
 
-    @unserializable_hook
-    @torch._disable_dynamo
-    def before(_: Tensor) -> None:
-        gradient.was_absent = gradient.grad() is None
-        hook.before_accumulation(torch._C._current_graph_task_id())
-
-    @unserializable_hook
-    @torch._disable_dynamo
-    def after(own: Tensor) -> None:
-        if gradient.was_absent and (grad := own.grad) is not None:
-            gradient.made_by_autograd = weakref.ref(grad)
+    def find_pass(hook: GradientHook, own: Tensor) -> BackwardPass | None:
         # Compiled autograd runs its graph in place of autograd's nodes.
         if torch._C._current_autograd_node() is None:
             _after_compiled_accumulation(hook, own, place)
-        else:
-            hook.after_accumulation(_running_pass())
+            return None
+        return _running_pass()
 
+    # A lazy parameter has no size yet, and may become large.
+    size = sys.maxsize if is_lazy(parameter) else parameter.numel() * parameter.element_size()
+    hook = hooks[parameter] = GradientHook(Gradient(parameter), size, find_pass)
     # A lazy module's parameter refuses these calls, but keeps its hooks once it has a shape.
     with torch._C.DisableTorchFunction():
         if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
             # PyTorch gives no hook to a frozen parameter, but the program may unfreeze it later.
             requires_grad = parameter.requires_grad
             parameter.requires_grad = True
-            parameter.register_hook(before)
-            place = parameter.register_post_accumulate_grad_hook(after).id
+            parameter.register_hook(EarlyHook(hook))
+            place = parameter.register_post_accumulate_grad_hook(hook).id
             parameter.requires_grad = requires_grad
             # An earlier pass may have made a gradient. Unlike a script's views, that has no base.
             if getattr(parameter.grad, "_base", None) is None:
@@ -124,7 +115,7 @@ def _after_compiled_accumulation(hook: GradientHook, parameter: Any, place: int)
     running = _running_pass()
     if running not in _awaited:
         _awaited[running] = {hooks[each] for each in list(hooks) if _will_accumulate(each)}
-    hook.after_accumulation(running)
+    hook.add_to(running)
     _awaited[running].discard(hook)
     if not _awaited[running]:
         _reduce(running)

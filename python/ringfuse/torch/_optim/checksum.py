@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..._native import Array
-from .._tensors import lend_plain
+from ..._native import Array, lend_plain
 
 # A prime, so that the same element of two rows rarely lands in the same column.
 _COLUMNS = 1021

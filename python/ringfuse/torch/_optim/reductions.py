@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._horovod.process_sets import ProcessSet
+from ..._native import ReduceOptions
 from .._compression import Compression, Compressor
 from .._ops.allreduce import (
     delegate_compression,
@@ -21,7 +22,6 @@ from .._ops.reduction import Reduction
 from .._ops.rounds import collective
 from .._tensors import Tensors
 from .gradient import Gradient
-from .sharing import is_shared
 
 Wait = Callable[[], list[Tensor]]
 
@@ -36,6 +36,11 @@ class Reducer:
     sparse_as_dense: bool = False
     # Gives the optimizer's `Stepper`, or None once the program has dropped the optimizer.
     stepper: Callable[[], Any] = lambda: None
+
+    def plain_options(self) -> ReduceOptions | None:
+        """With these, the extension sends a plain gradient by itself. None if Python compresses."""
+        reduction, compression = delegate_compression([], self.reduction, self.compression)
+        return reduction.options if compression is Compression.none else None
 
     @collective("allreduce")
     def start(
@@ -94,19 +99,13 @@ class Reducer:
 
 
 def _take(gradient: Gradient, sparse_dimensions: int | None) -> tuple[Tensor, Tensor]:
-    """The gradient in the agreed layout, and the tensor to send, which is mostly the same one.
-
-    The gradient is zeros if this rank has none. A reduction overwrites what it sends, so a gradient
-    whose memory the script may have given to others is sent as a copy.
-    """
+    """The gradient in the agreed layout, or zeros if this rank has none, and the tensor to send."""
     parameter = gradient.parameter()
     if parameter.grad is None:
         parameter.grad = _zeros(parameter, sparse_dimensions)
     elif sparse_dimensions is None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
-    is_own = gradient.unshare()
-    grad = gradient.sent = parameter.grad
-    return grad, grad.clone() if not is_own and is_shared(grad) else grad
+    return gradient.take()
 
 
 def _zeros(parameter: Tensor, sparse_dimensions: int | None) -> Tensor:

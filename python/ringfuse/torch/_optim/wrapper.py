@@ -49,7 +49,8 @@ class Stepper:
         needs_sparse = any(isinstance(it, SparseAdam) for it in [plain, *vars(plain).values()])
         makes_dense = reducer.sparse_as_dense and not needs_sparse
         op = engine_op(reducer.reduction.op) if self.reduces_gradients else None
-        self.state = OptimizerState(reducer, self.process_set, op, makes_dense)
+        options = reducer.plain_options() if self.reduces_gradients else None
+        self.state = OptimizerState(reducer, self.process_set, op, makes_dense, options)
         reducer.stepper = weakref.ref(self)
         self.claim_parameters()
 
