@@ -31,8 +31,7 @@ pub struct Group {
     /// The job's number of each rank of the group.
     members: Vec<usize>,
     shared: Arc<Shared>,
-    /// The group that has started a job ends it. It uses the job's own communicator for the host, because
-    /// small calls are faster there.
+    /// The group that has started a job ends it. It uses the job's own communicator for the host.
     job: Option<Py<Job>>,
     is_open: AtomicBool,
     collectives: AtomicU64,

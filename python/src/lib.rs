@@ -43,8 +43,8 @@ mod _native {
         settings::Settings,
         stacks::offer_stacks,
         step::{
-            BackwardPass, EarlyHook, FloatType, Gradient, GradientHook, Members, OptimizerState,
-            Period, Verification, active_reducers, agree_on_sharded_step,
+            BackwardPass, FloatType, Gradient, GradientHook, IncomingGradientHook, Members,
+            OptimizerState, Period, Verification, active_reducers, agree_on_sharded_step,
         },
         torch::{
             lend_all_plain, lend_plain, mark_overwritten, plain_allgather, plain_allreduce,

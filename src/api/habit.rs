@@ -29,8 +29,10 @@ pub(crate) struct Habit {
     /// The number of the descriptor's latest call, and how many it has had.
     number: AtomicU32,
     uses: AtomicU32,
-    /// Whether that call has ended before the communicator's next one began.
-    has_ended_first: AtomicBool,
+    /// Whether that call has begun after the end of the communicator's previous one.
+    has_begun_alone: AtomicBool,
+    /// Whether it has also ended before the next one began.
+    was_alone: AtomicBool,
     is_alone: AtomicBool,
     has_missed: AtomicBool,
 }
@@ -46,7 +48,9 @@ impl Habit {
             self.has_missed.store(false, Relaxed);
         }
         self.number.store(count(&self.latest.number), Relaxed);
-        let is_alone = take(&self.latest.has_ended) & take(&self.has_ended_first);
+        let begins_alone = take(&self.latest.has_ended);
+        self.has_begun_alone.store(begins_alone, Relaxed);
+        let is_alone = begins_alone & take(&self.was_alone);
         self.is_alone.store(is_alone && !self.has_missed.load(Relaxed), Relaxed);
     }
 
@@ -54,7 +58,7 @@ impl Habit {
     pub(super) fn end_call(&self) {
         if self.number.load(Relaxed) == self.latest.number.load(Relaxed) {
             self.latest.has_ended.store(true, Relaxed);
-            self.has_ended_first.store(true, Relaxed);
+            self.was_alone.store(self.has_begun_alone.load(Relaxed), Relaxed);
         }
     }
 
@@ -82,4 +86,28 @@ fn take(flag: &AtomicBool) -> bool {
     let was_set = flag.load(Relaxed);
     flag.store(false, Relaxed);
     was_set
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The guesses for four steps, each of which makes so many calls of one descriptor and then waits.
+    fn guesses(calls: usize) -> Vec<bool> {
+        let (habit, mut guesses) = (Habit::default(), Vec::new());
+        for _ in 0..4 {
+            for _ in 0..calls {
+                habit.begin_call();
+                guesses.push(habit.is_alone());
+            }
+            (0..calls).for_each(|_| habit.end_call());
+        }
+        guesses
+    }
+
+    #[test]
+    fn a_call_is_alone_once_it_has_been_but_never_in_a_burst_of_equal_calls() {
+        assert_eq!(guesses(1), [false, false, true, true]);
+        assert_eq!(guesses(2), [false; 8]);
+    }
 }

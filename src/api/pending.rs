@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 ///
 /// The operation makes progress whether or not anyone waits. Wait for it with
 /// [`wait`](Self::wait), or `.await` it on any executor. A call that follows a [plan](crate::Config::plans)
-/// starts with the last call of its batch, or else as soon as the rank waits or polls.
+/// starts together with the calls that the plan puts beside it, or else as soon as the rank waits or polls.
 ///
 /// While the handle exists, the operation's name cannot be submitted again. Dropping the handle never
 /// cancels the operation. The other ranks still get their result, and the next submission of the name

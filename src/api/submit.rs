@@ -24,7 +24,7 @@ use crate::error::{Result, error};
 
 impl Communicator {
     /// Checks a call and puts it into the engine's inbox. The caller must then wait or notify the engine.
-    /// If it `will_wait` at once, a small call may be done when this returns.
+    /// A small call may be done when this returns, if the caller `will_wait` at once or usually does.
     ///
     /// A call that is refused for its arguments still takes its round, so that the other ranks fail
     /// too. After any error, the engine holds none of the tensors and never uses `completion`.

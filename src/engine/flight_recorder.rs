@@ -14,7 +14,8 @@ const CAPACITY: usize = 1024;
 /// reach far into the past.
 const LONGEST_RUN: usize = 32;
 
-/// An operation or a bucket that has come `count` times in a row, with the times of its first and its last decision.
+/// An operation or a bucket that has come `count` times in a row, with the times of its first and its
+/// last decision.
 struct Entry {
     descriptor: Arc<Descriptor>,
     count: usize,

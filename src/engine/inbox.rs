@@ -114,7 +114,7 @@ impl Inbox {
     ) -> Result<()> {
         self.change(|state| {
             state.check(set, descriptor)?;
-            if !will_wait && state.planners.take(descriptor, args) {
+            if !will_wait && state.planners.takes(descriptor, args) {
                 let State { planners, commands, .. } = state;
                 planners.add(set.rank, descriptor, args.device, operation, commands);
                 return Ok(());
@@ -142,8 +142,12 @@ impl Inbox {
     /// Whether a blocking call could be submitted, and no command would come before it.
     pub(super) fn would_be_next(&self, set: &SetState, descriptor: &Descriptor) -> bool {
         self.change(|state| {
+            // A call that is refused notifies nobody, so it must release nothing.
+            if state.check(set, descriptor).is_err() {
+                return false;
+            }
             state.end_bursts(set.rank);
-            state.check(set, descriptor).is_ok() && state.commands.is_empty()
+            state.commands.is_empty()
         })
     }
 

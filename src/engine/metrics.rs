@@ -58,8 +58,8 @@ impl Metrics {
         }
     }
 
-    /// Starts the span of a batch, or of an operation that moves no data. `operations` gives each operation's descriptor, the time of its submission, and the
-    /// rank that came last.
+    /// Starts the span of a batch, or of an operation that moves no data. `operations` gives each
+    /// operation's descriptor, the time of its submission, and the rank that came last.
     pub fn open<'a>(
         &mut self,
         batch: Option<&Batch>,

@@ -30,7 +30,7 @@ impl Planners {
 
     /// Whether an asynchronous call goes to [`add`](Self::add).
     #[inline]
-    pub fn take(&self, descriptor: &Descriptor, args: &RankArgs) -> bool {
+    pub fn takes(&self, descriptor: &Descriptor, args: &RankArgs) -> bool {
         self.sizes.is_some() && Planner::<Operation>::takes(descriptor, args)
     }
 

@@ -1,4 +1,4 @@
-//! A small blocking collective or a barrier on one host, in one hop and with no negotiation.
+//! A small collective or a barrier on one host, in one hop and with no negotiation. Its caller waits at once.
 //!
 //! Each rank puts its values into the [slot gather](sync::slot_gather), behind a header that stands for its
 //! call. If all ranks arrive soon and the headers are equal, each rank makes its result by itself. In every
@@ -22,7 +22,7 @@ use crate::transport::GatherSlots;
 /// The digest of the descriptor, and for a ragged collective what else the ranks must have in common.
 type Header = SmallVec<[u8; 64]>;
 
-/// A blocking call of all ranks of the job, whose tensors are in host memory.
+/// A call of all ranks of the job, whose tensors are in host memory.
 pub(crate) struct UnnegotiatedCall<'a> {
     pub descriptor: &'a Arc<Descriptor>,
     pub digest: Digest,

@@ -79,23 +79,26 @@ impl Wake for Signal {
     }
 }
 
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    let (mut work, (sender, woken)) = (pin!(work), mpsc::channel());
+    let waker = Waker::from(Arc::new(Signal(sender)));
+    loop {
+        match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(result) => return result,
+            Poll::Pending => woken.recv_timeout(DEADLINE).unwrap(),
+        }
+    }
+}
+
 /// No caller ever drives the engine here, so this is also the test of background progress.
 #[test]
 fn a_handle_is_a_future() {
     on_each_transport(3, |comm| {
-        let mut work = pin!(async {
+        block_on(async {
             let sum = comm.allreduce_async("x", vec![1.0_f32; 10 * LEN], ReduceOp::Sum).await?;
             assert!(sum.iter().all(|&value| value == 3.0));
             comm.join_async().await.map(drop)
-        });
-        let (sender, woken) = mpsc::channel();
-        let waker = Waker::from(Arc::new(Signal(sender)));
-        loop {
-            match work.as_mut().poll(&mut Context::from_waker(&waker)) {
-                Poll::Ready(result) => return result,
-                Poll::Pending => woken.recv_timeout(DEADLINE).unwrap(),
-            }
-        }
+        })
     });
 }
 

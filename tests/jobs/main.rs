@@ -11,6 +11,7 @@ mod join;
 mod key_value_stores;
 mod network;
 mod outputs;
+mod plans;
 mod process_sets;
 #[cfg(feature = "cli")]
 mod processes;
@@ -19,7 +20,7 @@ mod results;
 mod rooted;
 mod several_hosts;
 mod shared_buffers;
-mod small_allreduces;
+mod small_calls;
 mod starting;
 mod telemetry;
 mod transfers;

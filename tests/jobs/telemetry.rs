@@ -110,6 +110,31 @@ fn a_timeline_has_what_ran_between_its_start_and_its_stop_on_all_ranks() {
 }
 
 #[test]
+fn the_timeline_marks_a_planned_batch_and_still_shows_each_of_its_operations() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, names) = (folder.path().join("trace.json"), ["a", "b", "c"]);
+    let recorded = path.clone();
+    job(Config::new(), 2, move |comm| {
+        let step = || {
+            let calls = names.map(|name| comm.allreduce_async(name, [1], ReduceOp::Sum));
+            calls.into_iter().try_for_each(|call| call.wait().map(drop))
+        };
+        crate::plans::learn(&comm, step)?;
+        comm.start_timeline(&recorded)?;
+        step()?;
+        comm.stop_timeline()
+    });
+    let of_rank_1 = |category: &str| {
+        let is_wanted = |it: &(u64, String, Value)| it.0 == 1 && it.2["cat"] == category;
+        Vec::from_iter(spans(&path).into_iter().filter(is_wanted))
+    };
+    let [(.., batch)] = &of_rank_1("batch")[..] else { panic!("the step is not one batch") };
+    assert_mentions(&batch["name"], &["planned allreduce"]);
+    assert_eq!(batch["args"], serde_json::json!({"operations": 3, "bytes": 12, "planned": true}));
+    assert_eq!(Vec::from_iter(of_rank_1("transfer").into_iter().map(|it| it.1)), names);
+}
+
+#[test]
 fn a_failed_job_leaves_a_whole_file_and_a_bad_path_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("trace.json");

@@ -79,6 +79,23 @@ fn ranks_match_one_process_and_our_adamw_matches_candles() {
 }
 
 #[test]
+fn a_steady_step_has_its_gradients_planned() {
+    job(2, |comm| {
+        let variables = variables(comm)?;
+        let mut optimizer =
+            DistributedOptimizer::<SGD>::new(comm, "model", &variables, 0.1, Strategy::new())?;
+        let mut step = || optimizer.backward_step(comm, &loss(&variables, &[comm.rank()])?);
+        (0..4).try_for_each(|_| step())?;
+        let before = comm.stats();
+        step()?;
+        let step = comm.stats().since(&before);
+        // The other batch is the status round.
+        assert_eq!((step.planned(), step.batches()), (2, 2));
+        Result::Ok(())
+    });
+}
+
+#[test]
 fn the_rules_are_the_same_on_slices_and_on_tensors() -> Result<()> {
     let sgd = Optimizer::sgd(0.1).weight_decay(0.1);
     for rule in [

@@ -1,6 +1,6 @@
 //! A *bucket* is a batch of a [plan](crate::Planner): consecutive calls that a rank requests as one.
 //!
-//! The request of a bucket means exactly the requests of its calls, in their order. So any member may
+//! The request of a bucket means exactly the requests of its calls, in their order. So the coordinator may
 //! *split* it into those, and does so whenever anything is unusual. Joins, mismatches and stalls thus have
 //! only the one implementation for single calls, and no result depends on whether a call was in a bucket.
 

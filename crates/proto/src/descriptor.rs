@@ -249,7 +249,11 @@ impl Hash for Signature {
                     _ => kind.root().map(|root| (root, 0)),
                 };
                 let ends = [tensors.first(), tensors.last()].map(|it| it.map(|it| &it.shape));
-                (discriminant(kind), peer, tensors.len(), ends).hash(state);
+                // A program may compute a new scale in each step. Adding zero turns -0 into 0, which it equals.
+                let scales = kind
+                    .options()
+                    .map(|it| [it.prescale, it.postscale].map(|it| (it + 0.0).to_bits()));
+                (discriminant(kind), peer, scales, tensors.len(), ends).hash(state);
             }
             Self::Refused(reason) => reason.hash(state),
             Self::Bucket(bucket) => bucket.digest().hash(state),

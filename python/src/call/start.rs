@@ -98,8 +98,9 @@ impl Calls {
             }
             return Err(failure.exception(py));
         }
-        // A small call may have ended already, and then needs neither a place nor a background thread.
-        if !is_blocking && handle.get().has_succeeded(py)? {
+        // A small call may have ended already, and then needs neither a place nor a background thread. One that
+        // matches by name has neither anyway, and keeps its name until the program has seen its end.
+        if queue.is_some() && handle.get().has_succeeded(py)? {
             return Ok(handle);
         }
         Handle::ask_engine_to_notify(&handle);

@@ -15,10 +15,6 @@ use super::state::{Dropped, with_machine, with_state};
 use crate::error::Raised;
 use crate::torch::Torch;
 
-/// A backward pass sends small gradients in runs of about this size. The code that sends them then stays in
-/// the CPU's caches from one gradient to the next. No bucket but the last of a step is smaller.
-const BYTES_PER_SEND: usize = 256 << 10;
-
 /// The `BackwardPass` that has last had a gradient, with autograd's number for it. The lock is taken only
 /// under the GIL.
 static LATEST_PASS: Mutex<Option<(i64, Py<PyWeakrefReference>)>> = Mutex::new(None);
@@ -26,7 +22,7 @@ static LATEST_PASS: Mutex<Option<(i64, Py<PyWeakrefReference>)>> = Mutex::new(No
 /// Stands for one parameter in the machine. It must live exactly as long as the parameter.
 ///
 /// Autograd calls it after it has added to the parameter's gradient.
-#[pyclass(frozen, module = "ringfuse._native")]
+#[pyclass(frozen, weakref, module = "ringfuse._native")]
 pub struct GradientHook {
     pub id: GradientId,
     gradient: Py<Gradient>,
@@ -43,7 +39,7 @@ impl GradientHook {
     const IS_UNSERIALIZABLE: bool = true;
 
     /// `find_pass` gets the hook and its parameter for the first gradient of a backward pass, and returns that
-    /// pass. It may instead call `add_to` itself, and is then asked for the next gradient too.
+    /// pass. It may instead call `add_to` itself and return `None`, and is then asked for the next gradient too.
     #[new]
     fn new(
         py: Python<'_>,
@@ -81,12 +77,13 @@ impl GradientHook {
         hook.add_to(py, running.cast::<BackwardPass>()?.get())
     }
 
-    /// Sends the gradients that are ready.
+    /// Adds the gradient to the pass, and sends the earlier ones if they are large enough together.
     fn add_to(&self, py: Python<'_>, running: &BackwardPass) -> PyResult<()> {
-        let unsent = running.unsent_bytes.load(Relaxed);
-        let sends = unsent >= BYTES_PER_SEND;
-        let left = if sends { 0 } else { unsent };
-        running.unsent_bytes.store(left.saturating_add(self.bytes), Relaxed);
+        let sends = running.unsent_bytes.load(Relaxed) >= running.bytes_per_send;
+        if sends {
+            running.unsent_bytes.store(0, Relaxed);
+        }
+        running.note_unsent(self.bytes);
         running.start(py, |machine, gradients, ready| {
             let mut pass = running.pass.lock();
             pass.add(machine, self.id, gradients)?;
@@ -97,10 +94,10 @@ impl GradientHook {
 
 /// What autograd calls before it adds to a parameter's gradient.
 #[pyclass(frozen, module = "ringfuse._native")]
-pub struct EarlyHook(Py<GradientHook>);
+pub struct IncomingGradientHook(Py<GradientHook>);
 
 #[pymethods]
-impl EarlyHook {
+impl IncomingGradientHook {
     #[classattr]
     #[pyo3(name = "__torch_unserializable__")]
     const IS_UNSERIALIZABLE: bool = true;
@@ -138,11 +135,16 @@ pub struct BackwardPass {
     due: Mutex<DueSets>,
     sets: Vec<Py<Members>>,
     may_send_plain: bool,
+    bytes_per_send: usize,
     /// The size of the gradients that have come since the pass has last sent any.
     unsent_bytes: AtomicUsize,
 }
 
 impl BackwardPass {
+    fn note_unsent(&self, bytes: usize) {
+        self.unsent_bytes.store(self.unsent_bytes.load(Relaxed).saturating_add(bytes), Relaxed);
+    }
+
     /// Starts the reductions that `decide` adds to its list, even if it then fails.
     fn start<R>(
         &self,
@@ -162,9 +164,9 @@ impl BackwardPass {
 
 #[pymethods]
 impl BackwardPass {
-    /// `sets` are all process sets that this rank is in.
+    /// `sets` are all process sets that this rank is in. Gradients wait until they have `bytes_per_send` together.
     #[new]
-    fn new(py: Python<'_>, sets: Vec<Py<Members>>) -> PyResult<Self> {
+    fn new(py: Python<'_>, sets: Vec<Py<Members>>, bytes_per_send: usize) -> PyResult<Self> {
         with_state(py, |state| state.follow_all(py, &sets))?;
         let may_send_plain = may_send_plain(py)?;
         Ok(Self {
@@ -172,15 +174,17 @@ impl BackwardPass {
             due: Mutex::default(),
             sets,
             may_send_plain,
+            bytes_per_send,
             unsent_bytes: 0.into(),
         })
     }
 
     /// Makes a pass that this one has called a part of it.
     fn absorb(&self, py: Python<'_>, inner: &Self) -> PyResult<()> {
-        with_state(py, |_| {
+        with_state(py, |state| {
+            self.note_unsent(inner.unsent_bytes.swap(0, Relaxed));
             let inner = std::mem::take(&mut *inner.pass.lock());
-            self.pass.lock().absorb(inner);
+            self.pass.lock().absorb(&mut state.machine, inner);
             Ok(())
         })
     }

@@ -43,7 +43,7 @@ struct Notes {
 struct Seen {
     tensor: Weak,
     layout: Layout,
-    /// Whether autograd has made the tensor, and `unshare` has not looked at it yet.
+    /// Whether autograd has made the tensor, and nothing has yet checked that its memory is its own.
     is_new: bool,
 }
 

@@ -15,7 +15,7 @@ mod settings;
 mod state;
 mod verification;
 
-pub use self::backward::{BackwardPass, EarlyHook, GradientHook};
+pub use self::backward::{BackwardPass, GradientHook, IncomingGradientHook};
 pub use self::gradient::Gradient;
 pub use self::local_sgd::{FloatType, Period};
 pub use self::members::Members;

@@ -32,8 +32,8 @@ fn accept<'a>(
     Ok(lend_plain(tensor, None)?.map(|array| (comm.get(), array)))
 }
 
-/// [`accept`] for a call whose result is a new tensor with other rows. The general way attaches such a
-/// result to autograd's graph.
+/// [`accept`] for a call whose result is a new tensor with other rows. A tensor that requires a gradient takes
+/// the general way, which attaches the result to autograd's graph.
 fn accept_rows<'a>(
     comm: Object<'a, '_>,
     tensor: Object<'_, '_>,

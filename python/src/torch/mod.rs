@@ -1,7 +1,7 @@
 //! The short way for *plain* tensors of PyTorch: contiguous real numbers on the host, in a `Tensor` or a
 //! `Parameter`. Most tensors are plain, and for a small one Python's own steps would take longer than the call.
 //!
-//! Nothing else in the extension knows PyTorch. Whatever is not plain goes through `ringfuse/torch/_tensors.py`.
+//! Whatever is not plain goes through `ringfuse/torch/_tensors.py`.
 
 mod api;
 mod calls;

@@ -30,7 +30,7 @@ pub(super) struct Gradient {
     has_excess: bool,
     pub flight: Option<Flight>,
     /// Whether one backward pass has ever added to the gradient twice, as it does for a layer in two
-    /// checkpointed segments. The first part is then not worth sending early.
+    /// checkpointed segments. It is then not sent early, since the program's hooks must see the sum.
     pub comes_in_parts: bool,
 }
 

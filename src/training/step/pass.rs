@@ -32,7 +32,7 @@ impl Pass {
         machine.is_accumulating = true;
         machine.gradient(gradient).after_accumulation(tensors)?;
         let Some(owner) = machine.active_owner(gradient) else { return Ok(()) };
-        self.computed.insert(gradient);
+        self.note_computed(machine, gradient);
         if self.optimizers.insert(owner) {
             machine.for_each_gradient(owner, |gradient| {
                 gradient.begin_pass();
@@ -59,11 +59,19 @@ impl Pass {
     }
 
     /// Makes a pass that this one has called a part of it, as for a reentrant checkpoint.
-    pub fn absorb(&mut self, inner: Self) {
-        self.computed.extend(inner.computed);
+    pub fn absorb(&mut self, machine: &mut Machine, inner: Self) {
+        inner.computed.into_iter().for_each(|gradient| self.note_computed(machine, gradient));
         self.optimizers.extend(inner.optimizers);
         self.ready.extend(inner.ready);
         self.ready.push(inner.latest);
+    }
+
+    fn note_computed(&mut self, machine: &mut Machine, id: GradientId) {
+        if !self.computed.insert(id)
+            && let Some(gradient) = machine.gradients.get_mut(&id)
+        {
+            gradient.comes_in_parts = true;
+        }
     }
 
     /// The optimizers that own the gradients to which the pass has added.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ringfuse::{Communicator, ReduceOp, Result};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 use support::assert_mentions;
 use support::hosts::Hosts;
 
@@ -80,8 +80,10 @@ fn each_host_finds_the_hung_rank_and_the_slow_one_and_then_a_frozen_one() {
                 "is the slowest",
                 "in each step",
                 "5 ranks on 2 hosts",
+                "Plans:\n  2 operations of 2.0 KiB in 1 batch, from allreduce \"a\"",
             ],
         );
+        assert_eq!(job["plans"][0]["batches"], json!([{"operations": 2, "bytes": 2000}]));
         assert_eq!(states(&job), ["waiting", "waiting", "waiting", "computing", "joined"]);
         let open = job["open_operations"].as_array().unwrap();
         let loss = open.iter().find(|it| it["operation"] == "allreduce \"loss\"").unwrap();

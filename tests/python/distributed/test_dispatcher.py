@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -99,3 +100,10 @@ def test_gather_single(rank, size):
     whole = torch.zeros(size, 2) if rank == 1 else None
     dist.gather_single(torch.full((2,), float(rank)), whole, 1)
     assert rank != 1 or whole[:, 0].tolist() == list(range(size))
+
+
+@pytest.mark.needs(hasattr(functional, "allow_inflight_collective_as_graph_input_ctx"))
+def test_a_blocking_call_has_a_handle_while_pytorch_registers_them_for_graphs(size):
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(values := torch.ones(2))
+        assert functional.wait_tensor(values).tolist() == [size, size]

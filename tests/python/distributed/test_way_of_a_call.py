@@ -9,12 +9,14 @@ import torch.distributed as dist
 
 import ringfuse.torch as hvd
 
+ENTRIES = ("Communicator.allreduce", "plain_allreduce")
+
 
 def files_before_the_extension(call):
     files, package = set(), str(Path(hvd.__file__).parents[1])
 
     def watch(frame, event, function):
-        if event == "c_call" and function.__name__ in ("allreduce", "plain_allreduce"):
+        if event == "c_call" and function.__qualname__ in ENTRIES:
             sys.setprofile(None)
         elif event == "call" and frame.f_code.co_filename.startswith(package):
             files.add(Path(frame.f_code.co_filename).name)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ringfuse.torch as hvd
+from ringfuse.torch._optim import backward
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
@@ -18,6 +19,18 @@ def job():
         torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
         torch.set_default_device("cuda")
         torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture
+def sends_at_once(monkeypatch):
+    """Makes the small gradients of a test travel during the backward pass, as large ones do."""
+    monkeypatch.setattr(backward, "BYTES_PER_SEND", 0)
+
+
+@pytest.fixture(autouse=True)
+def odd_jobs_send_at_once(request):
+    if hvd.size() % 2 == 1:
+        request.getfixturevalue("sends_at_once")
 
 
 @pytest.fixture

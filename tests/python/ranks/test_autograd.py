@@ -8,12 +8,13 @@ from models import assert_like, compiled_autograd, loss_of, mean_loss, pair, sgd
 from torch import nn
 from torch.optim import SGD
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import ringfuse.torch as hvd
 from ringfuse.torch._optim.backward import hook_of
 
 
-def test_a_buffer_that_autograd_still_reads_is_not_reduced(rank, size):
+def test_a_buffer_that_autograd_still_reads_is_not_reduced(rank, size, sends_at_once):
     position, between, table = (nn.Parameter(torch.zeros(3)) for _ in range(3))
     optimizer = hvd.DistributedOptimizer(SGD([position, between, table], lr=0))
     # The gradient of `position` is sent when that of `between` comes. By the end of a later
@@ -26,6 +27,24 @@ def test_a_buffer_that_autograd_still_reads_is_not_reduced(rank, size):
         optimizer.step()
         squares = sum(each**2 for each in range(1, size + 1))
         assert_close(table.grad, torch.full((3,), squares / size))
+
+
+def test_a_hook_changes_a_gradient_of_two_passes_before_it_is_sent(rank, size, sends_at_once):
+    first, twice, last = (nn.Parameter(torch.ones(3)) for _ in range(3))
+    optimizer = hvd.DistributedOptimizer(SGD([first, twice, last], lr=0))
+
+    def clamp(parameter):
+        # By the end of this call, all that was sent before it has been reduced.
+        hvd.barrier()
+        parameter.grad.clamp_(max=2)
+
+    twice.register_post_accumulate_grad_hook(clamp)
+    for _ in range(3):
+        optimizer.zero_grad()
+        values = checkpoint(lambda it: it * twice, first * twice, use_reentrant=True)
+        (values * last * 3 * rank).sum().backward()
+        optimizer.step()
+        assert_close(twice.grad, torch.full((3,), 2 * (size - 1) / size))
 
 
 def test_a_tensor_that_the_script_gives_to_backward_keeps_its_values(rank):

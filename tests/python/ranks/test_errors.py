@@ -116,3 +116,11 @@ def test_a_name_is_in_use_until_its_handle_is_synchronized_even_if_the_call_has_
 def test_a_complex_scalar_has_no_rows(call):
     with pytest.raises(ValueError, match="scalar"):
         call(ones(()) * 1j)
+
+
+def test_a_name_is_taken_until_its_handle_is_used_even_if_the_call_has_ended_at_once():
+    for _ in range(50):
+        handle = hvd.allreduce_async(torch.ones(1), name="taken")
+        with pytest.raises(ValueError, match="taken"):
+            hvd.allreduce_async(torch.ones(1), name="taken")
+        hvd.synchronize(handle)

@@ -328,3 +328,22 @@ def test_unnamed_calls_share_one_timeline_track_for_each_communicator(rank, size
         tracks = [it["args"]["name"] for it in names if "barrier" not in it["args"]["name"]]
         assert len([name for name in tracks if "(unnamed)" in name]) == min(size, 2), tracks
         assert len(tracks) < 5, tracks
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_ranks_agree_if_only_one_of_them_has_a_tensor_that_is_not_contiguous(rank, size, is_async):
+    def run(name, *arguments, **keywords):
+        own = torch.arange(2.0 * size) + rank
+        own = own.repeat_interleave(2)[::2] if rank == 0 else own
+        result = getattr(hvd, name + "_async" * is_async)(own, *arguments, **keywords)
+        result = hvd.synchronize(result) if is_async else result
+        return (result[0] if isinstance(result, tuple) else result).tolist()
+
+    each = [torch.arange(2.0 * size) + other for other in range(size)]
+    total, rows = sum(each), slice(2 * rank, 2 * rank + 2)
+    for _ in range(20):
+        assert run("allreduce", op=hvd.Sum) == total.tolist()
+        assert run("reducescatter", op=hvd.Sum) == total[rows].tolist()
+        assert run("allgather") == torch.cat(each).tolist()
+        assert run("alltoall") == torch.cat([it[rows] for it in each]).tolist()
+        assert run("broadcast", size - 1) == each[-1].tolist()

@@ -276,7 +276,7 @@ def test_clipping_sees_reduced_gradients_and_each_is_sent_once(rank, is_horovods
     assert len(sent) == 3 * 4
 
 
-def test_gradients_are_sent_while_the_backward_pass_runs(rank, several):
+def test_gradients_are_sent_while_the_backward_pass_runs(rank, several, sends_at_once):
     events = []
 
     class Noting(hvd.Compression.none):
@@ -488,7 +488,7 @@ def test_stepping_different_optimizers_is_an_error(rank, several):
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("failing", ["all", "one"])
-def test_a_backward_pass_that_fails_half_way(rank, several, set_to_none, failing):
+def test_a_backward_pass_that_fails_half_way(rank, several, sends_at_once, set_to_none, failing):
     def out_of_memory(_):
         raise MemoryError
 

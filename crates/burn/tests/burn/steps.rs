@@ -60,6 +60,20 @@ fn ranks_with_even_shards_match_one_process_with_the_combined_batch() {
 }
 
 #[test]
+fn a_steady_step_has_its_gradients_planned() {
+    job(2, |comm| {
+        let mut optimizer = distribute(&comm, sgd(), Strategy::new())?;
+        train(&comm, &mut optimizer, 0..4)?;
+        let before = comm.stats();
+        train(&comm, &mut optimizer, 4..5)?;
+        let step = comm.stats().since(&before);
+        // The other batch is the status round.
+        assert_eq!((step.planned(), step.batches()), (4, 2));
+        Ok(())
+    });
+}
+
+#[test]
 fn ranks_with_uneven_shards_match_one_process_with_the_combined_batch() {
     // The number of batches that each rank has, in each of two epochs.
     const BATCHES: [[usize; 3]; 2] = [[1, 4, 2], [3, 0, 1]];

@@ -10,7 +10,8 @@
 //! whole. A rank whose burst differs sends what it holds as single requests, and takes its vote back, which
 //! ends the plan on all ranks.
 //!
-//! Holding delays requests, but never changes or reorders them. So the votes decide only how fast a step is.
+//! Holding delays a set's requests, but never changes them or their order. So the votes decide only how fast a
+//! step is.
 
 mod cut;
 mod planner;

@@ -71,7 +71,8 @@ pub struct Planner<T> {
     new_calls: Vec<Call>,
     /// The calls of the bucket that is being filled.
     held: Vec<T>,
-    has_held_since_tick: bool,
+    /// Whether the first of those was already held at the latest tick.
+    has_held_over_tick: bool,
 }
 
 impl<T> Planner<T> {
@@ -85,7 +86,7 @@ impl<T> Planner<T> {
             burst: Burst::None,
             new_calls: Vec::new(),
             held: Vec::new(),
-            has_held_since_tick: false,
+            has_held_over_tick: false,
         }
     }
 
@@ -147,9 +148,9 @@ impl<T> Planner<T> {
         }
     }
 
-    /// Ends a burst that has stood still for a whole tick. So a call makes progress even if no rank waits.
+    /// Ends a burst that has held a call for a whole tick. So a call makes progress even if its rank never waits.
     pub fn handle_tick(&mut self, send: &mut impl FnMut(Outgoing<T>)) {
-        if !std::mem::take(&mut self.has_held_since_tick) && !self.held.is_empty() {
+        if std::mem::replace(&mut self.has_held_over_tick, true) && !self.held.is_empty() {
             self.end_burst(send);
         }
     }
@@ -203,9 +204,9 @@ impl<T> Planner<T> {
         let (descriptor, end) = &buckets[*bucket];
         if self.held.is_empty() {
             self.held.reserve_exact(*end + 1 - *slot);
+            self.has_held_over_tick = false;
         }
         self.held.push(kept);
-        self.has_held_since_tick = true;
         if *slot < *end {
             return;
         }

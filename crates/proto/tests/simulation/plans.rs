@@ -302,6 +302,17 @@ fn calls_that_nobody_waits_for_start_after_a_whole_tick() {
 }
 
 #[test]
+fn a_trickle_of_calls_is_not_held_for_longer_than_a_single_one() {
+    let (mut cluster, calls) = steady();
+    let decided = cluster.decided[0].len();
+    for call in &calls[..2] {
+        (0..8).for_each(|rank| cluster.submit_async(rank, call));
+        cluster.pass(1);
+    }
+    assert!(cluster.decided[0].len() > decided);
+}
+
+#[test]
 fn a_stall_report_names_the_calls_of_a_bucket() {
     let (mut cluster, calls) = steady();
     step(&mut cluster, &calls, 0..7);

@@ -372,7 +372,7 @@ def _checked_tag(tag: int) -> int:
     return tag
 
 
-def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Callable[..., Any]:
+def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Callable[..., Work]:
     """Makes the guarded method for an operation, whose first parameter has the call's result.
 
     `operator` is the name that PyTorch's dispatcher has for the method.
@@ -385,7 +385,7 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
         results = _flatten(arguments[0] if arguments else keywords.get(parameters[0]))
         return results, stream_for(results or _flatten([*arguments, *keywords.values()]))
 
-    def start(self: Methods, *arguments: Any, **keywords: Any) -> Work | None:
+    def start(self: Methods, *arguments: Any, **keywords: Any) -> Work:
         results, stream = locate(arguments, keywords)
         if not _HAS_DISPATCHER and _is_on_meta_device(results):
             return Work([], results, self._group)
@@ -408,9 +408,6 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
             raise translated(error) from None
         if self._coalesced is not None:
             self._coalesced.append(handle)
-        # PyTorch's own backends give no handle for a call that has ended either.
-        if will_wait and _HAS_DISPATCHER:
-            return None
         # On a GPU, a blocking call has only been launched, and other streams may wait for it too.
         return Work([] if will_wait else [handle], results, self._group)
 
@@ -427,12 +424,12 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
             _, stream = locate(arguments, keywords)
             self._group.communicator(stream is not None).refuse(owed, error)
 
-    def profile(call: Callable[[], Work | None]) -> Work | None:
+    def profile(call: Callable[[], Work]) -> Work:
         span_of = torch.profiler.record_function
         outer = contextlib.nullcontext() if _HAS_DISPATCHER else span_of(f"c10d::{operator}")
         with outer, span_of(f"ringfuse:{title}") as span:
-            if work := call():
-                span._call_end_callbacks_on_future(work.get_future_result(is_urgent=True))
+            work = call()
+            span._call_end_callbacks_on_future(work.get_future_result(is_urgent=True))
         return work
 
     return guard(start, refuse, profile)

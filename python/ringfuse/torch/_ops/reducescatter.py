@@ -33,8 +33,9 @@ def reducescatter(
 ) -> Tensor:
     """This rank's rows of the reduction. Of d rows over n ranks, the first d % n get one more."""
     reduction = reduction_of(op, prescale_factor, postscale_factor)
-    is_whole = compression is Compression.none
-    if is_whole and (call := _start_plain(tensor, name, reduction, process_set, will_wait=True)):
+    if compression is Compression.none and (
+        call := _start_plain(tensor, name, reduction, process_set, will_wait=True)
+    ):
         return call.wait()
     return with_compression(_OPERATOR, [tensor], name, reduction, compression, process_set)[0]
 
@@ -67,7 +68,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors in one call. They may differ in type and device."""
-    reduction = Reduction(op, prescale_factor, postscale_factor)
+    reduction = reduction_of(op, prescale_factor, postscale_factor)
     return with_compression(_OPERATOR, tensors, name, reduction, compression, process_set)
 
 
@@ -81,7 +82,7 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Starts `grouped_reducescatter`."""
-    reduction = Reduction(op, prescale_factor, postscale_factor)
+    reduction = reduction_of(op, prescale_factor, postscale_factor)
     return register(_start(list(tensors), name, reduction, process_set, will_wait=False))
 
 

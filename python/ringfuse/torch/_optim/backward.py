@@ -15,9 +15,13 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._horovod.process_sets import ProcessSet, added, communicator
-from ..._native import BackwardPass, EarlyHook, GradientHook, Members, unshare_gradient
+from ..._native import BackwardPass, GradientHook, IncomingGradientHook, Members, unshare_gradient
 from .._guard import refuse_tracing
 from .gradient import Gradient
+
+# Small gradients are sent in runs of about this size. The code that sends them then stays in the
+# processor's caches from one gradient to the next.
+BYTES_PER_SEND = 256 << 10
 
 hooks = WeakTensorKeyDictionary()
 # The running passes, by the id of autograd's graph task. The task's final callback keeps each
@@ -60,7 +64,7 @@ def hook_of(parameter: Tensor) -> GradientHook:
             # PyTorch gives no hook to a frozen parameter, but the program may unfreeze it later.
             requires_grad = parameter.requires_grad
             parameter.requires_grad = True
-            parameter.register_hook(EarlyHook(hook))
+            parameter.register_hook(IncomingGradientHook(hook))
             place = parameter.register_post_accumulate_grad_hook(hook).id
             parameter.requires_grad = requires_grad
             # An earlier pass may have made a gradient. Unlike a script's views, that has no base.
@@ -74,7 +78,7 @@ def _running_pass() -> BackwardPass:
     with _passes_lock:
         running = _passes.get(task)
         if running is None:
-            running = _passes[task] = BackwardPass(own_sets())
+            running = _passes[task] = BackwardPass(own_sets(), BYTES_PER_SEND)
             Variable._execution_engine.queue_callback(functools.partial(_end, running))
     return running
 

@@ -52,8 +52,8 @@ class Gradient(_native.Gradient):
         grad = parameter.grad
         if grad is not None and grad is not sent:
             # The tensor that was sent may be the script's own, such as a view of one flat buffer.
-            is_plain = not any(each.is_sparse or each.requires_grad for each in (result, grad))
-            result = result.mul_(share).add_(grad) if is_plain else result * share + grad
+            in_place = not any(each.is_sparse or each.requires_grad for each in (result, grad))
+            result = result.mul_(share).add_(grad) if in_place else result * share + grad
         if grad is not result:
             parameter.grad = result
 

@@ -1,4 +1,4 @@
-//! Small blocking allreduces, which run unnegotiated or have their values inline in the requests.
+//! Small blocking calls, which run unnegotiated or have their values inline in the requests.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use support::hosts::Hosts;
 
 use crate::{job, job_on_hosts, on_each_transport};
 
-/// Compares blocking calls with asynchronous ones, which are always negotiated and use the data links.
+/// Compares blocking calls with ones that use the data links, as asynchronous calls do that are not alone.
 fn compare_bits<T: Element + PartialEq>(comm: &Communicator, convert: fn(f32) -> T) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(comm.rank() as u64);
     let average = ReduceOptions::new(ReduceOp::Average);
@@ -26,7 +26,9 @@ fn compare_bits<T: Element + PartialEq>(comm: &Communicator, convert: fn(f32) ->
         let mut random =
             |len| (0..len).map(|_| convert(rng.f32() * 10_f32.powi(rng.i32(0..4)))).collect();
         let mut group: Vec<Vec<T>> = vec![random(len), random(3)];
+        let company = comm.barrier_async();
         let expected = comm.grouped_allreduce_async("links", group.clone(), options).wait()?;
+        company.wait()?;
         let mut output = group[1].clone();
         comm.allreduce_into("small", &group[1], &mut output, options)?;
         comm.grouped_allreduce("small", &mut group, options)?;
@@ -75,6 +77,35 @@ fn the_unnegotiated_path_is_taken_and_adds_in_rank_order() {
             was_unnegotiated =
                 comm.rank() > 0 && step.waited_for().iter().all(|wait| wait.is_zero());
         }
+    });
+}
+
+/// Ranks that have just ended a call together mostly take the unnegotiated path for the next one.
+#[test]
+fn every_collective_is_right_in_a_tight_loop_whether_its_rows_are_even_or_not() {
+    job(Config::new(), 3, |comm| {
+        let rank = comm.rank();
+        for step in 0..300 {
+            let (root, of) =
+                (step % 3, |rank: usize| [0, 1, 2].map(|at| (step + 10 * rank + at) as u32));
+            let (own, column) = (of(rank), [0, 1, 2].map(|from| of(from)[rank]));
+            let rows = |rank: usize| if step % 5 == 0 { rank + 1 } else { 2 };
+            let all = Vec::from_iter((0..3).flat_map(|from| of(from).into_iter().take(rows(from))));
+            assert_eq!(comm.allgather(UNNAMED, &own[..rows(rank)])?.into_inner(), all);
+            let gathered = comm.gather(UNNAMED, &own[..rows(rank)], root)?;
+            assert_eq!(gathered.map(|it| it.into_inner()), (rank == root).then_some(all));
+            assert_eq!(comm.alltoall(UNNAMED, &own[..], None)?.into_inner(), column);
+            let share = comm.reducescatter(UNNAMED, &own[..], ReduceOp::Sum)?;
+            assert_eq!(share.into_inner(), [column.iter().sum::<u32>()]);
+            let (mut sent, mut largest, mut part) = (own, own, [0]);
+            comm.broadcast(UNNAMED, &mut sent, root)?;
+            comm.reduce(UNNAMED, &mut largest, ReduceOp::Max, root)?;
+            comm.scatter(UNNAMED, &own, &mut part, root)?;
+            assert_eq!((sent, part), (of(root), [of(root)[rank]]));
+            assert_eq!(largest, if rank == root { of(2) } else { own });
+            comm.barrier()?;
+        }
+        Ok(())
     });
 }
 
