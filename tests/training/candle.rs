@@ -95,6 +95,29 @@ fn a_steady_step_has_its_gradients_planned() {
     });
 }
 
+/// `backward_step` takes the storage of each gradient, which is right only if candle shares none of it.
+#[test]
+fn gradients_that_could_share_their_storage_and_those_of_the_programs_store_stay_intact() {
+    job(2, |comm| {
+        let variables = VarMap::new();
+        let make = |name| variables.get((2, 2), name, Init::Const(0.0), DType::F32, &Device::Cpu);
+        let (a, b, c) = (make("a")?, make("b")?, make("c")?);
+        let mut optimizer =
+            DistributedOptimizer::<SGD>::new(comm, "model", &variables, 1.0, Strategy::new())?;
+        let factors =
+            (Tensor::new(&[[1_f32, 2.0], [3.0, 4.0]], &Device::Cpu)? * comm.rank() as f64)?;
+        let loss = || (((&a + &b)? + c.t()?)? * &factors)?.sum_all();
+        optimizer.backward_step(comm, &loss()?)?;
+        let store = loss()?.backward()?;
+        optimizer.step(comm, &store)?;
+        assert_eq!(store.get(&a).unwrap().to_vec2::<f32>()?, factors.to_vec2::<f32>()?);
+        for variable in [a, b, c.t()?] {
+            assert_eq!(variable.to_vec2::<f32>()?, [[-1.0, -2.0], [-3.0, -4.0]]);
+        }
+        Result::Ok(())
+    });
+}
+
 #[test]
 fn the_rules_are_the_same_on_slices_and_on_tensors() -> Result<()> {
     let sgd = Optimizer::sgd(0.1).weight_decay(0.1);

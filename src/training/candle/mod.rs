@@ -36,6 +36,7 @@ pub use {candle_core, candle_nn};
 
 use self::bridge::Collective;
 pub use self::resumable::Resumable;
+use self::tensors::Input;
 use self::variables::Variables;
 use super::agreement::check_same_shapes;
 use super::data_parallel::DataParallel;
@@ -53,7 +54,8 @@ pub fn broadcast_variables(comm: &Communicator, variables: &VarMap, root: usize)
     check_same_shapes(comm, "the variables", shapes.collect())?;
     for (name, variable) in &variables {
         let name = format!("ringfuse.variable {name}");
-        let wait = tensors::start(comm, &name, variable, Collective::Broadcast { root })?;
+        let wait =
+            tensors::start(comm, &name, Input::shared(variable), Collective::Broadcast { root })?;
         variable.set(&wait()?)?;
     }
     Ok(())
@@ -87,20 +89,22 @@ impl<O: candle_nn::Optimizer> DistributedOptimizer<O> {
     /// If only some ranks have a gradient for a variable, it counts as zeros on the other ranks. If
     /// no rank has one, the wrapped optimizer gets none either.
     pub fn step(&mut self, comm: &Communicator, gradients: &GradStore) -> Result<()> {
-        Ok(self.0.step(comm, self.pick(gradients))?)
+        Ok(self.0.step(comm, self.pick(gradients, false))?)
     }
 
-    /// Computes the gradients of `loss`, and passes them to [`step`](Self::step).
+    /// Computes the gradients of `loss`, and makes a [`step`](Self::step) with them. On the CPU this is faster
+    /// than the two calls, because the gradients need not be copied.
     pub fn backward_step(&mut self, comm: &Communicator, loss: &Tensor) -> Result<()> {
-        // The store is dropped here, so each gradient's memory can be reused once it has been sent.
-        let gradients = self.pick(&loss.backward()?);
+        // candle makes each gradient as a new sum, so with the store gone nothing else refers to it.
+        let gradients = self.pick(&loss.backward()?, true);
         Ok(self.0.step(comm, gradients)?)
     }
 
     /// The gradient of each trained variable.
-    fn pick(&self, gradients: &GradStore) -> Vec<Option<Tensor>> {
+    fn pick(&self, gradients: &GradStore, is_own: bool) -> Vec<Option<Input>> {
         let variables = self.0.front.all.iter().take_while(|variable| variable.dtype().is_float());
-        variables.map(|variable| gradients.get(variable).map(Tensor::detach)).collect()
+        let input = |gradient: &Tensor| Input { tensor: gradient.detach(), is_own };
+        variables.map(|variable| gradients.get(variable).map(input)).collect()
     }
 
     /// Returns how many steps the ranks have made together. Under local SGD, it counts the outer

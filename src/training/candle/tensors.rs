@@ -2,29 +2,82 @@
 
 use std::cell::Cell;
 
-use candle_core::{CpuStorage, Device, InplaceOp2, Layout, Result, Storage, Tensor, Var};
+use candle_core::{
+    CpuStorage, Device, InplaceOp1, InplaceOp2, Layout, Result, Storage, Tensor, Var, WithDType,
+};
 
 use super::bridge::{Collective, Resizing, from_candle, with_type};
 use crate::training::front::Wait;
 use crate::training::source::{PIECE_BYTES, Source, elements};
 use crate::{Communicator, ReduceOptions, Shaped};
 
-/// Starts a collective on a copy of `tensor`. The result is a new tensor, because other tensors may
-/// share the storage of this one.
+/// A tensor that is to be sent.
+pub(super) struct Input {
+    pub tensor: Tensor,
+    /// Whether no other tensor shares its storage, which candle does not tell.
+    pub is_own: bool,
+}
+
+impl Input {
+    pub fn own(tensor: Tensor) -> Self {
+        Self { tensor, is_own: true }
+    }
+
+    pub fn shared(tensor: &Tensor) -> Self {
+        Self { tensor: tensor.detach(), is_own: false }
+    }
+
+    /// The elements of a tensor on the CPU. They are copied only if the storage cannot be taken.
+    fn into_vec<T: WithDType>(self) -> Result<Vec<T>> {
+        let taken = Take(Cell::new(None));
+        if self.is_own {
+            self.tensor.inplace_op1(&taken)?;
+        }
+        taken
+            .0
+            .into_inner()
+            .map_or_else(|| self.tensor.flatten_all()?.to_vec1(), T::cpu_storage_data)
+    }
+}
+
+/// Moves a tensor's storage out of it, if the tensor is all of that storage, in order.
+struct Take(Cell<Option<CpuStorage>>);
+
+impl InplaceOp1 for Take {
+    fn name(&self) -> &'static str {
+        "take"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        let len = match storage {
+            CpuStorage::F16(values) => values.len(),
+            CpuStorage::BF16(values) => values.len(),
+            CpuStorage::F32(values) => values.len(),
+            CpuStorage::F64(values) => values.len(),
+            _ => return Ok(()),
+        };
+        if layout.contiguous_offsets() == Some((0, len)) {
+            self.0.set(Some(std::mem::replace(storage, CpuStorage::U8(Vec::new()))));
+        }
+        Ok(())
+    }
+}
+
+/// Starts a collective, whose result is a new tensor.
 pub(super) fn start(
     comm: &Communicator,
     name: &str,
-    tensor: &Tensor,
+    input: Input,
     op: Collective,
 ) -> Result<Wait<Tensor>> {
-    let tensor = tensor.detach();
+    let tensor = input.tensor.clone();
     match tensor.device().clone() {
         Device::Cuda(_) => cfg_select! {
             feature = "cuda" => super::gpu::start(comm, name, tensor.force_contiguous()?, op),
             _ => Err(no_cuda(name)),
         },
         device => with_type!(tensor, T => {
-            let (values, shape) = (tensor.flatten_all()?.to_vec1::<T>()?, tensor.shape().clone());
+            let (values, shape) = (input.into_vec::<T>()?, tensor.shape().clone());
             let pending = op.start(comm, name, Shaped::new(values, shape.dims()));
             Ok(Box::new(move || from_candle(Tensor::from_vec(pending.wait()?.into_inner(), shape, &device))))
         }),

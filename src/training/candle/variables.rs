@@ -9,8 +9,9 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
 
+use super::Resumable;
 use super::bridge::{Collective, Resizing, dtype, from_candle};
-use super::{Resumable, tensors};
+use super::tensors::{self, Input};
 use crate::Communicator;
 use crate::training::Strategy;
 use crate::training::front::{Front, Parameter, Reduction, Resume, State, Wait, share};
@@ -72,10 +73,10 @@ impl<O: Optimizer> Variables<O> {
         Ok((Self { all, shares, inner: O::new(stepped, config)? }, parameters))
     }
 
-    fn step(&mut self, gradients: Vec<(usize, Tensor)>, factor: f64) -> Result<()> {
+    fn step(&mut self, gradients: Vec<(usize, Input)>, factor: f64) -> Result<()> {
         // candle has no constructor for an empty `GradStore`, so this differentiates a constant.
         let mut store = Tensor::new(0_f32, &Device::Cpu)?.backward()?;
-        for (index, gradient) in gradients {
+        for (index, Input { tensor: gradient, .. }) in gradients {
             let (stepped, gradient) = match self.shares.get(index) {
                 // The program may have set the variable since the last step.
                 Some(Share { range, variable }) => {
@@ -105,7 +106,7 @@ fn padded(share: Tensor) -> Result<Tensor> {
 }
 
 impl<O: Optimizer> Front for Variables<O> {
-    type Gradient = Tensor;
+    type Gradient = Input;
 
     fn rates(&self) -> Vec<f64> {
         vec![self.inner.learning_rate()]
@@ -115,29 +116,31 @@ impl<O: Optimizer> Front for Variables<O> {
         self.inner.set_learning_rate(rates[0]);
     }
 
-    fn add(sum: Tensor, more: Tensor) -> crate::Result<Tensor> {
-        from_candle(sum + more)
+    fn add(sum: Input, more: Input) -> crate::Result<Input> {
+        from_candle(sum.tensor + more.tensor).map(Input::own)
     }
 
-    fn reduce(&mut self, own: Option<Tensor>, args: &Reduction<'_>) -> crate::Result<Wait<Tensor>> {
+    fn reduce(&mut self, own: Option<Input>, args: &Reduction<'_>) -> crate::Result<Wait<Input>> {
         let &Reduction { comm, index, name, options, .. } = args;
-        let own = from_candle(own.map_or_else(|| self.all[index].zeros_like(), Ok))?;
-        from_candle(match self.shares.get(index) {
-            None => tensors::start(comm, name, &own, Collective::Allreduce(options)),
-            Some(Share { range, .. }) if tensors::should_block(&own) => {
-                tensors::reducescatter(comm, name, &own, range.len(), options)
+        let own =
+            from_candle(own.map_or_else(|| self.all[index].zeros_like().map(Input::own), Ok))?;
+        let wait = from_candle(match self.shares.get(index) {
+            None => tensors::start(comm, name, own, Collective::Allreduce(options)),
+            Some(Share { range, .. }) if tensors::should_block(&own.tensor) => {
+                tensors::reducescatter(comm, name, &own.tensor, range.len(), options)
             }
             Some(Share { range, .. }) => tensors::start_resizing(
                 comm,
                 name,
-                &own,
+                &own.tensor,
                 range.len(),
                 Resizing::Reducescatter(options),
             ),
-        })
+        })?;
+        Ok(Box::new(|| wait().map(Input::own)))
     }
 
-    fn apply(&mut self, gradients: Vec<(usize, Tensor)>, factor: f64) -> crate::Result<()> {
+    fn apply(&mut self, gradients: Vec<(usize, Input)>, factor: f64) -> crate::Result<()> {
         from_candle(self.step(gradients, factor))
     }
 
