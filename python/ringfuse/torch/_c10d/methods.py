@@ -37,7 +37,7 @@ from .._guard import guard, is_tracing, outside_graphs
 from .._sparse import start_sparse_allreduce
 from .._tensors import Operand, Shape, Stream, Tensors, lend, lend_group, stage, stream_for
 from .errors import ArgumentError, translated
-from .work import Work
+from .work import ENDED, Work
 
 T = TypeVar("T")
 
@@ -385,7 +385,7 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
         results = _flatten(arguments[0] if arguments else keywords.get(parameters[0]))
         return results, stream_for(results or _flatten([*arguments, *keywords.values()]))
 
-    def start(self: Methods, *arguments: Any, **keywords: Any) -> Work:
+    def start(self: Methods, *arguments: Any, **keywords: Any) -> dist.Work:
         results, stream = locate(arguments, keywords)
         if not _HAS_DISPATCHER and _is_on_meta_device(results):
             return Work([], results, self._group)
@@ -409,7 +409,7 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
         if self._coalesced is not None:
             self._coalesced.append(handle)
         # On a GPU, a blocking call has only been launched, and other streams may wait for it too.
-        return Work([] if will_wait else [handle], results, self._group)
+        return ENDED if will_wait else Work([handle], results, self._group)
 
     def refuse(error: BaseException, all_arguments: Sequence[Any], keywords: Any) -> None:
         self, *arguments = all_arguments
@@ -424,7 +424,7 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
             _, stream = locate(arguments, keywords)
             self._group.communicator(stream is not None).refuse(owed, error)
 
-    def profile(call: Callable[[], Work]) -> Work:
+    def profile(call: Callable[[], dist.Work]) -> dist.Work:
         span_of = torch.profiler.record_function
         outer = contextlib.nullcontext() if _HAS_DISPATCHER else span_of(f"c10d::{operator}")
         with outer, span_of(f"ringfuse:{title}") as span:

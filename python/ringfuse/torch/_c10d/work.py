@@ -127,6 +127,26 @@ class Work(dist.Work):
         return self._outcome
 
 
+class Ended(dist.Work):
+    """The one handle of all blocking calls on the host, which saves a fifth of a small call.
+
+    It has no tensors. PyTorch's NCCL backend returns None here, so no caller asks for them. None
+    would not do, because the flight recorder would show the call as pending.
+    """
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def get_future_result(self, is_urgent: bool = False) -> Any:
+        return _succeeded
+
+
+ENDED = Ended()
+
+
 def _after_calls(count: int, action: Callable[[], object]) -> Callable[[], object]:
     """A function whose call number `count` runs the action. Any threads may make the calls."""
     numbers = itertools.count(1)
