@@ -2,11 +2,12 @@
 //!
 //! | Path | For | Where | Limit |
 //! |---|---|---|---|
-//! | Unnegotiated | A blocking call of a whole job on one host | `engine/unnegotiated.rs` | [`SLOT_GATHER_BYTES`] |
+//! | Unnegotiated | A call of a whole job on one host that is waited for at once. It serves the other collectives too | `engine/unnegotiated.rs` | [`SLOT_GATHER_BYTES`] |
 //! | Inline values | Any other blocking call, or one whose ranks came far apart | `api/submit.rs` | [`INLINE_VALUES_BYTES`] |
 //! | One hop | A batch on one host | `collective/allreduce/mod.rs` | [`ONE_HOP_BYTES`] |
 //! | Few hops | A batch between hosts | `collective/allreduce/few_hops.rs` | [`FEW_HOPS_BYTES`], [`FEW_HOPS_GATHERED_BYTES`] |
 //!
+//! Plans replace none of them, because a blocking call has no burst, and a bucket's data must still move.
 //! A call takes the first path that it fits. The limits count the values as they are on the wire.
 
 /// The most that a rank reads from the shared slots of the other ranks in one unnegotiated call.
