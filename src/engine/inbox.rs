@@ -9,10 +9,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use proto::{
-    Descriptor, LeaveCause, Name, Outgoing, Rank, RankArgs, Request, SetId, Verdict, Vote,
-};
+use proto::{Descriptor, LeaveCause, Name, Rank, RankArgs, Request, SetId, Verdict};
 
+use super::command::Command;
 use super::failure_origin::FailureOrigin;
 use super::planners::Planners;
 use super::unreported::Unreported;
@@ -31,29 +30,6 @@ thread_local! {
 /// for the engine would then deadlock.
 pub(crate) fn is_in_callback() -> bool {
     IN_CALLBACK.get()
-}
-
-pub(super) enum Command {
-    Submit(Request, Operation),
-    SubmitBucket(Request, Vec<Operation>),
-    Vote(Vote),
-    Leave(Rank, SetId, LeaveCause),
-    Abort(Error),
-    /// `None` starts recording the timeline. `Some` stops it, and is completed when the last trace is in.
-    Record(Option<Arc<Completion>>),
-    /// The stacks for which some queries wait.
-    Stacks(Option<Stacks>),
-}
-
-impl From<Outgoing<Operation>> for Command {
-    #[inline]
-    fn from(outgoing: Outgoing<Operation>) -> Self {
-        match outgoing {
-            Outgoing::Call(request, operation) => Self::Submit(request, operation),
-            Outgoing::Bucket(request, operations) => Self::SubmitBucket(request, operations),
-            Outgoing::Vote(vote) => Self::Vote(vote),
-        }
-    }
 }
 
 pub(crate) struct Inbox {

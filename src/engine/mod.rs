@@ -10,6 +10,7 @@
 
 mod backoff;
 mod clock;
+mod command;
 mod completion;
 mod control_link;
 mod detached;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use proto::{BucketSizes, Descriptor, Outgoing, Planner, Rank, RankArgs, SetId, Verdict};
 
 use super::Operation;
-use super::inbox::Command;
+use super::command::Command;
 
 type Commands = VecDeque<Command>;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use proto::{Activity, Node, Purpose, Query, RankReport, Report, long_wait};
 
-use super::inbox::Command;
+use super::command::Command;
 use crate::telemetry::{StackSource, Stacks, WarningQueue};
 
 pub(super) struct Reporter {

@@ -106,7 +106,8 @@ fn planned_steps_are_right_while_a_rank_has_joined_and_the_plan_outlasts_the_joi
 
 #[test]
 fn a_held_call_ends_however_its_rank_waits() {
-    let ways: [fn(&Communicator, Pending<Vec<u32>>) -> Result<Vec<u32>>; 4] = [
+    type Ask = fn(&Communicator, Pending<Vec<u32>>) -> Result<Vec<u32>>;
+    let ways: [Ask; 4] = [
         |_, call| call.wait(),
         |_, call| block_on(call),
         |_, call| {
@@ -151,7 +152,7 @@ fn a_stall_of_a_planned_step_names_its_tensors() {
         result
     };
     let config = Config::new().stall_timeout(Duration::from_secs(2));
-    let error = within_deadline(|| config.launch(2, body)).unwrap_err();
+    let error = within_deadline(move || config.launch(2, body)).unwrap_err();
     assert_mentions(error, &["for rank 1", "40 operations: allreduce \"0\""]);
 }
 

@@ -20,7 +20,6 @@
 
 pub mod auth;
 mod back_pressure;
-mod bucket;
 mod codec;
 mod coordinator;
 mod descriptor;
@@ -52,17 +51,16 @@ mod trace;
 mod validate;
 
 pub use self::back_pressure::Backlog;
-pub use self::bucket::Bucket;
 pub use self::codec::{Decoder, Encoder};
 pub use self::descriptor::{
-    Descriptor, Digest, Envelope, Key, Kind, Name, SetId, Shape, Signature, TensorMeta,
+    Bucket, Descriptor, Digest, Envelope, Item, Key, Kind, Name, SetId, Shape, Signature,
+    TensorMeta,
 };
 pub use self::dtype::DType;
 pub use self::failure::{ErrorKind, Failure};
 pub use self::layout::{Layout, Member, MemberId};
 pub use self::message::{
-    Batch, Decision, Item, Items, LeaveCause, Message, NoRoom, Outcome, Overdue, Parts, RankArgs,
-    Request,
+    Batch, Decision, Items, LeaveCause, Message, NoRoom, Outcome, Overdue, Parts, RankArgs, Request,
 };
 pub use self::nccl_comm::{CommCommand, CommEvent, NcclComm, NcclCommId};
 pub use self::node::{Event, Node};

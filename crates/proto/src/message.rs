@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    CommCommand, CommEvent, Descriptor, Envelope, Failure, Key, Kind, Name, NcclComm, Query,
+    CommCommand, CommEvent, Descriptor, Envelope, Failure, Item, Key, Kind, Name, NcclComm, Query,
     QueryId, Rank, RankSet, Report, SetId, Shape, Signature, TensorMeta, Trace, Verdict, Vote,
 };
 
@@ -169,23 +169,6 @@ pub struct Batch {
 /// The operations of a batch. Those of a bucket travel as one item, which has the bucket's descriptor.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Items(pub(crate) SmallVec<[Item; 1]>);
-
-/// One operation of a batch.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Item {
-    /// For a transfer between two ranks, this is the descriptor of the receive.
-    #[serde(skip, default = "Descriptor::placeholder")]
-    pub descriptor: Arc<Descriptor>,
-    /// The [`RankArgs::rows`] of all contributors, concatenated in rank order.
-    pub rows: Box<[usize]>,
-    /// The [`RankArgs::shared_offsets`] likewise. Empty unless every contributor gave its offsets.
-    pub shared_offsets: Box<[usize]>,
-    /// The [`RankArgs::values`] likewise. Empty unless every contributor gave its values.
-    #[serde(with = "serde_bytes")]
-    pub values: Box<[u8]>,
-    /// The rank that the others waited for.
-    pub last: Rank,
-}
 
 /// How an operation ends that moves no data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,30 +7,13 @@ use ringfuse::erased::{Call, Kind};
 use ringfuse::training::step::{Action, FlightId, Layout, Reduction, SetId, Synchronization};
 
 use super::members::Members;
-use super::state::{State, with_machine, with_state};
+use super::state::{State, Wait, with_machine, with_state};
 use crate::call::InPlace;
 use crate::error::{ErrorKind, Failure};
 use crate::torch::Torch;
 use crate::waiting::SIGNAL_INTERVAL;
 
 const NAME_PREFIX: &str = "gradient of ";
-
-/// How to wait for a reduction.
-pub enum Wait {
-    /// The result replaces the gradient that was sent.
-    InPlace(InPlace),
-    /// This function waits, and returns a tensor for each gradient.
-    Python(Py<PyAny>),
-}
-
-impl Wait {
-    fn finish(&mut self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
-        match self {
-            Self::InPlace(call) => call.wait(py).map(|()| Vec::new()),
-            Self::Python(wait) => wait.call0(py)?.extract(py),
-        }
-    }
-}
 
 /// Returns when the ranks of the set agree. One thread at a time makes the rounds of a set.
 pub fn synchronize(py: Python<'_>, rounds: &mut Synchronization, set: &Members) -> PyResult<()> {

@@ -15,9 +15,9 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use ringfuse::training::step::{FlightId, GradientId, Machine, OptimizerId, SetId};
 
-use super::driver::Wait;
 use super::gradient::{Gradient, Gradients};
 use super::members::{Members, set_id};
+use crate::call::InPlace;
 use crate::error::Raised;
 
 /// The lock is reentrant only so that a thread that comes back gets an error, and does not hang.
@@ -42,6 +42,23 @@ impl Dropped {
 fn take_dropped() -> Vec<Dropped> {
     HAS_DROPPED.store(false, Relaxed);
     std::mem::take(&mut *DROPPED.lock())
+}
+
+/// How to wait for a reduction.
+pub enum Wait {
+    /// The result replaces the gradient that was sent.
+    InPlace(InPlace),
+    /// This function waits, and returns a tensor for each gradient.
+    Python(Py<PyAny>),
+}
+
+impl Wait {
+    pub fn finish(&mut self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        match self {
+            Self::InPlace(call) => call.wait(py).map(|()| Vec::new()),
+            Self::Python(wait) => wait.call0(py)?.extract(py),
+        }
+    }
 }
 
 #[derive(Default)]

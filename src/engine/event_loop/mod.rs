@@ -17,11 +17,12 @@ use sync::Ended;
 
 use super::backoff::Backoff;
 use super::clock::Clock;
+use super::command::Command;
 use super::control_link::{ControlLink, Incoming};
 use super::detached::Detached;
 use super::device::{DeviceExecutor, DeviceStatus};
 use super::executor::Executor;
-use super::inbox::{Command, Inbox};
+use super::inbox::Inbox;
 use super::metrics::Metrics;
 use super::open_operations::{OpenBucket, OpenOperation};
 use super::reporter::Reporter;

@@ -4,11 +4,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::machine::{FlightId, Machine, OptimizerId, SetId, Weighting};
+use super::machine::{FlightId, Machine, OptimizerId, SetId, Together, Weighting};
 use super::tensors::{GradientId, Layout, Tensors};
-
-/// The gradients of one collective. Mostly that is a single one.
-pub type Together = SmallVec<[GradientId; 2]>;
 
 /// One collective for the driver to start. A rank that lacks one of the gradients sends zeros.
 #[derive(Debug)]

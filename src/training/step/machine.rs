@@ -6,7 +6,6 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
-use super::flights::Together;
 use super::gradient::Gradient;
 use super::matching::Matching;
 use super::tensors::{GradientId, Layout, Tensors, View};
@@ -34,6 +33,9 @@ pub struct Members {
     /// when the set gets other ranks.
     pub epoch: u64,
 }
+
+/// The gradients of one collective. Mostly that is a single one.
+pub type Together = SmallVec<[GradientId; 2]>;
 
 /// How a reduction weighs the ranks' gradients.
 #[derive(Clone, Copy, Debug, PartialEq)]

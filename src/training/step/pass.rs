@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashSet;
 use smallvec::smallvec;
 
-use super::flights::{Reduction, Together};
-use super::machine::{Machine, OptimizerId, SetId};
+use super::flights::Reduction;
+use super::machine::{Machine, OptimizerId, SetId, Together};
 use super::synchronization::Synchronization;
 use super::tensors::{GradientId, Layout, Tensors};
 

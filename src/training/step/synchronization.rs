@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use smallvec::smallvec;
 
-use super::flights::{Reduction, Together};
-use super::machine::{FlightId, Machine, OptimizerId, SetId};
+use super::flights::Reduction;
+use super::machine::{FlightId, Machine, OptimizerId, SetId, Together};
 use super::matching::OwnOffer;
 use super::statement::{Heard, Said, Statement, Topic, differing};
 use super::status::{Equality, Status, StepKind, StepName, StepStatus, Totals};

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::planner::Call;
 use super::{BucketOutline, Outline, PlanId};
 use crate::descriptor::digest_of;
 use crate::fusion::can_share;
@@ -36,6 +35,12 @@ impl BucketSizes {
     fn limit(self, before: usize, left: usize) -> usize {
         before.saturating_mul(GROWTH).min(left / 2).clamp(self.small, self.large)
     }
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Call {
+    pub descriptor: Arc<Descriptor>,
+    pub device: Option<u16>,
 }
 
 pub(super) struct Plan {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::cut::{BucketSizes, Plan};
+use super::cut::{BucketSizes, Call, Plan};
 use super::{Verdict, Vote};
 use crate::{Bucket, Descriptor, Rank, RankArgs, Request};
 
@@ -26,12 +26,6 @@ pub enum Outgoing<T> {
     Call(Request, T),
     Bucket(Request, Vec<T>),
     Vote(Vote),
-}
-
-#[derive(Clone, PartialEq)]
-pub(super) struct Call {
-    pub descriptor: Arc<Descriptor>,
-    pub device: Option<u16>,
 }
 
 /// The latest burst that has begun with a certain call.

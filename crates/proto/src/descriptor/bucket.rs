@@ -6,23 +6,12 @@
 
 use std::sync::{Arc, OnceLock};
 
-use foldhash::HashSet;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use smallvec::SmallVec;
 
-use crate::descriptor::digest_of;
+use super::{Bucket, digest_of};
 use crate::fusion::can_share;
 use crate::{Descriptor, Digest, Item, Key, Kind, Name, SetId, Signature, TensorMeta, validate};
-
-#[derive(Debug)]
-pub struct Bucket {
-    items: Box<[Item]>,
-    bytes: usize,
-    footprint: usize,
-    digest: Digest,
-    /// Made when a single call first meets the bucket.
-    names: OnceLock<HashSet<Name>>,
-}
 
 /// A call on a link. Unlike a descriptor it cannot hold a bucket, so decoding never recurses.
 type Call = (Key, Kind, SmallVec<[TensorMeta; 1]>, bool);

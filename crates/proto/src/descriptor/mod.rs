@@ -1,14 +1,19 @@
 //! What a rank says about an operation: which operation it is, and what all ranks must agree on.
 
+mod bucket;
+mod kind;
+
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
+use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Bucket, DType, Rank, RankSet, ReduceOptions, TensorName, mirror};
+pub use self::kind::Kind;
+use crate::{DType, Rank, RankSet, TensorName};
 
 /// The dimensions of a tensor, outermost first. A *row* is one index of dimension 0.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -82,102 +87,6 @@ impl fmt::Display for Envelope {
 pub struct Key {
     pub set: SetId,
     pub name: Name,
-}
-
-/// An operation that moves data, with the arguments on which all ranks must agree. Roots and peers
-/// are ranks within the process set.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Kind {
-    Allreduce(#[serde(with = "mirror::ReduceOptions")] ReduceOptions),
-    Reducescatter(#[serde(with = "mirror::ReduceOptions")] ReduceOptions),
-    Allgather,
-    Broadcast {
-        root: usize,
-    },
-    Alltoall,
-    Reduce {
-        #[serde(with = "mirror::ReduceOptions")]
-        options: ReduceOptions,
-        root: usize,
-    },
-    Gather {
-        root: usize,
-    },
-    /// Its tensor is the part that one rank gets.
-    Scatter {
-        root: usize,
-    },
-    Send {
-        to: usize,
-        tag: u64,
-    },
-    /// `from` is `None` for a receive from any rank.
-    Receive {
-        from: Option<usize>,
-        tag: u64,
-    },
-}
-
-impl Kind {
-    pub fn options(&self) -> Option<&ReduceOptions> {
-        match self {
-            Self::Allreduce(options)
-            | Self::Reducescatter(options)
-            | Self::Reduce { options, .. } => Some(options),
-            _ => None,
-        }
-    }
-
-    pub fn root(&self) -> Option<usize> {
-        match *self {
-            Self::Broadcast { root }
-            | Self::Reduce { root, .. }
-            | Self::Gather { root }
-            | Self::Scatter { root } => Some(root),
-            _ => None,
-        }
-    }
-
-    /// Whether this is a send or a receive, and not a collective.
-    pub fn is_transfer(&self) -> bool {
-        matches!(self, Self::Send { .. } | Self::Receive { .. })
-    }
-
-    /// Whether the rank that has this number within the process set gets any elements.
-    pub fn has_result_on(&self, rank: usize) -> bool {
-        match *self {
-            Self::Reduce { root, .. } | Self::Gather { root } => rank == root,
-            Self::Send { .. } => false,
-            _ => true,
-        }
-    }
-
-    /// Whether ranks may differ in their number of rows.
-    pub fn is_ragged(&self) -> bool {
-        matches!(self, Self::Allgather | Self::Alltoall | Self::Gather { .. })
-    }
-
-    /// Whether a result has the shape of the call's tensor, and so can replace its elements.
-    pub fn keeps_shape(&self) -> bool {
-        !(self.is_ragged() || matches!(self, Self::Reducescatter(_)))
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Allreduce(_) => "allreduce",
-            Self::Reducescatter(_) => "reducescatter",
-            Self::Allgather => "allgather",
-            Self::Broadcast { .. } => "broadcast",
-            Self::Alltoall => "alltoall",
-            Self::Reduce { .. } => "reduce",
-            Self::Gather { .. } => "gather",
-            Self::Scatter { .. } => "scatter",
-            Self::Send { .. } => "send",
-            Self::Receive { .. } => "receive",
-        })
-    }
 }
 
 /// The type and shape of one tensor. In the signature of a [ragged](Kind::is_ragged) collective,
@@ -358,4 +267,32 @@ impl fmt::Display for Descriptor {
             (Name::Receive(envelope), _) => write!(f, "receive {envelope}"),
         }
     }
+}
+
+/// One operation of a batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Item {
+    /// For a transfer between two ranks, this is the descriptor of the receive.
+    #[serde(skip, default = "Descriptor::placeholder")]
+    pub descriptor: Arc<Descriptor>,
+    /// The [`RankArgs::rows`] of all contributors, concatenated in rank order.
+    pub rows: Box<[usize]>,
+    /// The [`RankArgs::shared_offsets`] likewise. Empty unless every contributor gave its offsets.
+    pub shared_offsets: Box<[usize]>,
+    /// The [`RankArgs::values`] likewise. Empty unless every contributor gave its values.
+    #[serde(with = "serde_bytes")]
+    pub values: Box<[u8]>,
+    /// The rank that the others waited for.
+    pub last: Rank,
+}
+
+/// Consecutive calls that a rank requests as one. A descriptor holds it, and it holds those of its calls.
+#[derive(Debug)]
+pub struct Bucket {
+    items: Box<[Item]>,
+    bytes: usize,
+    footprint: usize,
+    digest: Digest,
+    /// Made when a single call first meets the bucket.
+    names: OnceLock<HashSet<Name>>,
 }
