@@ -17,7 +17,6 @@ use super::planners::Planners;
 use super::unreported::Unreported;
 use super::{Completion, Operation, Reply, SetState};
 use crate::error::{Error, Result};
-use crate::telemetry::Stacks;
 
 /// An empty queue keeps room for this many commands.
 const KEPT_CAPACITY: usize = 4096;
