@@ -65,7 +65,8 @@ fn a_steady_step_has_its_gradients_planned() {
         let mut optimizer = distribute(&comm, sgd(), Strategy::new())?;
         train(&comm, &mut optimizer, 0..4)?;
         let before = comm.stats();
-        train(&comm, &mut optimizer, 4..5)?;
+        let loss = optimizer.module().loss(&share(4, comm.rank(), comm.size()));
+        optimizer.backward_step(&comm, RATE, loss)?;
         let step = comm.stats().since(&before);
         // The other batch is the status round.
         assert_eq!((step.planned(), step.batches()), (4, 2));
