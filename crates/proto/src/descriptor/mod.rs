@@ -275,11 +275,14 @@ pub struct Item {
     /// For a transfer between two ranks, this is the descriptor of the receive.
     #[serde(skip, default = "Descriptor::placeholder")]
     pub descriptor: Arc<Descriptor>,
-    /// The [`RankArgs::rows`](crate::RankArgs::rows) of all contributors, concatenated in rank order.
+    /// The [`RankArgs::rows`](crate::RankArgs::rows) of all contributors, concatenated in rank
+    /// order.
     pub rows: Box<[usize]>,
-    /// The [`RankArgs::shared_offsets`](crate::RankArgs::shared_offsets) likewise. Empty unless every contributor gave its offsets.
+    /// The [`RankArgs::shared_offsets`](crate::RankArgs::shared_offsets) likewise. Empty unless
+    /// every contributor gave its offsets.
     pub shared_offsets: Box<[usize]>,
-    /// The [`RankArgs::values`](crate::RankArgs::values) likewise. Empty unless every contributor gave its values.
+    /// The [`RankArgs::values`](crate::RankArgs::values) likewise. Empty unless every contributor
+    /// gave its values.
     #[serde(with = "serde_bytes")]
     pub values: Box<[u8]>,
     /// The rank that the others waited for.
