@@ -44,12 +44,14 @@ pub struct Call<'a> {
     pub splits: Option<&'a [usize]>,
     /// What the caller of a ragged collective sends and expects, if it says so.
     pub parts: Option<&'a Parts>,
+    /// Whether the front has every rank send as many rows to an allgather as this one does.
+    pub is_even: bool,
 }
 
 impl<'a> Call<'a> {
     /// A call with no splits or parts.
     pub fn new(name: &'a str, kind: Kind) -> Self {
-        Self { name, kind, splits: None, parts: None }
+        Self { name, kind, splits: None, parts: None, is_even: false }
     }
 
     /// Says why the `rank` of a communicator of `size` refuses the call, or else fills in its `args`.
@@ -226,6 +228,19 @@ impl<'a> Call<'a> {
             return Err(format!("the input is {dtype} but the output is {}", tensor.added_dtype));
         }
         let given = output.len() / dtype.size();
+        if self.kind == Kind::Allgather
+            && output.is_on_device()
+            && tensor.regions.input.len() > 0
+            && let Some(offset) = tensor.regions.input_within_output()
+        {
+            // NCCL works in place only if the input is where the result would put it.
+            let share = row_share(given / row_len(), rank, size);
+            if (share.start * row_len() * dtype.size(), share.len()) != (offset, shape[0]) {
+                return Err(
+                    "the input overlaps the output, and is not this rank's share of it".to_owned()
+                );
+            }
+        }
         let needed = match self.kind {
             Kind::Allreduce(_) => shape.iter().product(),
             Kind::Reducescatter(_) => row_share(shape[0], rank, size).len() * row_len(),

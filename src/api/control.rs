@@ -154,9 +154,14 @@ impl Communicator {
 
     fn request_join(&self) -> Pending<Joined, ()> {
         let state = self.state().clone();
+        // A rank that has joined gets batches for which it has no operation.
+        let in_order = self.engine().device_backend().map(|it| it.keep_from_launching_ahead());
         self.request(
             Ok(Name::Join),
-            move |_| state.end_join(),
+            move |_| {
+                drop(in_order);
+                state.end_join();
+            },
             |reply| match reply {
                 Reply::Joined { last } => Joined { last_rank: last, is_recalled: false },
                 Reply::Recalled { by } => Joined { last_rank: by, is_recalled: true },

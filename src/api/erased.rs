@@ -33,7 +33,7 @@ pub use crate::telemetry::Stacks;
 /// | Allreduce | Works in place, or has an output | Nothing |
 /// | Broadcast | Works in place | Nothing |
 /// | Reduce | Works in place on the root, and is only read elsewhere | Nothing |
-/// | Allgather, reducescatter, alltoall | May have an output. On the host, an allgather's input may lie within it | An [`Output`] for each tensor |
+/// | Allgather, reducescatter, alltoall | May have an output. An allgather's input may lie within it, on a device as this rank's [`row_share`] | An [`Output`] for each tensor |
 /// | Gather | May have an output, which only the root uses | The same on the root, and nothing elsewhere |
 /// | Scatter | Takes this rank's part. On the root it is [`with_input`](RawTensor::with_input) | Nothing |
 /// | Send | Is only read | Nothing |
@@ -135,12 +135,15 @@ pub fn refuse(comm: &Communicator, call: Call<'_>, reason: &str) -> Result<()> {
     comm.refuse_call(&Call { name, ..call }, &format!("{call}: {reason}"))
 }
 
-/// Blocks until the operation has been launched, and makes the streams of its tensors wait for its end.
-/// An operation on the host is waited for in full.
+/// Blocks until the operation has been launched. An operation on the host is waited for in full.
 ///
 /// The results are undefined if the operation fails afterwards, which [`progress_to_end`] will tell.
-pub fn wait_on_stream<T, B>(pending: Pending<T, B>) -> Result<T> {
-    pending.wait_for_launch()
+///
+/// # Safety
+///
+/// Only streams that wait for the operation's `cuda::LocalEnd` may use or free its memory.
+pub unsafe fn wait_for_launch<T, B>(pending: Pending<T, B>) -> Result<T> {
+    pending.wait_for_launch(false)
 }
 
 /// Leaves the communicator as [`Communicator::close`] does, but waits for nobody. Operations that need

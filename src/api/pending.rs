@@ -84,15 +84,13 @@ pub(crate) struct CallGuards {
 }
 
 impl CallGuards {
-    /// Frees the name. After an error it also orders the streams behind what is left on the device.
+    /// Frees the name, and orders the streams behind what is left on the device. That is so after an error,
+    /// and for an operation that has been captured in a graph.
     pub fn end(self, result: Result<Reply>) -> Result<Reply> {
         drop(self.name);
-        if result.is_err()
-            && let Some(launch) = self.launch
-        {
-            launch.payload.order_after_failure();
-        }
-        result
+        let Some(launch) = self.launch else { return result };
+        let ordered = result.and_then(|reply| launch.payload.order_after_launch().map(|()| reply));
+        ordered.inspect_err(|_| launch.payload.order_after_failure())
     }
 }
 
@@ -189,17 +187,22 @@ impl<T, B> Pending<T, B> {
     }
 
     #[cfg(feature = "cuda")]
-    pub(crate) fn device_operands(&self) -> Option<&dyn crate::engine::DeviceOperands> {
-        self.guards.launch.as_ref().map(|launch| &*launch.payload)
+    pub(crate) fn device_operands(&self) -> Option<&Arc<dyn crate::engine::DeviceOperands>> {
+        self.guards.launch.as_ref().map(|launch| &launch.payload)
     }
 
-    /// Takes the result as soon as the operation is on a device's stream.
-    pub(crate) fn wait_for_launch(mut self) -> Result<T> {
+    /// Takes the result as soon as the operation is on a device's stream. Unless this `orders_streams`,
+    /// the caller must see to it that nothing uses or frees the buffers before the operation's end.
+    pub(crate) fn wait_for_launch(mut self, orders_streams: bool) -> Result<T> {
         if let Some(launch) = &self.guards.launch {
+            self.driver.launch_ahead(self.rank(), launch);
             self.driver.wait(self.rank(), launch, None);
             if self.driver.failure().is_none()
-                && let Some(outputs) = launch.payload.order_after_launch()
+                && (!orders_streams || launch.payload.order_after_launch().is_ok())
+                && let Some(outputs) = launch.payload.take_launched()
             {
+                let _context = launch.payload.keep_context();
+                let _launch = self.guards.launch.take();
                 return self
                     .take_result(Ok(Reply::Outputs(outputs)), true)
                     .map_err(|(error, _)| error);
@@ -248,11 +251,12 @@ impl<T, B: Send + 'static> Pending<T, B> {
     }
 
     pub(super) fn progress_to_launch(&self) -> Option<Progress> {
-        Some(self.progress(self.guards.launch.clone()?))
+        let launch = self.guards.launch.clone()?;
+        Some(Progress { launch: Some(launch.clone()), ..self.progress(launch) })
     }
 
     fn progress(&self, completion: Arc<Completion>) -> Progress {
-        Progress { completion, driver: self.driver.clone(), rank: self.rank() }
+        Progress { completion, launch: None, driver: self.driver.clone(), rank: self.rank() }
     }
 }
 
@@ -261,6 +265,8 @@ impl<T, B: Send + 'static> Pending<T, B> {
 #[derive(Clone)]
 pub struct Progress {
     completion: Arc<Completion>,
+    /// The same completion, if this is the way to the launch.
+    launch: Option<DeviceLaunch>,
     driver: Arc<Driver>,
     rank: Rank,
 }
@@ -275,6 +281,17 @@ impl Progress {
     pub fn outcome(&self) -> Option<Result<()>> {
         let outcome = |()| self.completion.error().map_or(Ok(()), Err);
         self.is_done().then(|| self.driver.check_process().and_then(outcome))
+    }
+
+    /// Why the operation's job has failed, if it has.
+    pub fn failure_of_job(&self) -> Option<Error> {
+        self.driver.failure()
+    }
+
+    /// On the way to the launch, says that the program cannot go on before it. A call that repeats is then
+    /// launched from this thread, without waiting for the other ranks.
+    pub fn launch_ahead(&self) {
+        self.launch.iter().for_each(|launch| self.driver.launch_ahead(self.rank, launch));
     }
 
     /// Blocks until [`is_done`](Self::is_done), or for at most `timeout`.

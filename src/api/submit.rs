@@ -18,7 +18,8 @@ use crate::buffer::{Buffer, BufferMut, Location, Output, Owned, RawTensor, RawTe
 use crate::collective::{AllValues, HostTensors};
 use crate::config::small_allreduce::INLINE_VALUES_BYTES;
 use crate::engine::{
-    Completion, DeviceLaunch, Extras, Operation, Recycled, Reply, UnnegotiatedCall, is_in_callback,
+    Completion, DeviceCall, DeviceLaunch, Extras, Operation, Recycled, Reply, UnnegotiatedCall,
+    is_in_callback,
 };
 use crate::error::{Result, error};
 
@@ -78,6 +79,17 @@ impl Communicator {
             inline_values(name.descriptor(), &operation.tensors, self.size(), &mut args);
         }
         operation.completion = Some(completion);
+        if launch.is_some()
+            && let Some(backend) = self.engine().device_backend()
+        {
+            args.launch = backend.admit(DeviceCall {
+                rank: self.global_rank(),
+                descriptor: name.descriptor(),
+                args: &args,
+                operation: &operation,
+                knows_rows: call.is_even || call.parts.is_some(),
+            });
+        }
         self.send_request(&name, &mut args, operation, will_wait)?;
         Ok(CallGuards { name: Some(name), launch })
     }

@@ -49,13 +49,13 @@ impl Regions {
         self.output.as_deref_mut().unwrap_or(&mut self.input).bytes_mut()
     }
 
-    /// Where the input starts within the output, if it is a part of the output in host memory. Only an
+    /// Where the input starts within the output, if it is a part of the output. Only an
     /// allgather allows that. No slice of such an input may exist beside one of the output.
     pub fn input_within_output(&self) -> Option<usize> {
         let input = &self.input;
         let output = self.output.as_ref()?;
         let offset = input.address().checked_sub(output.address())?;
-        (offset + input.len <= output.len && !input.is_on_device()).then_some(offset)
+        (offset + input.len <= output.len).then_some(offset)
     }
 }
 

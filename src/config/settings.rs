@@ -45,8 +45,8 @@ pub(crate) struct GpuSettings {
     // The rest reflect variables of CUDA and NCCL under which a job could hang.
     /// `CUDA_LAUNCH_BLOCKING` is on.
     pub is_launch_blocking: bool,
-    /// `NCCL_COMM_BLOCKING` is on.
-    pub is_nccl_blocking: bool,
+    /// Whether `NCCL_COMM_BLOCKING` is on, if it is set. It overrides what ringfuse asks of NCCL.
+    pub is_nccl_blocking: Option<bool>,
     /// `NCCL_P2P_DIRECT_DISABLE` or `NCCL_P2P_DISABLE` is on.
     pub is_direct_access_off: bool,
 }
@@ -89,7 +89,7 @@ impl Settings {
             gpu: GpuSettings {
                 nccl_library: vars.get("NCCL_LIBRARY", config.nccl_library, str::parse)?,
                 is_launch_blocking: is_on("CUDA_LAUNCH_BLOCKING"),
-                is_nccl_blocking: is_on("NCCL_COMM_BLOCKING"),
+                is_nccl_blocking: environment.get("NCCL_COMM_BLOCKING").map(|value| value != "0"),
                 is_direct_access_off: is_on("NCCL_P2P_DIRECT_DISABLE") || is_on("NCCL_P2P_DISABLE"),
             },
         };

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 
 use cudarc::driver::CudaStream;
 
-use super::device::{Event, ResultMemory, Stream};
+use super::device::{Event, ResultMemory, Stream, cuda_error};
 use crate::error::{Result, error};
 
 /// A framework's allocator of device memory.
@@ -49,6 +49,8 @@ impl AllocatorStream {
         sizes: Vec<usize>,
     ) -> Result<JoinHandle<Result<Option<Allocated>>>> {
         let allocate = move || {
+            // A new thread would otherwise begin on device 0, and make a context there.
+            self.stream.context().bind_to_thread().map_err(cuda_error)?;
             let mut results = Vec::new();
             for bytes in sizes {
                 let Some(result) = self.allocator.allocate(bytes) else { return Ok(None) };

@@ -89,7 +89,7 @@ impl Communicator {
         let backend: &Backend = backend.downcast_ref().expect("CUDA's is the only backend");
         // A forked child launches nothing, and its parent's thread may have left the lock held.
         let is_parent = self.engine().driver.check_process().is_ok();
-        let _guard = is_parent.then(|| backend.launch_lock.mutex.lock());
+        let _guard = is_parent.then(|| backend.launches.lock.lock());
         work()
     }
 }
@@ -99,11 +99,13 @@ impl<T, B> Pending<T, B> {
     /// until it has ended. Kernels that you queue on those streams afterwards see the result. For host
     /// buffers this is the same as [`wait`](Self::wait).
     ///
+    /// A call that matches by order and repeats is launched here, without waiting for the other ranks.
+    ///
     /// `Ok` does not mean that the operation will succeed. If the job fails before the operation has
     /// ended, the streams continue with undefined values, and every later call fails. So call
     /// [`barrier`](Communicator::barrier) or [`join`](Communicator::join) before results leave the
     /// process, for example in a checkpoint. Both succeed only after all earlier operations have.
     pub fn wait_on_stream(self) -> Result<T> {
-        self.wait_for_launch()
+        self.wait_for_launch(true)
     }
 }

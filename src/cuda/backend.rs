@@ -4,31 +4,33 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use proto::{Layout, MemberId, Policy};
+use proto::{Key, LaunchMode, Layout, MemberId, Policy, Rank};
 
+use super::ahead::Ahead;
 use super::device::Stream;
 use super::device::nccl_wrapper::Nccl;
 use super::executor::GpuExecutor;
-use super::nccl_thread::{IdleReclaimer, LaunchLock, NcclThreadHandle};
-use super::plan::FusionBuffer;
+use super::launch::Launches;
+use super::nccl_thread::IdleReclaimer;
 use super::stream_sync::StreamSync;
 use crate::bootstrap::RendezvousConfig;
 use crate::buffer::{Location, Reclaimer, Regions};
 use crate::config::Settings;
-use crate::engine::{DeviceBackend, DeviceExecutor, DeviceOperands};
-use crate::error::error;
+use crate::engine::{DeviceBackend, DeviceCall, DeviceExecutor, DeviceLaunch, DeviceOperands};
 use crate::transport::Notifier;
 
 #[derive(Default)]
 pub(crate) struct Backend {
     nccl_library: Option<PathBuf>,
-    is_nccl_blocking: bool,
+    is_nccl_blocking: Option<bool>,
+    has_plans: bool,
     /// Whether other members of the job are threads of this process.
     has_thread_ranks: bool,
     /// NCCL is loaded by the first call that needs it, so that a job of host tensors needs no GPU.
     nccl: OnceLock<Result<Nccl, String>>,
-    pub(super) launch_lock: Arc<LaunchLock>,
-    reclaimer: Arc<IdleReclaimer>,
+    pub(super) launches: Arc<Launches>,
+    pub(super) ahead: Ahead,
+    pub(super) reclaimer: Arc<IdleReclaimer>,
 }
 
 impl Backend {
@@ -36,18 +38,27 @@ impl Backend {
         Self {
             nccl_library: settings.gpu.nccl_library.clone(),
             is_nccl_blocking: settings.gpu.is_nccl_blocking,
+            has_plans: settings.plans,
             has_thread_ranks: rendezvous.has_thread_ranks(),
             ..Self::default()
         }
     }
 
     pub(super) fn nccl(&self) -> Result<Nccl, String> {
-        if self.is_nccl_blocking {
-            return Err("with NCCL_COMM_BLOCKING=1, a rank that dies would leave the others \
-                        hanging inside NCCL. Unset the variable"
-                .to_owned());
+        self.nccl.get_or_init(|| self.load_nccl()).clone()
+    }
+
+    fn load_nccl(&self) -> Result<Nccl, String> {
+        let mut nccl = super::device::load_nccl(self.nccl_library.as_deref())?;
+        if self.is_nccl_blocking == Some(true) && !nccl.is_blocking {
+            return Err(format!(
+                "with NCCL_COMM_BLOCKING=1, a rank that dies would leave the others hanging inside NCCL {}. \
+                 Unset the variable",
+                nccl.version()
+            ));
         }
-        self.nccl.get_or_init(|| super::device::load_nccl(self.nccl_library.as_deref())).clone()
+        nccl.is_blocking &= self.is_nccl_blocking != Some(false);
+        Ok(nccl)
     }
 }
 
@@ -67,6 +78,18 @@ impl DeviceBackend for Backend {
         Ok(Arc::new(StreamSync::new(tensors, result_bytes, served)?))
     }
 
+    fn admit(&self, call: DeviceCall<'_>) -> LaunchMode {
+        self.ahead.admit(&call, self.has_plans && self.nccl().is_ok_and(|it| it.is_blocking))
+    }
+
+    fn launch_ahead(&self, rank: Rank, launch: &DeviceLaunch, announce: &dyn Fn(&Key)) {
+        self.ahead.launch(&self.launches, rank, launch, announce);
+    }
+
+    fn keep_from_launching_ahead(&self) -> Box<dyn Send> {
+        Box::new(self.ahead.ticket())
+    }
+
     fn reclaimer(&self, location: &Location) -> Option<Arc<dyn Reclaimer>> {
         let Location::Device(stream) = location else { return None };
         self.reclaimer.for_memory_on(&Stream(stream.clone().downcast().ok()?))
@@ -79,25 +102,12 @@ impl DeviceBackend for Backend {
         policy: Policy,
         notifier: Notifier,
     ) -> Box<dyn DeviceExecutor> {
-        let ranks = layout.members()[me].ranks.clone();
-        let fusion_bytes = FusionBuffer::bytes_for(policy.fusion_threshold, layout.size());
-        let start_thread = move || {
-            let nccl = self.nccl().map_err(|why| error!(Device, "{why}"))?;
-            let (lock, reclaimer) = (self.launch_lock.clone(), self.reclaimer.clone());
-            NcclThreadHandle::start(
-                nccl,
-                ranks.clone(),
-                fusion_bytes,
-                lock,
-                reclaimer,
-                notifier.clone(),
-            )
-        };
         Box::new(GpuExecutor {
             layout,
             me,
             policy,
-            start_thread: Box::new(start_thread),
+            backend: self,
+            notifier,
             thread: None,
             tasks: Default::default(),
         })

@@ -7,8 +7,10 @@
 //! a kernel that is aborted on one rank can give the other ranks wrong values without an error.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::slice::from_ref;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use proto::{
@@ -16,19 +18,24 @@ use proto::{
     Policy, Rank, RankSet,
 };
 
+use super::ahead::{REMEDY, Ticket};
+use super::backend::Backend;
 use super::nccl_thread::{FromNcclThread, NcclThreadHandle, Task, ToNcclThread};
+use super::plan::FusionBuffer;
 use super::stream_sync::StreamSync;
 use crate::engine::{
     Completion, DeviceCopier, DeviceExecutor, DeviceLaunch, DeviceStatus, Executor, Inbox,
     OpenSpan, Operation, Reply, STUCK_AFTER,
 };
 use crate::error::{Error, Result, error};
+use crate::transport::Notifier;
 
 pub(super) struct GpuExecutor {
     pub layout: Arc<Layout>,
     pub me: MemberId,
     pub policy: Policy,
-    pub start_thread: Box<dyn Fn() -> Result<NcclThreadHandle> + Send>,
+    pub backend: Arc<Backend>,
+    pub notifier: Notifier,
     /// The thread is started for the first task, so a job of host tensors has none.
     pub thread: Option<NcclThreadHandle>,
     pub tasks: Tasks,
@@ -44,6 +51,11 @@ pub(super) struct Tasks {
     started: u64,
     /// For each NCCL communicator that exists, how many batches it has had.
     batch_counts: BTreeMap<NcclCommId, u64>,
+    /// The communicators that are about to be destroyed.
+    retiring: BTreeMap<NcclCommId, Ticket>,
+    /// Those whose retirement this member has not answered yet, each with the number of batches that callers
+    /// had launched ahead by then.
+    unanswered: Vec<(NcclComm, u64)>,
     /// The time since which no task has ended, and whether a stall warning has been given for it.
     waiting_since: Option<(Duration, bool)>,
     /// An error that the next call of `progress` will return.
@@ -53,7 +65,10 @@ pub(super) struct Tasks {
 enum Unfinished {
     Batch(NcclComm, RunningBatch),
     /// Creates or destroys a communicator of these ranks.
-    Comm(RankSet),
+    Comm {
+        ranks: RankSet,
+        _ticket: Ticket,
+    },
     /// Has what the NCCL thread must be sent if the job fails, to keep the caller's buffer alive.
     CopySend(ToNcclThread),
 }
@@ -71,13 +86,13 @@ struct RunningBatch {
 
 impl DeviceExecutor for GpuExecutor {
     fn status(&self) -> DeviceStatus {
-        let Tasks { unfinished, started, batch_counts, after_copies, .. } = &self.tasks;
+        let Tasks { unfinished, started, batch_counts, .. } = &self.tasks;
         let ended = *unfinished.keys().next().unwrap_or(started);
         DeviceStatus {
             backlog: unfinished.len(),
             started: *started,
             ended,
-            is_copying: ended < *after_copies,
+            decided_ahead: self.backend.ahead.adopted(),
             is_needed: !unfinished.is_empty() || !batch_counts.is_empty(),
         }
     }
@@ -94,7 +109,11 @@ impl DeviceExecutor for GpuExecutor {
                 let (span, own) = executor.take_for_device(&batch, now);
                 spans.push((index, span));
                 operations.extend(own);
-                by_rank.insert(rank, operations[first..].iter().map(stream_sync).collect());
+                let own = Vec::from_iter(operations[first..].iter().map(stream_sync));
+                for (operation, item) in own.iter().zip(&batch.items) {
+                    operation.repeat.get().inspect(|repeat| repeat.learn(&batch, item));
+                }
+                by_rank.insert(rank, own);
             }
         }
         let count = self.tasks.batch_counts.get_mut(&comm.id).expect("the communicator exists");
@@ -117,20 +136,47 @@ impl DeviceExecutor for GpuExecutor {
             CommCommand::Confirm => self.finish_oldest_batch(comm.id, executors, inbox),
             CommCommand::Create(devices) => {
                 self.tasks.batch_counts.insert(comm.id, 0);
-                self.start_task(
-                    Task::CreateComm(comm.clone(), devices),
-                    Unfinished::Comm(comm.ranks),
-                );
+                let record = Unfinished::Comm {
+                    ranks: comm.ranks.clone(),
+                    _ticket: self.backend.ahead.ticket(),
+                };
+                self.start_task(Task::CreateComm(comm, devices), record);
+            }
+            CommCommand::Retire => {
+                self.tasks.retiring.insert(comm.id, self.backend.ahead.ticket());
+                self.tasks.unanswered.push((comm, self.backend.ahead.begun()));
             }
             CommCommand::Destroy => {
                 self.tasks.batch_counts.remove(&comm.id);
-                self.start_task(Task::DestroyComm(comm.id), Unfinished::Comm(comm.ranks));
+                let _ticket = self.tasks.retiring.remove(&comm.id).expect("it has been retired");
+                self.start_task(
+                    Task::DestroyComm(comm.id),
+                    Unfinished::Comm { ranks: comm.ranks, _ticket },
+                );
             }
         }
     }
 
+    fn withdraw(&mut self, operations: &[DeviceLaunch], cause: &Error) -> Result<()> {
+        let operations = Vec::from_iter(operations.iter().map(StreamSync::of));
+        if operations.is_empty() || self.backend.ahead.withdraw(&operations) {
+            return Ok(());
+        }
+        let who = self.layout.describe(self.me);
+        let why = format!(
+            "{cause}. The job cannot go on, because {who} has launched the call already. {REMEDY}"
+        );
+        Err(Error::new(cause.kind(), why))
+    }
+
+    fn set_urgent(&mut self, is_urgent: bool) {
+        if self.thread.is_some() {
+            self.backend.launches.is_urgent.store(is_urgent, Relaxed);
+        }
+    }
+
     fn progress(&mut self, node: &mut Node, now: Duration) -> Result<bool> {
-        if self.tasks.unfinished.is_empty() {
+        if self.tasks.unfinished.is_empty() && self.tasks.unanswered.is_empty() {
             return Ok(false);
         }
         let mut has_progressed = false;
@@ -152,8 +198,17 @@ impl DeviceExecutor for GpuExecutor {
         if let Some(cause) = self.tasks.failure.take() {
             return Err(Error::new(cause.kind(), format!("{}: {cause}", self.oldest_task())));
         }
+        let (adopted, ranks) = (self.backend.ahead.adopted(), self.local_ranks());
+        for (comm, _) in self.tasks.unanswered.extract_if(.., |(_, begun)| *begun <= adopted) {
+            has_progressed = true;
+            node.report_comm_event(comm, CommEvent::Retired(RankSet::range(ranks.clone())));
+        }
         self.check_for_stall(node, now)?;
         Ok(has_progressed)
+    }
+
+    fn begin_to_fail(&mut self) -> bool {
+        self.backend.ahead.stop() || self.status().ended < self.tasks.after_copies
     }
 
     fn fail(&mut self, inbox: &Inbox, cause: &Error) {
@@ -162,10 +217,10 @@ impl DeviceExecutor for GpuExecutor {
             match task {
                 Unfinished::Batch(_, batch) => operations.extend(batch.operations),
                 Unfinished::CopySend(references) => self.send(references),
-                Unfinished::Comm(_) => {}
+                Unfinished::Comm { .. } => {}
             }
         }
-        self.send(drop_when_idle(&operations, 0));
+        self.send(drop_when_idle(&operations));
         // This aborts all communicators and waits for the thread, before any buffer goes back.
         self.thread = None;
         operations.into_iter().for_each(|operation| inbox.finish(operation, Err(cause.clone())));
@@ -176,8 +231,9 @@ impl DeviceCopier for GpuExecutor {
     fn start_copy(&mut self, rank: Rank, send: &Operation) -> (u64, DeviceLaunch) {
         let number = self.tasks.started;
         let copy = Arc::new(StreamSync::default());
+        *copy.ticket.lock() = Some(self.backend.ahead.ticket());
         let task = Task::CopySend { rank, send: stream_sync(send), copy: copy.clone() };
-        self.start_task(task, Unfinished::CopySend(drop_when_idle(from_ref(send), 0)));
+        self.start_task(task, Unfinished::CopySend(drop_when_idle(from_ref(send))));
         self.tasks.after_copies = number + 1;
         (number, Completion::new(copy))
     }
@@ -187,16 +243,23 @@ impl DeviceCopier for GpuExecutor {
     }
 
     fn finish_copied(&mut self, send: Operation, inbox: &Inbox) {
-        let references = drop_when_idle(from_ref(&send), 0);
+        let references = drop_when_idle(from_ref(&send));
         inbox.finish(send, Ok(Reply::DONE));
         self.send(references);
     }
 }
 
 impl GpuExecutor {
+    fn local_ranks(&self) -> Range<Rank> {
+        self.layout.members()[self.me].ranks.clone()
+    }
+
     fn start_task(&mut self, task: Task, record: Unfinished) {
         if self.thread.is_none() {
-            match (self.start_thread)() {
+            let fusion_bytes =
+                FusionBuffer::bytes_for(self.policy.fusion_threshold, self.layout.size());
+            let (backend, notifier) = (self.backend.clone(), self.notifier.clone());
+            match NcclThreadHandle::start(backend, self.local_ranks(), fusion_bytes, notifier) {
                 Ok(thread) => self.thread = Some(thread),
                 Err(cause) => self.tasks.failure = Some(cause),
             }
@@ -218,7 +281,7 @@ impl GpuExecutor {
         if let Unfinished::Batch(comm, RunningBatch { sequence, .. }) =
             &self.tasks.unfinished[&number]
         {
-            let ranks = RankSet::range(self.layout.members()[self.me].ranks.clone());
+            let ranks = RankSet::range(self.local_ranks());
             node.report_comm_event(comm.clone(), CommEvent::BatchDone { batch: *sequence, ranks });
         } else {
             self.tasks.unfinished.remove(&number);
@@ -234,12 +297,16 @@ impl GpuExecutor {
             unreachable!("a confirmed batch has run")
         };
         batch.spans.into_iter().for_each(|(index, span)| executors[index].metrics.close(span));
-        let references = drop_when_idle(&batch.operations, batch.bytes);
+        // A caller that has taken an operation's results has also taken its buffers.
+        let mut untaken = Vec::new();
         for operation in batch.operations {
-            let outputs = stream_sync(&operation).take_outputs();
-            inbox.finish(operation, Ok(Reply::Outputs(outputs)));
+            let outputs = stream_sync(&operation).confirm();
+            untaken.extend(outputs.is_some().then(|| buffers_of(&operation)));
+            inbox.finish(operation, Ok(Reply::Outputs(outputs.unwrap_or_default())));
         }
-        self.send(references);
+        if !untaken.is_empty() {
+            self.send(ToNcclThread::DropWhenIdle(Box::new(untaken), batch.bytes));
+        }
         self.tasks.waiting_since = None;
     }
 
@@ -287,7 +354,9 @@ impl GpuExecutor {
             Some(Unfinished::Batch(_, batch)) => {
                 format!("on the GPU of {who}, {}", batch.descriptor)
             }
-            Some(Unfinished::Comm(ranks)) => format!("on {who}, the NCCL communicator of {ranks}"),
+            Some(Unfinished::Comm { ranks, .. }) => {
+                format!("on {who}, the NCCL communicator of {ranks}")
+            }
             Some(Unfinished::CopySend(_)) => format!("on the GPU of {who}, the copy of a send"),
             None => format!("on the GPU of {who}"),
         }
@@ -297,12 +366,14 @@ impl GpuExecutor {
 /// Gives the NCCL thread a reference to each operation's buffers. If the caller has dropped its handle,
 /// that reference is the last one. The buffers are then freed by the NCCL thread, at a time when
 /// freeing device memory cannot deadlock.
-fn drop_when_idle(operations: &[Operation], bytes: usize) -> ToNcclThread {
-    let references = operations.iter().map(|it| (it.completion.clone(), it.launch.clone()));
-    ToNcclThread::DropWhenIdle(Box::new(references.collect::<Vec<_>>()), bytes)
+fn drop_when_idle(operations: &[Operation]) -> ToNcclThread {
+    ToNcclThread::DropWhenIdle(Box::new(Vec::from_iter(operations.iter().map(buffers_of))), 0)
+}
+
+fn buffers_of(operation: &Operation) -> impl Send + use<> {
+    (operation.completion.clone(), operation.launch.clone())
 }
 
 fn stream_sync(operation: &Operation) -> Arc<StreamSync> {
-    let operands = operation.launch.as_ref().expect("its tensors are on a device").payload.clone();
-    (operands as Arc<dyn std::any::Any + Send + Sync>).downcast().expect("this backend accepted it")
+    StreamSync::of(operation.launch.as_ref().expect("its tensors are on a device"))
 }

@@ -1,30 +1,69 @@
-//! Lets a front find out whether the host can have read an operation's results yet. Like
-//! [`crate::erased`], this is not stable.
+//! Lets a front order its own streams behind an operation, and find out whether the host can have read the
+//! results yet. Like [`crate::erased`], this is not stable.
 
 use std::any::Any;
-use std::sync::Weak;
+use std::sync::Arc;
 
-use super::device::{ContextGuard, Event};
+use cudarc::driver::CudaStream;
+
+use super::device::{ContextGuard, Event, Stream, cuda_error};
 use super::stream_sync::StreamSync;
-use crate::Pending;
+use crate::{Pending, Result};
 
 /// The end of an operation's kernels on this rank's GPU. Streams that wait for the operation go on
 /// from there, before it is known whether the operation has succeeded.
+///
+/// It says nothing before the operation has been launched, or has ended.
 #[derive(Clone)]
-pub struct LocalEnd(Weak<Event>);
+pub struct LocalEnd {
+    operation: Arc<StreamSync>,
+    /// Follows the kernels that the front has added to the operation.
+    postponed: Option<Arc<Event>>,
+}
 
 impl LocalEnd {
-    /// The operation must have been launched, or have ended.
-    pub fn of<T, B>(pending: &Pending<T, B>) -> Self {
-        let operands = pending.device_operands().map(|it| it as &dyn Any);
-        let operands = operands.and_then(<dyn Any>::downcast_ref::<StreamSync>);
-        Self(operands.map(StreamSync::end_of_batch).unwrap_or_default())
+    /// `None` for an operation on the host.
+    pub fn of<T, B>(pending: &Pending<T, B>) -> Option<Self> {
+        let operands: Arc<dyn Any + Send + Sync> = pending.device_operands()?.clone();
+        Some(Self { operation: operands.downcast().ok()?, postponed: None })
+    }
+
+    /// Whether the operation is part of a CUDA graph. Its kernels then run at each replay.
+    pub fn is_captured(&self) -> bool {
+        self.operation.is_captured
     }
 
     /// Until this is true, nothing that is ordered behind the operation has run. It never blocks.
     pub fn is_reached(&self) -> bool {
         let _context = ContextGuard::new();
-        // The NCCL thread keeps the event for as long as the batch is in flight.
-        self.0.upgrade().is_none_or(|end| end.is_done().unwrap_or(true))
+        self.is_captured()
+            || self.operation.end_of_batch().is_none_or(|end| end.is_done().unwrap_or(true))
     }
+
+    /// Makes whatever is queued on `stream` from now on wait.
+    pub fn order(&self, stream: &Arc<CudaStream>) -> Result<()> {
+        let _context = ContextGuard::new();
+        let end = self.postponed.clone().or_else(|| self.operation.end_of_batch());
+        end.map_or(Ok(()), |end| Stream(stream.clone()).wait(&end))
+    }
+
+    /// Makes later calls of [`order`](Self::order) also wait for what is on `stream` now, such as a copy of
+    /// the result. That stream must have been ordered.
+    pub fn postpone(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        let _context = ContextGuard::new();
+        self.postponed = Some(Stream(stream.clone()).record_event()?.into());
+        Ok(())
+    }
+}
+
+/// Makes whatever is queued on `later` from now on wait for what is on `earlier` now.
+pub fn order_streams(earlier: &Arc<CudaStream>, later: &Arc<CudaStream>) -> Result<()> {
+    let _context = ContextGuard::new();
+    Stream(later.clone()).wait(&Stream(earlier.clone()).record_event()?)
+}
+
+/// Blocks until all streams of the stream's device are idle.
+pub fn wait_for_device(stream: &Arc<CudaStream>) -> Result<()> {
+    let _context = ContextGuard::new();
+    stream.context().synchronize().map_err(cuda_error)
 }

@@ -35,16 +35,19 @@
 // 1. `buffers` finds the addresses and streams of the caller's buffers.
 // 2. `backend` accepts them on the caller's thread, and `stream_sync` records an event on each stream.
 // 3. `executor` receives the coordinator's batch in the engine's event loop.
-// 4. `nccl_thread` launches the kernels and NCCL calls that `plan` works out for the batch.
+// 4. `nccl_thread` has `launch` queue the kernels and NCCL calls that `plan` works out for the batch.
 //
+// For a call that repeats, `ahead` does step 4 on the caller's thread, before step 3.
 // `device` wraps CUDA, NCCL and the kernels for all of them.
 
+mod ahead;
 mod allocator;
 mod api;
 mod backend;
 mod buffers;
 mod device;
 mod executor;
+mod launch;
 mod local_end;
 mod nccl_thread;
 mod plan;
@@ -65,4 +68,4 @@ pub use self::device::kernel_args;
 #[cfg(feature = "cli")]
 pub(crate) use self::device::{STUB_DRIVER, card_ids, known_fault, open_nccl};
 #[doc(hidden)]
-pub use self::local_end::LocalEnd;
+pub use self::local_end::{LocalEnd, order_streams, wait_for_device};

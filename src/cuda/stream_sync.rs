@@ -8,16 +8,19 @@
 //! default stream means a different stream on each thread.
 
 use std::any::Any;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::ahead::{Repeat, Ticket};
 use super::allocator::AllocatorStream;
 use super::device::{Allocation, ContextGuard, Event, Stream};
 use super::plan::Addresses;
 use crate::buffer::{Location, Output, Regions, Storage};
-use crate::engine::DeviceOperands;
+use crate::engine::{DeviceLaunch, DeviceOperands};
 use crate::error::Result;
 
 /// The device memory and the streams of one operation. The default is the empty copy of a send.
@@ -35,21 +38,36 @@ pub(crate) struct StreamSync {
     results: Mutex<Vec<(usize, Box<dyn Any + Send>)>>,
     /// Each of the caller's streams, with the event that was recorded on it at submission.
     caller_streams: SmallVec<[(Stream, Event); 1]>,
+    /// Of two operations on one stream, the event of that with the higher number covers both.
+    number: u64,
+    /// Whether the caller's streams are capturing a CUDA graph.
+    pub is_captured: bool,
+    /// Taken when the operation is launched, or ends without that.
+    pub ticket: Mutex<Option<Ticket>>,
+    /// What the member has learnt from the earlier uses of the call, if it is of a kind that can go ahead.
+    pub repeat: OnceLock<Arc<Repeat>>,
     /// The stream that runs the operation. It is set before any kernel is queued there.
     batch_stream: OnceLock<Stream>,
-    /// After the launch, the event that follows the batch's last kernel, and the operation's results.
-    /// Whoever takes them first passes them on: the caller in `wait_on_stream`, or else the engine.
-    launched: Mutex<Option<(Arc<Event>, Vec<Output>)>>,
+    /// The event that follows the batch's last kernel, for as long as a stream may have to wait for it.
+    end: Mutex<Option<Arc<Event>>>,
+    /// After the launch, the operation's results. Whoever takes them first passes them on: the caller in
+    /// `wait_on_stream`, or else the engine.
+    outputs: Mutex<Option<Vec<Output>>>,
 }
 
 impl StreamSync {
+    pub fn of(launch: &DeviceLaunch) -> Arc<Self> {
+        let operands: Arc<dyn Any + Send + Sync> = launch.payload.clone();
+        operands.downcast().expect("this backend has accepted it")
+    }
+
     /// Runs on the caller's thread, with the arguments of `DeviceBackend::accept`.
     pub fn new(
         tensors: &[&Regions],
         result_bytes: &[usize],
         served: Option<usize>,
     ) -> Result<Self, String> {
-        let mut streams = Vec::new();
+        let mut streams = SmallVec::<[_; 1]>::new();
         let mut allocator = None;
         for region in
             tensors.iter().flat_map(|it| [&it.input].into_iter().chain(it.output.as_deref()))
@@ -80,6 +98,7 @@ impl StreamSync {
             return Err(format!("the buffer is not in the primary context of device {device}"));
         }
         let _context = ContextGuard::new();
+        let is_captured = are_capturing(&streams)?;
         let addresses = tensors.iter().map(|Regions { input, output }| Addresses {
             input: input.address() as u64,
             output: output.as_ref().map(|output| output.address() as u64),
@@ -98,18 +117,21 @@ impl StreamSync {
                 }
             }
         }
+        static NUMBERS: AtomicU64 = AtomicU64::new(0);
+        let mut this = Self::default();
+        this.number = NUMBERS.fetch_add(1, SeqCst);
         let events = streams.iter().map(|stream| Ok((stream.clone(), stream.record_event()?)));
-        let caller_streams = events.collect::<Result<_>>().map_err(|why| why.to_string())?;
-        Ok(Self {
-            addresses,
-            input_bytes: tensors[0].input.len(),
-            copy: OnceLock::new(),
-            allocator,
-            results: Mutex::new(results),
-            caller_streams,
-            batch_stream: OnceLock::new(),
-            launched: Mutex::new(None),
-        })
+        this.caller_streams = events.collect::<Result<_>>().map_err(|why| why.to_string())?;
+        this.addresses = addresses;
+        this.input_bytes = tensors[0].input.len();
+        this.allocator = allocator;
+        this.results = Mutex::new(results);
+        this.is_captured = is_captured;
+        Ok(this)
+    }
+
+    pub fn has_all_outputs(&self) -> bool {
+        self.addresses.iter().all(|tensor| tensor.output.is_some())
     }
 
     /// Has an entry for each tensor.
@@ -120,11 +142,23 @@ impl StreamSync {
         vec![Addresses { input: self.copy.get().map_or(0, Allocation::address), output: None }]
     }
 
-    /// Makes `batch_stream` wait for everything that was on the caller's streams at submission. That
+    /// Makes `batch_stream` wait for everything that was on the callers' streams at submission. That
     /// covers the kernels which write the inputs, and those which still use a supplied output.
-    pub fn wait_for_inputs(&self, batch_stream: &Stream) -> Result<()> {
-        self.batch_stream.get_or_init(|| batch_stream.clone());
-        self.caller_streams.iter().try_for_each(|(_, submitted)| batch_stream.wait(submitted))
+    pub fn wait_for_inputs(operations: &[Arc<Self>], batch_stream: &Stream) -> Result<()> {
+        let mut latest = SmallVec::<[(u64, &Stream, &Event); 2]>::new();
+        for operation in operations {
+            operation.batch_stream.get_or_init(|| batch_stream.clone());
+            for (stream, submitted) in &operation.caller_streams {
+                let own = (operation.number, stream, submitted);
+                match latest.iter_mut().find(|it| it.1 == stream && stream.is_same_on_all_threads())
+                {
+                    Some(known) if known.0 < own.0 => *known = own,
+                    Some(_) => {}
+                    None => latest.push(own),
+                }
+            }
+        }
+        latest.iter().try_for_each(|(_, _, submitted)| batch_stream.wait(submitted))
     }
 
     pub fn keep_result(&self, tensor: usize, memory: Box<dyn Any + Send>) {
@@ -135,23 +169,44 @@ impl StreamSync {
         for (tensor, memory) in self.results.lock().drain(..) {
             outputs[tensor].storage = Some(Storage::Device(memory));
         }
-        *self.launched.lock() = Some((done, outputs));
+        *self.end.lock() = Some(done);
+        *self.outputs.lock() = Some(outputs);
+        self.ticket.lock().take();
     }
 
-    /// The event that follows the batch's last kernel, from the launch until the results are taken.
-    pub fn end_of_batch(&self) -> Weak<Event> {
-        self.launched.lock().as_ref().map(|(done, _)| Arc::downgrade(done)).unwrap_or_default()
+    /// The event that follows the batch's last kernel. `None` before the launch, and once it has run.
+    pub fn end_of_batch(&self) -> Option<Arc<Event>> {
+        self.end.lock().clone()
     }
 
-    /// The results of an operation that has ended. There are none if the caller has taken them already.
-    pub fn take_outputs(&self) -> Vec<Output> {
-        let _context = ContextGuard::new();
-        self.launched.lock().take().map(|(_, outputs)| outputs).unwrap_or_default()
+    /// For an operation that has ended well. Returns its results, unless the caller has taken them already.
+    pub fn confirm(&self) -> Option<Vec<Output>> {
+        if !self.is_captured {
+            self.end.lock().take();
+        }
+        self.take_launched()
     }
 
     /// Makes the caller's streams wait for `event`.
     fn order_after(&self, event: &Event) -> Result<()> {
         self.caller_streams.iter().try_for_each(|(stream, _)| stream.wait(event))
+    }
+}
+
+fn are_capturing(streams: &[Stream]) -> Result<bool, String> {
+    let mut capturing = 0;
+    for stream in streams {
+        capturing += usize::from(stream.is_capturing().map_err(|why| why.to_string())?);
+    }
+    if capturing == 0 {
+        Ok(false)
+    } else if capturing < streams.len() {
+        Err("only some of the call's streams are capturing a CUDA graph".to_owned())
+    } else if !streams[0].0.context().has_async_alloc() {
+        Err("a call cannot be captured in a CUDA graph on a device that has no memory pool"
+            .to_owned())
+    } else {
+        Ok(true)
     }
 }
 
@@ -168,12 +223,17 @@ impl DeviceOperands for StreamSync {
         Box::new(ContextGuard::new())
     }
 
-    /// Returns `None` if the operation has ended already, or if CUDA fails to order the streams.
-    fn order_after_launch(&self) -> Option<Vec<Output>> {
+    fn take_launched(&self) -> Option<Vec<Output>> {
+        self.outputs.lock().take()
+    }
+
+    fn order_after_launch(&self) -> Result<()> {
         let _context = ContextGuard::new();
-        let mut launched = self.launched.lock();
-        self.order_after(&launched.as_ref()?.0).ok()?;
-        launched.take().map(|(_, outputs)| outputs)
+        self.end_of_batch().map_or(Ok(()), |end| self.order_after(&end))
+    }
+
+    fn note_end(&self) {
+        self.ticket.lock().take();
     }
 
     /// After a failure, ringfuse's stream may still hold kernels that use the operation's memory.
@@ -197,6 +257,7 @@ impl Drop for StreamSync {
         self.allocator = None;
         self.results.get_mut().clear();
         self.batch_stream.take();
-        self.launched.get_mut().take();
+        self.end.get_mut().take();
+        self.outputs.get_mut().take();
     }
 }

@@ -24,10 +24,17 @@ impl Backoff {
         self.idle_since = None;
     }
 
+    /// Whether a second thread of the rank can spin beside its caller.
+    pub fn has_spare_core(&self) -> bool {
+        self.cores_per_rank > 1
+    }
+
     /// Spins or yields once. Returns false if the thread has been idle for long enough to sleep.
-    pub fn pause(&mut self, role: Role, now: Duration) -> bool {
+    pub fn pause(&mut self, role: Role, waits_for_device: bool, now: Duration) -> bool {
         // A thread spins only if it has a core that no other thread of the job needs.
         let (yield_after_us, sleep_after_us) = match (role, self.cores_per_rank) {
+            // After so long, the time that it takes to wake up no longer counts.
+            (Role::Caller, _) if waits_for_device => (20, 20_000),
             (Role::Caller, 0) => (0, 200),
             (Role::Caller, _) => (20, 500),
             (Role::Background, 0 | 1) => (0, 20),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use proto::{LeaveCause, Outgoing, Rank, Request, SetId, Vote};
+use proto::{Key, LeaveCause, Outgoing, Rank, Request, SetId, Vote};
 
 use super::{Completion, Operation};
 use crate::error::Error;
@@ -11,6 +11,8 @@ use crate::telemetry::Stacks;
 pub(super) enum Command {
     Submit(Request, Operation),
     SubmitBucket(Request, Vec<Operation>),
+    /// A caller is launching an operation of this key ahead of its decision.
+    LaunchedAhead(Key),
     Vote(Vote),
     Leave(Rank, SetId, LeaveCause),
     Abort(Error),

@@ -4,12 +4,15 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use proto::{Batch, CommCommand, Layout, MemberId, NcclComm, Node, Policy};
+use proto::{
+    Batch, CommCommand, Descriptor, Key, LaunchMode, Layout, MemberId, NcclComm, Node, Policy,
+    Rank, RankArgs,
+};
 
-use super::DeviceOperands;
 use super::executor::Executor;
 use super::inbox::Inbox;
 use super::outbox::DeviceCopier;
+use super::{DeviceLaunch, DeviceOperands, Operation};
 use crate::buffer::{Location, Reclaimer, Regions};
 use crate::error::{Error, Result};
 use crate::transport::Notifier;
@@ -26,6 +29,16 @@ pub(crate) trait DeviceBackend: Any + Send + Sync {
         served: Option<usize>,
     ) -> Result<Arc<dyn DeviceOperands>, String>;
 
+    /// Takes note of an accepted call that is about to be submitted, and says how it will be launched.
+    fn admit(&self, call: DeviceCall<'_>) -> LaunchMode;
+
+    /// Says that this thread is about to wait for an operation's launch. If the operation may go ahead of its
+    /// decision, this calls `announce` and then launches it.
+    fn launch_ahead(&self, rank: Rank, launch: &DeviceLaunch, announce: &dyn Fn(&Key));
+
+    /// No operation is launched ahead while the returned value lives.
+    fn keep_from_launching_ahead(&self) -> Box<dyn Send>;
+
     /// Who must free memory at this location, if a free at the wrong time could deadlock.
     fn reclaimer(&self, location: &Location) -> Option<Arc<dyn Reclaimer>>;
 
@@ -37,6 +50,17 @@ pub(crate) trait DeviceBackend: Any + Send + Sync {
         policy: Policy,
         notifier: Notifier,
     ) -> Box<dyn DeviceExecutor>;
+}
+
+/// A call whose tensors are on a device.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+pub(crate) struct DeviceCall<'a> {
+    pub rank: Rank,
+    pub descriptor: &'a Arc<Descriptor>,
+    pub args: &'a RankArgs,
+    pub operation: &'a Operation,
+    /// Whether the caller of a ragged collective has said how many rows each rank sends to it.
+    pub knows_rows: bool,
 }
 
 /// Carries out the decisions that concern devices, for all ranks of a member. Each such decision is a
@@ -55,8 +79,19 @@ pub(crate) trait DeviceExecutor: DeviceCopier + Send {
         inbox: &Inbox,
     );
 
+    /// Takes the operations of the member's ranks that a decision has failed with `cause`. If they have
+    /// been launched ahead, this returns the error with which the whole job must fail.
+    fn withdraw(&mut self, operations: &[DeviceLaunch], cause: &Error) -> Result<()>;
+
+    /// Says whether a caller is spinning while it waits, so that every microsecond counts.
+    fn set_urgent(&mut self, is_urgent: bool);
+
     /// Tells `node` what has happened on the devices, and returns whether anything has.
     fn progress(&mut self, node: &mut Node, now: Duration) -> Result<bool>;
+
+    /// Lets no more operations be launched ahead. Returns whether the devices may be using the memory of an
+    /// operation that no batch has taken: one that was launched ahead, or a send that is being copied.
+    fn begin_to_fail(&mut self) -> bool;
 
     /// Stops all work on the devices, and then ends every operation with `cause`.
     fn fail(&mut self, inbox: &Inbox, cause: &Error);
@@ -71,8 +106,8 @@ pub(crate) struct DeviceStatus {
     pub started: u64,
     /// How many of the earliest tasks have all ended.
     pub ended: u64,
-    /// Whether a task may still be copying the tensor of a send.
-    pub is_copying: bool,
+    /// How many batches have been launched ahead, and have since been decided.
+    pub decided_ahead: u64,
     /// Whether other members may still need this one, for a task or in an NCCL communicator.
     pub is_needed: bool,
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Completion;
 use crate::buffer::Output;
+use crate::error::Result;
 
 /// Done when an operation has been queued on its device, or has ended without getting there.
 pub(crate) type DeviceLaunch = Arc<Completion<Arc<dyn DeviceOperands>>>;
@@ -22,10 +23,16 @@ pub(crate) trait DeviceOperands: Any + Send + Sync {
     /// while the operation's buffers may be dropped, since freeing them changes the current device.
     fn keep_context(&self) -> Box<dyn Any>;
 
-    /// Makes the caller's streams wait for the results, and returns the results. Returns `None` if
-    /// the caller must instead wait on the host until the operation has ended.
-    fn order_after_launch(&self) -> Option<Vec<Output>>;
+    /// Takes the results of an operation that has been launched. `None` if the caller must instead wait
+    /// on the host until the operation has ended.
+    fn take_launched(&self) -> Option<Vec<Output>>;
+
+    /// Makes the caller's streams wait for the results, unless those are known to be there.
+    fn order_after_launch(&self) -> Result<()>;
 
     /// Makes the caller's streams wait for any kernels that a failed operation has left on the device.
     fn order_after_failure(&self);
+
+    /// Says that the operation has ended. Unlike the other methods, the engine calls this.
+    fn note_end(&self);
 }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use proto::{Descriptor, LeaveCause, Rank, RankArgs};
+use proto::{Descriptor, Key, LeaveCause, Rank, RankArgs};
 use sync::ProgressLock;
 
+use super::command::Command;
 use super::detached::Detached;
 use super::event_loop::{EventLoop, SharedState};
 use super::inbox::{Inbox, is_in_callback};
 use super::unreported::Unreported;
-use super::{Charge, Completion, Operation, SetState, UnnegotiatedCall};
+use super::{Charge, Completion, DeviceLaunch, Operation, SetState, UnnegotiatedCall};
 use crate::error::{Error, Result, error};
 use crate::sys::fork::ForkGuard;
 
@@ -81,6 +82,21 @@ impl Driver {
     pub fn end_bursts(&self, rank: Rank) {
         if !self.fork_guard.is_in_child() && self.shared.inbox.end_bursts(rank) {
             self.notify();
+        }
+    }
+
+    /// Must be called before a wait for the launch of an operation that ends only with that launch. It
+    /// launches the operation from this thread, if that need not wait for its decision.
+    pub fn launch_ahead(&self, rank: Rank, launch: &DeviceLaunch) {
+        let Some(devices) = self.shared.devices.as_ref().filter(|_| !self.fork_guard.is_in_child())
+        else {
+            return;
+        };
+        let announce = |key: &Key| self.shared.inbox.push(Command::LaunchedAhead(key.clone()));
+        devices.launch_ahead(rank, launch, &announce);
+        if self.shared.stats.len() > 1 {
+            // Another rank's thread may be asleep in the engine, waiting for the same launch.
+            self.shared.notifier.notify(true);
         }
     }
 

@@ -13,7 +13,7 @@ use super::metrics::{Metrics, OpenSpan};
 use super::open_operations::{OpenBucket, OpenOperation, OpenOperations};
 use super::outbox::{DeviceCopier, Outbox};
 use super::running_batch::{self, Lent, RunningBatch};
-use super::{Operation, Reply, STUCK_AFTER};
+use super::{DeviceLaunch, Operation, Reply, STUCK_AFTER};
 use crate::collective::{HostBackend, Operands};
 use crate::error::{Error, Result};
 use crate::transport::{FuturePoller, Polled};
@@ -122,6 +122,7 @@ impl Executor {
         self.metrics.open(Some(batch), operations, now)
     }
 
+    /// Returns the operation's tensors, if it is going to end and they are on a device.
     pub fn queue_control(
         &mut self,
         descriptor: &Arc<Descriptor>,
@@ -129,12 +130,13 @@ impl Executor {
         last: Rank,
         device_tasks: u64,
         now: Instant,
-    ) {
+    ) -> Option<DeviceLaunch> {
         let key = &descriptor.key;
         let (operation, outcome) = match outcome {
             Outcome::SendQueued => {
                 let send = self.open.take(key).expect("a decision answers a request");
-                return self.outbox.push(send);
+                self.outbox.push(send);
+                return None;
             }
             Outcome::SendRefused { position, cause } => {
                 let send = self.outbox.take(key, position);
@@ -147,8 +149,10 @@ impl Executor {
             std::iter::once((descriptor, operation.submitted_at, last)),
             now,
         );
+        let launch = operation.operation.launch.clone();
         self.decided.push_back(operation);
         self.tasks.push_back(Task::Control(outcome, device_tasks, span));
+        launch
     }
 
     /// How many decisions have not been carried out.

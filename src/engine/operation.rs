@@ -80,7 +80,10 @@ impl Operation {
 
     #[inline]
     pub fn finish(self, result: Result<Reply>) {
-        self.announce_launch();
+        if let Some(launch) = &self.launch {
+            launch.payload.note_end();
+            self.announce_launch();
+        }
         let Self { tensors, completion, extras, .. } = self;
         drop(tensors);
         if let Some(on_finish) = extras.and_then(|extras| extras.on_finish) {

@@ -93,7 +93,7 @@ fn unusable_drivers_libraries_and_settings_give_plain_errors() {
         (job.variant("no devices"), "needs 1 to 256 devices"),
         (plain.variable("RINGFUSE_NCCL_LIBRARY", "libm.so.6"), "ncclGetVersion"),
         (plain.variable("CUDA_LAUNCH_BLOCKING", "1"), "CUDA_LAUNCH_BLOCKING=1 deadlocks"),
-        (plain.variable("NCCL_COMM_BLOCKING", "1"), "NCCL_COMM_BLOCKING=1"),
+        (plain.as_release(2_26_06).variable("NCCL_COMM_BLOCKING", "1"), "NCCL_COMM_BLOCKING=1"),
     ];
     if cuda::device_count().is_err() {
         cases.push((plain.variable("LD_LIBRARY_PATH", ""), "error: the NVIDIA driver"));

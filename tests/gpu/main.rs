@@ -4,6 +4,7 @@
 //! `TEST_NCCL_VERSION=22501` makes the double behave as NCCL 2.25.1, and likewise for other releases.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
+mod ahead;
 mod bad_input;
 mod caught_mistakes;
 #[cfg(feature = "cli")]
@@ -11,6 +12,7 @@ mod doctor;
 #[cfg(feature = "mpi")]
 mod exit;
 mod failures;
+mod graphs;
 mod harness;
 mod kernels;
 mod mixed_types;

@@ -108,6 +108,8 @@ fn operations_of_different_types_fuse_into_one_batch() {
     Job::new(|| {
         let ([slow, gpu], comm) = ([0, 0].map(|_| Gpu::new(process_index())), ringfuse::init()?);
         let (comm, gpu) = (&comm, &gpu);
+        // The first call on a device loads kernels, which waits for all its streams.
+        comm.allreduce("warm-up", &mut gpu.store(&[1]), ReduceOp::Sum)?;
         // Two batches that cannot end keep the coordinator from sending the later operations.
         let (buffers, slow_kernel) = ([0, 0].map(|_| slow.store(&[1])), slow.block_stream());
         let submit = |buffer| comm.allreduce_async(UNNAMED, buffer, ReduceOp::Sum).wait_on_stream();
@@ -124,7 +126,7 @@ fn operations_of_different_types_fuse_into_one_batch() {
         drop(slow_kernel);
         checks.into_iter().for_each(|check| check());
         // With fewer batches than types, at least one batch has mixed types.
-        assert!(comm.stats().batches() < 2 + 7, "{:?}", comm.stats());
+        assert!(comm.stats().batches() < 3 + 7, "{:?}", comm.stats());
         Ok(())
     })
     .run_ok(2);

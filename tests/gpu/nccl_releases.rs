@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ringfuse::{Communicator, ReduceOp};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 use support::assert_mentions;
 use support::model::Memory;
 
@@ -32,10 +33,10 @@ fn all_communicators_are_aborted_whatever_the_second_one_is_doing() {
         let sum = |comm: &Communicator| comm.allreduce_async("x", gpu.store(&[1]), ReduceOp::Sum);
         sum(&world).wait()?;
         let pending = if variant() == "being created" {
-            let groups = double::get("background groups");
+            let groups = double::get("groups");
             double::set("spin in groups", 1);
             let pending = sum(&set);
-            double::wait_until("background groups", groups + 1);
+            double::wait_until("groups", groups + 1);
             pending
         } else {
             sum(&set).wait()?;
@@ -55,6 +56,38 @@ fn all_communicators_are_aborted_whatever_the_second_one_is_doing() {
     for state in ["being created", "launching", "launched"] {
         let job = job.variant(state);
         RELEASES.into_iter().for_each(|version| drop(job.as_release(version).run_ok(1)));
+    }
+}
+
+#[test]
+fn a_call_that_waits_for_a_frozen_peer_inside_nccl_ends_with_an_error() {
+    let job = Job::new(|| {
+        let (gpu, comm) = (Gpu::new(process_index()), ringfuse::init()?);
+        let pids = comm.allgather("pids", &[std::process::id()])?;
+        let frozen = Pid::from_raw(pids.as_slice()[1] as i32).unwrap();
+        let mut values = gpu.store(&[1, 2]);
+        if variant() == "connection" {
+            comm.allreduce("created", &mut values, ReduceOp::Sum)?;
+        }
+        let groups = double::get("groups");
+        double::set("spin in groups", comm.rank() as u64);
+        let pending = comm.alltoall_async("x", values, None);
+        double::wait_until("groups", groups + 1);
+        if comm.rank() == 1 {
+            kill_process(getpid(), Signal::STOP).unwrap();
+        }
+        let error = pending.wait().unwrap_err();
+        kill_process(frozen, Signal::KILL).unwrap();
+        assert_mentions(error, &["rank 1", "unresponsive"]);
+        assert_eq!(double::get("aborts"), 1);
+        Ok(())
+    });
+    let Some(job) = job.on_double() else { return };
+    for (version, place) in [(2_26_06, "creation"), (2_30_07, "creation"), (2_30_07, "connection")]
+    {
+        let job = job.as_release(version).variant(place).variable("RINGFUSE_PEER_TIMEOUT", "2s");
+        let outcome = job.run(2).remove(0);
+        assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
     }
 }
 

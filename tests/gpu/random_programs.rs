@@ -11,8 +11,9 @@ use crate::harness::{Gpu, Job, device, process_index, repetitions, variant};
 fn for_each_program(size: usize, run: impl Fn(&Program, Config) -> Result<()>) -> Result<()> {
     let seed = std::env::var("TEST_SEED").unwrap().parse().unwrap();
     let mut runner = TestRunner::new(Cases { rng_seed: RngSeed::Fixed(seed), ..Cases::default() });
-    (0..repetitions(Cases::default().cases as usize / 8, 3)).try_for_each(|_| {
+    (0..repetitions(Cases::default().cases as usize / 8, 4)).try_for_each(|number| {
         let program = programs(size..=size).new_tree(&mut runner).unwrap().current();
+        let program = if number % 3 == 0 { program.streamed() } else { program };
         run(&program, Config::new().fusion_threshold(program.threshold))
     })
 }
@@ -24,9 +25,11 @@ fn seeded(job: &Job) -> Job {
     job.variable("TEST_SEED", seed)
 }
 
-/// A fifth of the operations stay on the host. For the rest, each rank picks one of `gpus`.
+/// A fifth of the operations stay on the host. For the rest, each rank picks one of `gpus`. A call that
+/// is launched ahead must stay on its GPU.
 fn run(program: &Program, comm: &Communicator, gpus: &[Gpu]) -> Result<()> {
     program.run(comm, |operation, call| match call.random([4, 0, 0]) % 5 {
+        _ if call.on_stream => operation.submit(call, &gpus[0]),
         0 => operation.submit(call, &Host),
         _ => operation.submit(call, &gpus[call.random([5, comm.rank(), 0]) as usize % gpus.len()]),
     })

@@ -12,7 +12,7 @@ use support::model::Memory;
 use crate::harness::{Gpu, Job, double, process_index, variant};
 
 /// How much `work` adds to each of these counters of the double.
-fn counter_increases<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
+pub fn counter_increases<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
     let before = names.map(double::get);
     work();
     std::array::from_fn(|index| double::get(names[index]) - before[index])

@@ -90,6 +90,7 @@ fn a_failure_ends_a_send_whose_copy_is_stuck_and_frees_its_buffer_only_after_the
         let (values, peer) = (Arc::new(gpu.store(&[1_u8; 100])), 1 - comm.rank());
         let address = values.device_ptr(&gpu.0).0;
         let buffer = unsafe { Foreign::<u8>::new(address, 100, gpu.0.clone(), values.clone()) };
+        comm.allreduce("warm-up", &mut gpu.store(&[1]), ReduceOp::Sum)?;
         let slow_kernel = gpu.block_stream();
         let send = Some(comm.send_async(buffer, peer, 0)).filter(|_| comm.rank() == 0);
         let unmatched = comm.receive_async(0, peer, 1);

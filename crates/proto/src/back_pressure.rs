@@ -67,10 +67,13 @@ impl Backlogs {
     pub fn admit(&mut self, layout: &Layout, decision: &Decision) -> bool {
         let Decision::Run(batch) = decision else { return true };
         let (member, index) = pacer(layout, batch);
+        // On devices, holding a batch also holds the host that waits for its launch.
+        let limit =
+            if index == ON_DEVICES && batch.is_whole() { usize::MAX } else { BATCHES_AHEAD };
         if member == 0 {
-            return self.own[index] < BATCHES_AHEAD;
+            return self.own[index] < limit;
         }
-        let is_busy = self.unreported.get(&member).is_some_and(|it| it[index] >= BATCHES_AHEAD);
+        let is_busy = self.unreported.get(&member).is_some_and(|it| it[index] >= limit);
         if !is_busy {
             self.sent.push((member, index));
         }

@@ -8,9 +8,8 @@ use std::collections::VecDeque;
 use std::mem::discriminant;
 
 use foldhash::HashSet;
-use smallvec::smallvec;
 
-use crate::{Batch, Decision, Descriptor, Item, Items, Key, NcclComm, RankSet, Signature};
+use crate::{Batch, Decision, Descriptor, Key, RankSet, Signature};
 
 /// How many decisions of its own ranks an operation may overtake to reach a batch that it fits.
 const LOOK_BACK: usize = 8;
@@ -46,38 +45,31 @@ impl Fusion {
         self.push_sized(decision, 0);
     }
 
-    /// Queues a ready operation that moves `bytes`. A bucket is a whole batch: nothing is added to it, it
-    /// overtakes nothing, and nothing overtakes it.
-    pub fn fuse(
-        &mut self,
-        set: &RankSet,
-        contributors: RankSet,
-        nccl_comm: Option<NcclComm>,
-        item: Item,
-        bytes: usize,
-    ) {
+    /// Queues the batch of one ready operation, or adds the operation to an earlier batch. A batch that
+    /// [is whole](Batch::is_whole) overtakes nothing, and nothing overtakes it.
+    pub fn fuse(&mut self, mut new: Batch) {
+        let item = &new.items.0[0];
         let message_bytes = item.footprint();
-        let is_alone = self.threshold == 0 || item.descriptor.bucket().is_some();
-        let look_back = if is_alone { 0 } else { LOOK_BACK };
-        let ranks = nccl_comm.as_ref().map_or(&contributors, |comm| &comm.ranks);
+        let look_back = if self.threshold == 0 || new.is_whole() { 0 } else { LOOK_BACK };
+        let ranks = new.nccl_comm.as_ref().map_or(&new.contributors, |comm| &comm.ranks);
         let earlier = self.queue.iter_mut().rev().take(SEARCHED);
         for queued in earlier.filter(|it| it.decision.ranks().intersects(ranks)).take(look_back) {
             let Decision::Run(batch) = &mut queued.decision else { break };
-            if batch.items.as_bucket().is_some() {
+            if batch.is_whole() {
                 break;
             }
-            if batch.contributors == contributors
-                && batch.nccl_comm == nccl_comm
+            if batch.contributors == new.contributors
+                && batch.nccl_comm == new.nccl_comm
                 && can_share(&batch.items[0].descriptor, &item.descriptor)
             {
-                if batch.bytes.saturating_add(bytes) > self.threshold
+                if batch.bytes.saturating_add(new.bytes) > self.threshold
                     || queued.message_bytes + message_bytes > MESSAGE_BYTES
                 {
                     break;
                 }
-                batch.bytes += bytes;
+                batch.bytes += new.bytes;
                 queued.message_bytes += message_bytes;
-                batch.items.0.push(item);
+                batch.items.0.extend(new.items.0.pop());
                 return;
             }
             // An operation must not overtake an earlier one of the same key, because ranks match the
@@ -94,9 +86,7 @@ impl Fusion {
                 break;
             }
         }
-        let items = Items(smallvec![item]);
-        let batch = Batch { set: set.clone(), contributors, nccl_comm, items, bytes };
-        self.push_sized(Decision::Run(batch), message_bytes);
+        self.push_sized(Decision::Run(new), message_bytes);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -60,7 +60,8 @@ pub use self::dtype::DType;
 pub use self::failure::{ErrorKind, Failure};
 pub use self::layout::{Layout, Member, MemberId};
 pub use self::message::{
-    Batch, Decision, Items, LeaveCause, Message, NoRoom, Outcome, Overdue, Parts, RankArgs, Request,
+    Batch, Decision, Items, LaunchMode, LeaveCause, Message, NoRoom, Outcome, Overdue, Parts,
+    RankArgs, Request,
 };
 pub use self::nccl_comm::{CommCommand, CommEvent, NcclComm, NcclCommId};
 pub use self::node::{Event, Node};

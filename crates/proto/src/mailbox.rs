@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Descriptor, Envelope, Name, Rank, Request};
+use crate::{Descriptor, Envelope, LaunchMode, Name, Rank, Request};
 
 /// A send or a receive.
 pub(crate) struct Posted {
@@ -15,6 +15,7 @@ pub(crate) struct Posted {
     pub descriptor: Arc<Descriptor>,
     /// The GPU that holds the tensor.
     pub device: Option<u16>,
+    pub launch: LaunchMode,
     pub since: Duration,
     /// How many sends and receives came before this one.
     order: u64,
@@ -41,7 +42,8 @@ impl Mailbox {
             _ => unreachable!("a collective has a round"),
         };
         let device = args.first().and_then(|(_, args)| args.device);
-        let posted = Posted { rank, descriptor, device, since: now, order: self.posted };
+        let launch = args.first().map(|(_, args)| args.launch).unwrap_or_default();
+        let posted = Posted { rank, descriptor, device, launch, since: now, order: self.posted };
         self.posted += 1;
         let from = |from| Envelope { from, ..envelope };
         let (ours, theirs) = if is_receive {

@@ -120,7 +120,21 @@ pub struct RankArgs {
     pub values: Box<[u8]>,
     /// The GPU of the rank's host that holds the tensors.
     pub device: Option<u16>,
+    pub launch: LaunchMode,
     pub parts: Option<Box<Parts>>,
+}
+
+/// How an operation on GPUs gets onto its streams. In any mode but the first, it has a batch to itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LaunchMode {
+    /// The ranks launch it when they have the decision.
+    #[default]
+    Negotiated,
+    /// A rank may launch it before the decision, as a batch of all ranks. A rank that has joined must
+    /// therefore make the same calls of NCCL as if it had not.
+    Ahead,
+    /// It becomes part of a CUDA graph on every rank.
+    Captured,
 }
 
 /// The shapes of a ragged collective's parts, from a front whose callers say what they expect of each
@@ -161,6 +175,7 @@ pub struct Batch {
     pub contributors: RankSet,
     /// `None` for tensors in host memory.
     pub nccl_comm: Option<NcclComm>,
+    pub launch: LaunchMode,
     pub items: Items,
     /// The size of the tensors. A ragged collective counts the rows of all ranks.
     pub bytes: usize,
@@ -201,9 +216,10 @@ impl RankArgs {
     /// Whether there is no argument, other than perhaps the device.
     #[inline]
     pub fn is_only_device(&self) -> bool {
-        let Self { rows, capacities, shared_offsets, values, parts, device: _ } = self;
+        let Self { rows, capacities, shared_offsets, values, launch, parts, device: _ } = self;
         [rows, capacities, shared_offsets].iter().all(|list| list.is_empty())
             && values.is_empty()
+            && *launch == LaunchMode::Negotiated
             && parts.is_none()
     }
 }
@@ -322,6 +338,23 @@ impl Item {
 }
 
 impl Batch {
+    /// The batch that one of these operations gets when it is repeated in the mode [`LaunchMode::Ahead`].
+    pub fn ahead(&self, item: &Item) -> Self {
+        Self {
+            set: self.set.clone(),
+            contributors: self.contributors.clone(),
+            nccl_comm: self.nccl_comm.clone(),
+            launch: LaunchMode::Ahead,
+            items: Items([item.clone()].into()),
+            bytes: item.descriptor.bytes(),
+        }
+    }
+
+    /// Whether no further operation can be fused into the batch.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.launch != LaunchMode::Negotiated || self.items.as_bucket().is_some()
+    }
+
     /// The ranks that must run the batch. On GPUs these are all ranks of the NCCL communicator, even
     /// those that have joined.
     pub fn participants(&self) -> &RankSet {

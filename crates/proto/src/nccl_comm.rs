@@ -31,6 +31,9 @@ pub struct NcclComm {
 pub enum CommCommand {
     /// Holds each rank's GPU, in rank order.
     Create(Vec<u16>),
+    /// The communicator gets no more batches. `Destroy` follows when all its ranks have answered with
+    /// [`CommEvent::Retired`], so that it comes after every batch that one of them has launched ahead.
+    Retire,
     Destroy,
     /// The `ncclUniqueId` that every rank needs to finish creating the communicator.
     UniqueId(Vec<u8>),
@@ -45,6 +48,17 @@ pub enum CommEvent {
     UniqueId(Vec<u8>),
     /// The communicator's n-th batch has ended on these ranks, and they had not aborted.
     BatchDone { batch: u64, ranks: RankSet },
+    /// What these ranks have launched ahead has been decided, and they launch no more so until `Destroy`.
+    Retired(RankSet),
+}
+
+/// Which communicator a batch takes, if several have its contributors on their GPUs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Fit {
+    /// One with no other ranks, which would then have to take part.
+    Exact,
+    Smallest,
+    Largest,
 }
 
 #[derive(Default)]
@@ -52,8 +66,9 @@ pub(crate) struct NcclComms {
     /// Each set's communicators with the GPUs of their ranks. The most recently used comes last.
     of_set: HashMap<SetId, Vec<(NcclComm, Vec<u16>)>>,
     created: u64,
-    /// For each batch that has ended on some ranks, the ranks on which it still runs.
-    in_flight: HashMap<(NcclCommId, u64), RankSet>,
+    /// For each event that some ranks have reported, the others. It is the end of a batch, or for `None`
+    /// the communicator's retirement.
+    awaited: HashMap<(NcclCommId, Option<u64>), RankSet>,
 }
 
 impl NcclComms {
@@ -62,14 +77,13 @@ impl NcclComms {
     ///
     /// An existing communicator may also contain ranks that have joined, which is far cheaper than
     /// creating a new one whenever a rank joins. A new communicator contains only the contributors,
-    /// so a rank that has never used a GPU does not need one. A transfer never takes a communicator
-    /// with other ranks, which would then have to take part.
+    /// so a rank that has never used a GPU does not need one.
     pub fn choose(
         &mut self,
         set: SetId,
         contributors: &RankSet,
         devices: Vec<u16>,
-        is_transfer: bool,
+        fit: Fit,
         mut order: impl FnMut(NcclComm, CommCommand),
     ) -> NcclComm {
         let known = self.of_set.entry(set).or_default();
@@ -77,15 +91,17 @@ impl NcclComms {
             let mut wanted = contributors.iter().zip(&devices);
             wanted.all(|(rank, &device)| {
                 ranks.contains(rank) && theirs[ranks.position(rank)] == device
-            }) && (!is_transfer || ranks == contributors)
+            }) && (fit != Fit::Exact || ranks == contributors)
         };
         let fitting = (0..known.len()).filter(|&index| fits(&known[index]));
-        let smallest = fitting.min_by_key(|&index| known[index].1.len());
-        let chosen = smallest.map(|index| known.remove(index)).unwrap_or_else(|| {
+        let size = |&index: &usize| known[index].1.len();
+        let best =
+            if fit == Fit::Largest { fitting.max_by_key(size) } else { fitting.min_by_key(size) };
+        let chosen = best.map(|index| known.remove(index)).unwrap_or_else(|| {
             for rank in contributors.iter() {
                 let mut own = (0..known.len()).filter(|&index| known[index].0.ranks.contains(rank));
                 if let Some(oldest) = own.next().filter(|_| own.count() + 1 == PER_SET) {
-                    order(known.remove(oldest).0, CommCommand::Destroy);
+                    order(known.remove(oldest).0, CommCommand::Retire);
                 }
             }
             self.created += 1;
@@ -113,23 +129,23 @@ impl NcclComms {
         released
     }
 
-    /// Returns what the communicator's members must be told at once, if anything.
+    /// Returns what the communicator's members must be told, if anything.
     ///
     /// An aborted NCCL kernel stops waiting for its peers but goes on sending, so a peer's kernel
     /// can end without an error and leave garbage. That is why a batch is confirmed only when it has
     /// ended on every rank.
     pub fn handle_event(&mut self, comm: &NcclComm, event: CommEvent) -> Option<CommCommand> {
-        match event {
-            CommEvent::UniqueId(id) => Some(CommCommand::UniqueId(id)),
-            CommEvent::BatchDone { batch, ranks } => {
-                let running = self.in_flight.remove(&(comm.id, batch));
-                let running = running.as_ref().unwrap_or(&comm.ranks).difference(&ranks);
-                if running.is_empty() {
-                    return Some(CommCommand::Confirm);
-                }
-                self.in_flight.insert((comm.id, batch), running);
-                None
-            }
+        let (batch, ranks, command) = match event {
+            CommEvent::UniqueId(id) => return Some(CommCommand::UniqueId(id)),
+            CommEvent::BatchDone { batch, ranks } => (Some(batch), ranks, CommCommand::Confirm),
+            CommEvent::Retired(ranks) => (None, ranks, CommCommand::Destroy),
+        };
+        let others = self.awaited.remove(&(comm.id, batch));
+        let others = others.as_ref().unwrap_or(&comm.ranks).difference(&ranks);
+        if others.is_empty() {
+            return Some(command);
         }
+        self.awaited.insert((comm.id, batch), others);
+        None
     }
 }

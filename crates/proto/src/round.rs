@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::{Bucket, Descriptor, Item, Rank, RankArgs, RankSet, Request};
+use crate::{Bucket, Descriptor, Item, LaunchMode, Rank, RankArgs, RankSet, Request};
 
 /// This many different descriptors are enough to explain a mismatch.
 const MISMATCHES_KEPT: usize = 8;
@@ -85,6 +85,11 @@ impl Round {
     pub fn devices(&self) -> Option<Vec<u16>> {
         self.args.first()?.1.device?;
         self.args.iter().map(|(_, args)| args.device).collect()
+    }
+
+    /// The ranks that have asked for this mode of launch.
+    pub fn ranks_in(&self, mode: LaunchMode) -> RankSet {
+        self.args.iter().filter(|(_, args)| args.launch == mode).map(|(rank, _)| *rank).collect()
     }
 
     /// The round as an operation of a batch. This sorts the ranks' arguments by rank.

@@ -3,7 +3,8 @@
 use crate::mailbox::Posted;
 use crate::round::Round;
 use crate::{
-    Descriptor, Failure, Item, Kind, Name, RankSet, Signature, TensorMeta, failure, limits,
+    Descriptor, Failure, Item, Kind, LaunchMode, Name, RankSet, Signature, TensorMeta, failure,
+    limits,
 };
 
 /// Checks that no rank has refused the call, and that all ranks sent the same descriptor.
@@ -33,6 +34,35 @@ pub(crate) fn agreement(round: &Round) -> Result<(), Failure> {
         ours.join(" and "),
         theirs.join(", and ")
     ))
+}
+
+/// The mode in which a round of the process set `set` is launched. A graph is replayed with no word to the
+/// coordinator, so every rank must have the operation in its own.
+pub(crate) fn launch_mode(round: &Round, set: &RankSet) -> Result<LaunchMode, Failure> {
+    let mode = round.args.iter().map(|(_, args)| args.launch).max().unwrap_or_default();
+    let stands_in = |kind| {
+        use Kind::*;
+        matches!(kind, Allreduce(_) | Reducescatter(_) | Reduce { .. } | Broadcast { .. })
+    };
+    match (mode, &round.descriptor.signature) {
+        (LaunchMode::Captured, _) => {
+            let captured = round.ranks_in(mode);
+            let others = set.difference(&captured);
+            if others.is_empty() {
+                Ok(mode)
+            } else {
+                Err(half_captured(&round.descriptor, &captured, &others))
+            }
+        }
+        (_, Signature::Tensors { kind, .. }) if round.arrived == *set || stands_in(*kind) => {
+            Ok(mode)
+        }
+        _ => Ok(LaunchMode::Negotiated),
+    }
+}
+
+fn half_captured(operation: &Descriptor, captured: &RankSet, others: &RankSet) -> Failure {
+    failure!(Mismatch, "{operation}: {captured} captured it in a CUDA graph but {others} did not")
 }
 
 /// What each of two ranks did, in the first respect in which they differ.
@@ -95,6 +125,11 @@ pub(crate) fn transfer(send: &Posted, receive: &Posted) -> Result<usize, Failure
         [send, receive].map(|it| memory(it).to_owned())
     } else if changes_own_gpu && let Some((from, to)) = send.device.zip(receive.device) {
         [from, to].map(|device| format!("memory of GPU {device}"))
+    } else if send.launch != receive.launch {
+        let mut ends = [send, receive];
+        ends.sort_by_key(|it| it.launch != LaunchMode::Captured);
+        let [captured, other] = ends.map(|it| RankSet::single(it.rank));
+        return Err(half_captured(&receive.descriptor, &captured, &other));
     } else {
         return Ok(sent.bytes());
     };

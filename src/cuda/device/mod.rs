@@ -11,7 +11,9 @@ mod stream;
 
 pub(crate) use self::libraries::{count, load_nccl};
 pub(crate) use self::rank_device::RankDevice;
-pub(crate) use self::stream::{Allocation, ContextGuard, Event, ResultMemory, Stream};
+pub(crate) use self::stream::{
+    Allocation, ContextGuard, Event, ResultMemory, Stream, cuda_error, ignore_captures,
+};
 #[cfg(feature = "cli")]
 pub(crate) use self::{
     known_faults::known_fault,

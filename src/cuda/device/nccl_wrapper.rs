@@ -1,20 +1,23 @@
-//! A wrapper around NCCL's C API that hides its raw handles. Only the NCCL thread uses the
-//! communicators, so they are neither `Send` nor `Sync`.
+//! A wrapper around NCCL's C API that hides its raw handles.
 //!
-//! Communicators are non-blocking: a call returns at once, and NCCL finishes it in the background.
-//! A thread that was blocked in NCCL could not abort the communicator when a peer dies.
+//! A call on a *blocking* communicator returns when its kernels are queued, and another thread aborts it if
+//! a peer dies meanwhile. On a *non-blocking* one, NCCL starts a thread for each call, which takes several
+//! times as long as the call itself. That is only for releases in which such an abort is not safe.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use nccl_sys::*;
+use parking_lot::Mutex;
 use proto::{Rank, RankSet};
 
 use super::rank_device::RankDevice;
+use super::stream::Stream;
 use crate::error::{Error, ErrorKind, Result, error};
 
 /// The first release in which an abort can be part of a group.
@@ -52,42 +55,47 @@ pub(crate) struct NcclCall {
 
 /// The loaded library.
 #[derive(Clone, Copy)]
-pub(crate) struct Nccl(Library);
+pub(crate) struct Nccl {
+    api: Library,
+    /// Whether communicators are made in blocking mode.
+    pub is_blocking: bool,
+}
 
 impl Nccl {
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         // SAFETY: the path is NCCL's usual name, or a file that the user has said is NCCL.
-        unsafe { Library::open(path) }.map(Self)
+        let api = unsafe { Library::open(path) }?;
+        Ok(Self { api, is_blocking: api.version() >= Version(2_27_00) })
     }
 
     pub fn version(&self) -> Version {
-        self.0.version()
+        self.api.version()
     }
 
     /// Whether NCCL's kernels directly access the buffers of other ranks in the same process, even if
     /// those buffers were not registered with NCCL.
     pub fn accesses_peer_buffers(&self) -> bool {
-        self.0.version() < Version(2_23_00)
+        self.api.version() < Version(2_23_00)
     }
 
     /// Whether `ncclAllReduce` can corrupt data. Before 2.18.3 the algorithms Tree and CollNet can, and
     /// no other function uses them.
     pub fn has_faulty_allreduce(&self) -> bool {
-        self.0.version() < Version(2_18_03)
+        self.api.version() < Version(2_18_03)
     }
 
     /// Whether communicators can be aborted while more than one of them has kernels or a group in
     /// progress. Before 2.22, an abort waits for the kernels of the communicators that come after it.
     /// From 2.22 to 2.26, it hangs if another communicator's group is still running in the background.
     pub fn can_abort_several_busy_comms(&self) -> bool {
-        self.0.version() >= Version(2_27_00)
+        self.api.version() >= Version(2_27_00)
     }
 
     /// Makes the id of a new communicator. This process must stay alive until all ranks have used it.
     pub fn unique_id(&self) -> Result<Vec<u8>> {
         let mut id = ncclUniqueId { internal: [0; _] };
         // SAFETY: the call writes one id.
-        self.check("ncclGetUniqueId", unsafe { (self.0.ncclGetUniqueId)(&mut id) })?;
+        self.check("ncclGetUniqueId", unsafe { (self.api.ncclGetUniqueId)(&mut id) })?;
         Ok(id.internal.into())
     }
 
@@ -97,25 +105,46 @@ impl Nccl {
     /// [ready](LocalComm::is_ready). After an error, those communicators can only be aborted.
     pub fn group(&self, calls: impl FnOnce(&Group<'_>) -> Result<()>) -> Result<()> {
         // SAFETY: the function takes no arguments.
-        self.check("ncclGroupStart", unsafe { (self.0.ncclGroupStart)() })?;
+        self.check("ncclGroupStart", unsafe { (self.api.ncclGroupStart)() })?;
         let group = Group(self);
         calls(&group)?;
         std::mem::forget(group);
         // SAFETY: this thread has started a group, and `Group` will not end it any more.
-        self.check("ncclGroupEnd", unsafe { (self.0.ncclGroupEnd)() })
+        self.check("ncclGroupEnd", unsafe { (self.api.ncclGroupEnd)() })
     }
 
-    /// Aborts the communicators. Their kernels exit, and leave undefined values in their outputs.
+    /// Aborts communicators that no other thread is using. Their kernels exit, and leave undefined values in
+    /// their outputs.
     ///
     /// The aborts form one group if NCCL allows that, because an abort by itself could wait forever
     /// for a kernel of the next communicator. With an older NCCL they are made in the order given.
-    pub fn abort(&self, comms: Vec<LocalComm>) {
-        if self.0.version() >= GROUPED_ABORT && !comms.is_empty() {
-            let _ = self.group(|_| {
-                drop(comms);
-                Ok(())
-            });
+    pub fn abort<'a>(&self, comms: impl Iterator<Item = &'a LocalComm>) {
+        let abort_all = || comms.for_each(|comm| comm.handle.abort(self));
+        if self.api.version() < GROUPED_ABORT {
+            return abort_all();
         }
+        let _ = self.group(|_| {
+            abort_all();
+            Ok(())
+        });
+    }
+
+    /// Aborts blocking communicators in which other threads may be stuck. Those calls then fail.
+    ///
+    /// Within a group, an abort only sets flags, and NCCL frees the communicator at the group's end. That
+    /// end comes once `wait_for_users` says that no thread is left in NCCL, and that none will call it again.
+    pub fn interrupt(&self, handles: &Handles, mut wait_for_users: impl FnMut() -> bool) {
+        let _ = self.group(|_| {
+            let mut is_unused = false;
+            loop {
+                // A thread may still have begun to create a communicator.
+                std::mem::take(&mut *handles.0.lock()).iter().for_each(|handle| handle.abort(self));
+                if is_unused {
+                    return Ok(());
+                }
+                is_unused = wait_for_users();
+            }
+        });
     }
 
     fn check(&self, what: &str, result: ncclResult_t) -> Result<()> {
@@ -124,7 +153,7 @@ impl Nccl {
         }
         // SAFETY: both functions return a C string that NCCL owns, and the second ignores its argument.
         let [name, detail] = unsafe {
-            [(self.0.ncclGetErrorString)(result), (self.0.ncclGetLastError)(null_mut())]
+            [(self.api.ncclGetErrorString)(result), (self.api.ncclGetLastError)(null_mut())]
                 .map(|text: *const c_char| CStr::from_ptr(text).to_string_lossy())
         };
         // NCCL's sockets report a rank that has died as one of these two errors.
@@ -141,38 +170,66 @@ pub(crate) struct Group<'a>(&'a Nccl);
 impl Drop for Group<'_> {
     fn drop(&mut self) {
         // SAFETY: this thread has started a group.
-        unsafe { (self.0.0.ncclGroupEnd)() };
+        unsafe { (self.0.api.ncclGroupEnd)() };
     }
 }
 
-/// One local rank's `ncclComm_t`. Dropping it aborts the communicator.
+/// An `ncclComm_t`.
+#[derive(Default)]
+struct Handle {
+    /// NCCL's background thread may write to this again while it initialises the communicator.
+    raw: AtomicPtr<c_void>,
+    /// Whoever sets this aborts or destroys the communicator, or has chosen to leave it.
+    is_ended: AtomicBool,
+}
+
+impl Handle {
+    fn get(&self) -> ncclComm_t {
+        self.raw.load(Relaxed)
+    }
+
+    fn abort(&self, nccl: &Nccl) {
+        if !self.get().is_null() && !self.is_ended.swap(true, Relaxed) {
+            // SAFETY: the handle is valid. No other thread is using it, or else this is within `interrupt`.
+            unsafe { (nccl.api.ncclCommAbort)(self.get()) };
+        }
+    }
+}
+
+/// The communicators that a member has created, for a thread that must [interrupt](Nccl::interrupt) them.
+#[derive(Default)]
+pub(crate) struct Handles(Mutex<Vec<Arc<Handle>>>);
+
+/// One local rank's communicator. One thread at a time may launch on it, and none after it has been aborted.
 pub(crate) struct LocalComm {
     /// The rank in the job, which is not its number in the communicator.
     pub rank: Rank,
-    pub device: Rc<RankDevice>,
+    pub device: Arc<RankDevice>,
     nccl: Nccl,
-    /// It is boxed because NCCL's background thread may write to it again while it initialises.
-    handle: Box<Cell<ncclComm_t>>,
+    handle: Arc<Handle>,
 }
 
 impl LocalComm {
     /// The communicator cannot be used before [`init`](Self::init).
-    pub fn new(nccl: Nccl, rank: Rank, device: Rc<RankDevice>) -> Self {
-        Self { rank, device, nccl, handle: Box::new(Cell::new(null_mut())) }
+    pub fn new(nccl: Nccl, rank: Rank, device: Arc<RankDevice>) -> Self {
+        Self { rank, device, nccl, handle: Arc::default() }
     }
 
-    /// Starts to connect to the other `ranks`. The group may contain only calls of this method.
-    pub fn init(&self, _: &Group<'_>, id: &[u8], ranks: &RankSet) -> Result<()> {
+    /// Connects to the other `ranks` at the end of the group, which may contain only calls of this method.
+    pub fn init(&self, _: &Group<'_>, id: &[u8], ranks: &RankSet, handles: &Handles) -> Result<()> {
         let internal = id.try_into().map_err(|_| error!(System, "an NCCL id is malformed"))?;
         let id = ncclUniqueId { internal };
-        let handle = self.handle.as_ptr();
+        let handle = self.handle.raw.as_ptr();
         let (rank, size) = (ranks.position(self.rank) as c_int, ranks.len() as c_int);
         let mut config = ncclConfig_t::default();
-        config.blocking = 0;
+        config.blocking = self.nccl.is_blocking.into();
         self.device.make_current()?;
         // SAFETY: the handle outlives the communicator, and NCCL copies the other arguments.
         let result =
-            unsafe { (self.nccl.0.ncclCommInitRankConfig)(handle, size, id, rank, &mut config) };
+            unsafe { (self.nccl.api.ncclCommInitRankConfig)(handle, size, id, rank, &mut config) };
+        let mut handles = handles.0.lock();
+        handles.retain(|handle| !handle.is_ended.load(Relaxed));
+        handles.push(self.handle.clone());
         self.nccl.check("ncclCommInitRankConfig", result)
     }
 
@@ -181,31 +238,34 @@ impl LocalComm {
     pub fn is_ready(&self) -> Result<bool> {
         let mut state = ncclSuccess;
         // SAFETY: the handle is valid or null, and NCCL returns an error for null.
-        let result = unsafe { (self.nccl.0.ncclCommGetAsyncError)(self.handle.get(), &mut state) };
+        let result =
+            unsafe { (self.nccl.api.ncclCommGetAsyncError)(self.handle.get(), &mut state) };
         self.nccl.check("ncclCommGetAsyncError", result)?;
         self.nccl.check("NCCL", state)?;
         if state == ncclInProgress {
             return Ok(false);
+        } else if self.nccl.is_blocking {
+            return Ok(true);
         }
         // NCCL 2.19 to 2.25 keep a finished group in thread-local variables until the next call on one
         // of its communicators, and crash if another communicator is used first. This is such a call.
         // SAFETY: the handle is valid, and the call writes one integer.
-        let result = unsafe { (self.nccl.0.ncclCommCount)(self.handle.get(), &mut 0) };
+        let result = unsafe { (self.nccl.api.ncclCommCount)(self.handle.get(), &mut 0) };
         self.nccl.check("ncclCommCount", result)?;
         Ok(true)
     }
 
-    /// Adds `call` to the group. NCCL will run it on the stream of `self.device`.
+    /// Adds `call` to the group. NCCL will run it on `stream`, which must belong to `self.device`.
     ///
     /// # Safety
     ///
     /// The call's memory must be on this communicator's device, and must stay allocated until the
     /// stream has run the call.
-    pub unsafe fn enqueue(&self, _: &Group<'_>, call: &NcclCall) -> Result<()> {
+    pub unsafe fn enqueue(&self, _: &Group<'_>, call: &NcclCall, stream: &Stream) -> Result<()> {
         use NcclFunction::*;
-        let api = &self.nccl.0;
+        let api = &self.nccl.api;
         let comm = self.handle.get();
-        let stream = self.device.stream.0.cu_stream().cast();
+        let stream = stream.0.cu_stream().cast();
         let from = call.from as *const c_void;
         let to = call.to as *mut c_void;
         let count = call.count;
@@ -237,23 +297,23 @@ impl LocalComm {
     /// Every rank of the communicator calls this once, after its last collective.
     pub fn finalize(&self, _: &Group<'_>) -> Result<()> {
         // SAFETY: the handle is valid.
-        let result = unsafe { (self.nccl.0.ncclCommFinalize)(self.handle.get()) };
+        let result = unsafe { (self.nccl.api.ncclCommFinalize)(self.handle.get()) };
         self.nccl.check("ncclCommFinalize", result)
     }
 
-    /// The communicator must have been finalised, and must be ready again.
-    pub fn destroy(self) -> Result<()> {
-        // SAFETY: the handle is valid. It is set to null here, so that `drop` does not abort it.
-        let result = unsafe { (self.nccl.0.ncclCommDestroy)(self.handle.replace(null_mut())) };
-        self.nccl.check("ncclCommDestroy", result)
+    /// Leaves the communicator and its device as they are until the process ends.
+    pub fn leak(&self) {
+        self.handle.is_ended.store(true, Relaxed);
+        std::mem::forget(self.device.clone());
     }
-}
 
-impl Drop for LocalComm {
-    fn drop(&mut self) {
-        if !self.handle.get().is_null() {
-            // SAFETY: the handle is valid, and no other thread of ringfuse can be using it.
-            unsafe { (self.nccl.0.ncclCommAbort)(self.handle.get()) };
+    /// The communicator must have been finalised, and must be ready again.
+    pub fn destroy(&self) -> Result<()> {
+        if self.handle.is_ended.swap(true, Relaxed) {
+            return Ok(());
         }
+        // SAFETY: the handle is valid, and will not be aborted now.
+        let result = unsafe { (self.nccl.api.ncclCommDestroy)(self.handle.get()) };
+        self.nccl.check("ncclCommDestroy", result)
     }
 }

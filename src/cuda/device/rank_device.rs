@@ -13,10 +13,17 @@ use crate::error::{Result, error};
 pub(crate) struct RankDevice {
     /// Every batch of this rank on this device runs on this stream, whatever its process set.
     pub stream: Stream,
+    /// Takes the place of `stream` for a batch that is captured. It belongs to the capture until that ends.
+    pub capture_stream: Stream,
     pub fusion_buffer: Allocation,
     module: sys::CUmodule,
     kernels: BTreeMap<&'static str, sys::CUfunction>,
 }
+
+// SAFETY: any thread may use a module and its kernels, and none changes them.
+unsafe impl Send for RankDevice {}
+// SAFETY: as above.
+unsafe impl Sync for RankDevice {}
 
 impl RankDevice {
     /// This allocates memory and loads a module. The driver may make either wait for all kernels on
@@ -28,7 +35,9 @@ impl RankDevice {
         unsafe { context.disable_event_tracking() };
         // Other ranks wait for this stream's kernels, so they take priority over the program's own.
         let (_, highest) = result::stream::get_priority_range().map_err(cuda_error)?;
-        let stream = Stream(context.new_stream_with_priority(highest).map_err(cuda_error)?);
+        let new_stream =
+            || context.new_stream_with_priority(highest).map(Stream).map_err(cuda_error);
+        let (stream, capture_stream) = (new_stream()?, new_stream()?);
         let fusion_buffer = Allocation::new(&stream, fusion_bytes).map_err(|why| {
             error!(Device, "cannot allocate the fusion buffer: {why}. Its size follows RINGFUSE_FUSION_THRESHOLD")
         })?;
@@ -39,7 +48,8 @@ impl RankDevice {
                 .and_then(|()| result::module::load_data(PTX.as_ptr().cast()))
         };
         let module = module.map_err(cuda_error)?;
-        let mut this = Self { stream, fusion_buffer, module, kernels: BTreeMap::new() };
+        let mut this =
+            Self { stream, capture_stream, fusion_buffer, module, kernels: BTreeMap::new() };
         // Looking a kernel up makes the driver load it. Otherwise the driver would load the kernel at
         // its first launch, when waiting for the whole device could deadlock.
         for name in KERNELS {
@@ -56,24 +66,26 @@ impl RankDevice {
         self.stream.0.context().bind_to_thread().map_err(cuda_error)
     }
 
-    /// Queues the kernels of `pass` on the stream.
+    /// Queues the kernels of `pass` on one of the two streams, and returns their number.
     ///
     /// # Safety
     ///
     /// The memory that the pass uses must be on this device, and must stay allocated until the stream
     /// has run the kernels.
-    pub unsafe fn launch(&self, pass: &Pass) -> Result<()> {
+    pub unsafe fn launch(&self, pass: &Pass, stream: &Stream) -> Result<usize> {
+        let mut count = 0;
         for KernelLaunch { kernel, blocks, mut args } in pass.launches() {
             self.make_current()?;
             let kernel = self.kernels[kernel];
-            let stream = self.stream.0.cu_stream();
+            let stream = stream.0.cu_stream();
             let (grid, block) = ((blocks, 1, 1), (THREADS, 1, 1));
             let args = &mut [(&raw mut args).cast()];
             // SAFETY: every kernel takes one `KernelArgs`, which the driver copies before it returns.
             unsafe { result::launch_kernel(kernel, grid, block, 0, stream, args) }
                 .map_err(cuda_error)?;
+            count += 1;
         }
-        Ok(())
+        Ok(count)
     }
 }
 

@@ -2,15 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DriverError, result, sys};
+use parking_lot::Mutex;
 
 use crate::buffer::{Owned, Reclaimer};
 use crate::error::{Error, Result, error};
 
 /// This is a function because an `impl From<DriverError> for Error` would be public.
-pub(super) fn cuda_error(why: DriverError) -> Error {
+pub(crate) fn cuda_error(why: DriverError) -> Error {
     error!(Device, "CUDA has failed: {why}")
 }
 
@@ -41,23 +43,76 @@ impl Stream {
         self.0.context().ordinal()
     }
 
+    /// Whether all threads mean the same stream by this handle. CUDA's per-thread default stream is the
+    /// exception.
+    pub fn is_same_on_all_threads(&self) -> bool {
+        const PER_THREAD: usize = 2;
+        self.0.cu_stream().addr() != PER_THREAD
+    }
+
+    /// Whether what is queued on the stream becomes part of a CUDA graph, and does not run.
+    pub fn is_capturing(&self) -> Result<bool> {
+        let status = self.0.capture_status().map_err(cuda_error)?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     /// Returns an event that is done once everything now queued on the stream has run.
     pub fn record_event(&self) -> Result<Event> {
-        self.0.record_event(None).map(Event).map_err(cuda_error)
+        let spare = SPARE_EVENTS.lock().get_mut(&self.device()).and_then(Vec::pop);
+        let event =
+            spare.map_or_else(|| self.0.context().new_event(None), Ok).map_err(cuda_error)?;
+        event.record(&self.0).map_err(cuda_error)?;
+        Ok(Event { event: Some(event), waiter: Mutex::new(None) })
     }
 
     /// Makes whatever is queued on the stream later wait for `event`. The host does not wait.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        self.0.wait(&event.0).map_err(cuda_error)
+        if event.waiter.lock().as_ref() != Some(self) {
+            self.0.wait(event.get()).map_err(cuda_error)?;
+            *event.waiter.lock() = Some(self.clone()).filter(Self::is_same_on_all_threads);
+        }
+        Ok(())
     }
 }
 
-pub(crate) struct Event(CudaEvent);
+/// For each device, events of its primary context that can be recorded anew. Creating and destroying an
+/// event takes longer than using it.
+static SPARE_EVENTS: Mutex<BTreeMap<usize, Vec<CudaEvent>>> = Mutex::new(BTreeMap::new());
+const MOST_SPARE_EVENTS: usize = 1 << 16;
+
+pub(crate) struct Event {
+    /// `None` only while this is being dropped.
+    event: Option<CudaEvent>,
+    /// The latest stream that has been made to wait. All operations of a batch end with one event.
+    waiter: Mutex<Option<Stream>>,
+}
 
 impl Event {
     pub fn is_done(&self) -> Result<bool> {
-        self.0.try_is_complete().map_err(cuda_error)
+        self.get().try_is_complete().map_err(cuda_error)
     }
+
+    fn get(&self) -> &CudaEvent {
+        self.event.as_ref().expect("it has not been dropped")
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let mut spares = SPARE_EVENTS.lock();
+        let spares = spares.entry(self.get().context().ordinal()).or_default();
+        if spares.len() < MOST_SPARE_EVENTS {
+            spares.extend(self.event.take());
+        }
+    }
+}
+
+/// Lets this thread use CUDA while another thread captures a graph. By default, even asking whether an event
+/// is done would break that capture.
+pub(crate) fn ignore_captures() -> Result<()> {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the call exchanges one value.
+    unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().map_err(cuda_error)
 }
 
 /// The address of a result, and the owner of its memory in the form that `Storage::Device` takes.
@@ -72,9 +127,9 @@ pub(crate) struct Allocation {
 impl Allocation {
     /// The contents are undefined until something on `stream` writes them.
     pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
-        // The driver refuses to allocate 0 bytes.
+        // The driver refuses to allocate 0 bytes, and NCCL's kernels read whole words.
         // SAFETY: any bits are a valid `u8`.
-        match unsafe { stream.0.alloc(bytes.max(1)) } {
+        match unsafe { stream.0.alloc(bytes.max(1).next_multiple_of(16)) } {
             Ok(memory) => Ok(Self { memory, bytes }),
             Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
                 Err(error!(Device, "device {} is out of memory for {bytes} bytes", stream.device()))

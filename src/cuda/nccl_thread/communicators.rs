@@ -4,12 +4,17 @@ use proto::{NcclComm, NcclCommId};
 
 use super::messages::FromNcclThread;
 use super::state::NcclThread;
+use crate::cuda::ahead::unlike_earlier_uses;
 use crate::cuda::device::nccl_wrapper::LocalComm;
 use crate::error::Result;
 
 impl NcclThread {
     /// `devices` has the device of each rank of `comm`.
     pub fn create_comm(&mut self, comm: &NcclComm, devices: &[u16]) -> Result<()> {
+        // Whatever comes after a batch that was launched ahead is decided after it. So this is for that batch.
+        if self.backend.ahead.begun() > self.backend.ahead.adopted() {
+            return Err(unlike_earlier_uses());
+        }
         self.wait_until_idle()?;
         let NcclComm { id, ranks } = comm;
         let mut locals = Vec::new();
@@ -24,13 +29,14 @@ impl NcclThread {
             locals[0].device.make_current()?;
             (self.send)(FromNcclThread::UniqueId(comm.clone(), self.nccl.unique_id()?));
         }
-        self.gpus.comms.insert(*id, locals);
+        self.gpus.comms.insert(*id, locals.into());
         self.wait_until(|this| Ok(this.received.unique_ids.contains_key(id)))?;
         let unique_id = self.received.unique_ids.remove(id).expect("the wait has ended");
         let locals = &self.gpus.comms[id];
         self.gpus.current = Some(*id);
-        self.nccl
-            .group(|group| locals.iter().try_for_each(|it| it.init(group, &unique_id, ranks)))?;
+        self.nccl.group(|group| {
+            locals.iter().try_for_each(|it| it.init(group, &unique_id, ranks, &self.handles))
+        })?;
         self.wait_until(|this| this.is_ready(*id))?;
         // CUDA and NCCL have now registered their exit handlers. A job that is still open at exit must
         // be closed before those run.
@@ -39,22 +45,28 @@ impl NcclThread {
         Ok(())
     }
 
+    /// NCCL would wait for the end of every graph that refers to the communicator, which may never come. So a
+    /// communicator that has been captured stays until the process ends, with the kernels of its devices.
     pub fn destroy_comm(&mut self, id: NcclCommId) -> Result<()> {
+        self.backend.ahead.set_lane(None);
         self.wait_until_idle()?;
+        if self.gpus.captured.remove(&id) {
+            self.gpus.comms.remove(&id).iter().flat_map(|it| it.iter()).for_each(LocalComm::leak);
+            return Ok(());
+        }
         let locals = &self.gpus.comms[&id];
         self.gpus.current = Some(id);
         self.nccl.group(|group| locals.iter().try_for_each(|local| local.finalize(group)))?;
         self.wait_until(|this| this.is_ready(id))?;
-        self.gpus.comms.remove(&id).into_iter().flatten().try_for_each(LocalComm::destroy)
+        self.gpus.comms.remove(&id).iter().flat_map(|it| it.iter()).try_for_each(LocalComm::destroy)
     }
 
-    /// The busy communicators are aborted first. Aborting an idle one frees memory, which would wait
-    /// for their kernels, and in some releases also disturbs a group that is running.
-    pub fn abort_comms(&mut self) {
-        let mut comms = std::mem::take(&mut self.gpus.comms);
+    /// For non-blocking communicators. The busy ones are aborted first. Aborting an idle one frees memory,
+    /// which would wait for their kernels, and in some releases also disturbs a group that is running.
+    pub fn abort_comms(&self) {
+        let comms = &self.gpus.comms;
         let busy = self.gpus.in_flight.iter().map(|batch| batch.comm).chain(self.gpus.current);
-        let mut locals: Vec<_> = busy.filter_map(|id| comms.remove(&id)).flatten().collect();
-        locals.extend(comms.into_values().flatten());
-        self.nccl.abort(locals);
+        let all = busy.filter_map(|id| comms.get(&id)).chain(comms.values());
+        self.nccl.abort(all.flat_map(|it| it.iter()));
     }
 }

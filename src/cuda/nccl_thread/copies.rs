@@ -14,6 +14,7 @@ use crate::error::Result;
 
 impl NcclThread {
     /// Returns when the device has made the copy. If the device has no memory for it, `copy` stays empty.
+    /// So it does for a captured send, whose values do not exist yet.
     #[allow(unsafe_code)]
     pub fn copy_send(
         &mut self,
@@ -21,6 +22,9 @@ impl NcclThread {
         send: Arc<StreamSync>,
         copy: Arc<StreamSync>,
     ) -> Result<()> {
+        if send.is_captured {
+            return Ok(());
+        }
         self.gpus.copies.push(copy.clone());
         self.wait_until_idle()?;
         self.free_unused_memory();
@@ -31,15 +35,15 @@ impl NcclThread {
         pass.add(send.addresses()[0].input, memory.address(), memory.bytes);
 
         // As in `launch`, an engine that fails the job either stops this at the wait, or sees the flag.
-        self.launch_lock.is_launching.store(true, SeqCst);
+        self.backend.launches.is_launching.store(true, SeqCst);
         self.wait_until(|_| Ok(true))?;
-        send.wait_for_inputs(&device.stream)?;
+        StreamSync::wait_for_inputs(std::slice::from_ref(&send), &device.stream)?;
         // SAFETY: both ranges are on this device. This thread frees the copy only when the device is
         // idle. The engine keeps the caller's buffer alive until this task has ended, or until the
         // caller's streams wait for this one.
-        unsafe { device.launch(&pass) }?;
+        unsafe { device.launch(&pass, &device.stream) }?;
         let done = device.stream.record_event()?;
-        self.launch_lock.is_launching.store(false, SeqCst);
+        self.backend.launches.is_launching.store(false, SeqCst);
         self.wait_until(|_| done.is_done())
     }
 }

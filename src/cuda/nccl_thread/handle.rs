@@ -1,18 +1,18 @@
 //! The engine's handle on the NCCL thread. It starts the thread, passes messages to and from it, and
 //! stops it.
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, Sender, unbounded};
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use proto::Rank;
 
 use super::messages::{FromNcclThread, ToNcclThread};
-use super::reclaimer::IdleReclaimer;
-use super::state::{GpuState, LaunchLock, NcclThread, Received};
-use crate::cuda::device::nccl_wrapper::Nccl;
+use super::state::{GpuState, NcclThread, Received};
+use crate::cuda::Backend;
 use crate::error::{Result, error};
 use crate::telemetry::warn;
 use crate::transport::Notifier;
@@ -24,25 +24,32 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct NcclThreadHandle {
     /// `None` only while the handle is being dropped.
     sender: Option<Arc<Sender<ToNcclThread>>>,
+    /// Dropping this wakes the watchdog.
+    job: Option<Sender<Infallible>>,
     receiver: Receiver<FromNcclThread>,
-    launch_lock: Arc<LaunchLock>,
+    backend: Arc<Backend>,
 }
 
 impl NcclThreadHandle {
     /// The thread wakes the engine through `notifier` after each message that it sends.
     pub fn start(
-        nccl: Nccl,
+        backend: Arc<Backend>,
         local_ranks: Range<Rank>,
         fusion_bytes: usize,
-        launch_lock: Arc<LaunchLock>,
-        reclaimer: Arc<IdleReclaimer>,
         notifier: Notifier,
     ) -> Result<Self> {
+        let nccl = backend.nccl().map_err(|why| error!(Device, "{why}"))?;
         let (to_thread, receiver) = unbounded();
         let to_thread = Arc::new(to_thread);
-        reclaimer.0.get_or_init(|| Arc::downgrade(&to_thread));
+        backend.reclaimer.0.get_or_init(|| Arc::downgrade(&to_thread));
         let (to_engine, from_thread) = unbounded();
-        let lock = launch_lock.clone();
+        let (job, end_of_job) = bounded(0);
+        let handle = Self {
+            sender: Some(to_thread),
+            job: Some(job),
+            receiver: from_thread,
+            backend: backend.clone(),
+        };
         let send = Box::new(move |message| {
             let _ = to_engine.send(message);
             notifier.notify(true);
@@ -52,18 +59,18 @@ impl NcclThreadHandle {
                 nccl,
                 local_ranks,
                 fusion_bytes,
-                launch_lock,
-                reclaimer,
+                backend,
+                handles: Arc::default(),
                 receiver,
                 received: Received::default(),
                 gpus: GpuState::default(),
                 send,
             }
-            .run();
+            .run(&end_of_job);
         };
         let thread = std::thread::Builder::new().name("ringfuse-gpu".into()).stack_size(8 << 20);
         thread.spawn(body).map_err(|why| error!(System, "cannot start the NCCL thread: {why}"))?;
-        Ok(Self { sender: Some(to_thread), receiver: from_thread, launch_lock: lock })
+        Ok(handle)
     }
 
     pub fn send(&self, message: ToNcclThread) {
@@ -80,12 +87,15 @@ impl NcclThreadHandle {
 
 impl Drop for NcclThreadHandle {
     fn drop(&mut self) {
+        self.backend.ahead.stop();
         self.sender = None;
+        self.job = None;
         let deadline = Instant::now() + STOP_TIMEOUT;
         while self.receiver.recv_deadline(deadline).is_ok() {}
         // A launch that is stuck may still queue kernels that use the callers' buffers. The buffers
         // must not go back to the callers before then, so this wait has no limit.
-        let is_stuck = || self.launch_lock.is_launching.load(SeqCst);
+        let is_stuck =
+            || self.backend.launches.is_launching.load(SeqCst) || self.backend.ahead.is_launching();
         if is_stuck() {
             warn(
                 "the job has failed, but a launch is stuck in CUDA or NCCL. Its operations cannot \

@@ -1,104 +1,89 @@
-//! Launches one batch: its packing kernels, its NCCL calls and its unpacking kernels.
+//! Launches a batch that has been decided, or adopts it if a caller has launched it ahead.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use proto::{Batch, NcclCommId};
+use proto::{Batch, LaunchMode, NcclCommId};
 
 use super::messages::{FromNcclThread, LocalOperations};
-use super::state::{GpuState, InFlightBatch, NcclThread};
-use crate::cuda::plan::{FusionBuffer, Step, plan};
+use super::state::{InFlightBatch, NcclThread};
+use crate::cuda::ahead::Lane;
+use crate::cuda::device::Allocation;
+use crate::cuda::launch::{Launched, Part};
 use crate::error::Result;
-
-/// One batch runs while the next waits on the stream. Launching more would gain nothing, and would
-/// leave later batches less time to fill up.
-const MAX_IN_FLIGHT: usize = 2;
 
 impl NcclThread {
     /// Returns once the whole batch is queued on the streams of all local ranks.
     pub fn launch(&mut self, task: u64, batch: &Batch, operations: &LocalOperations) -> Result<()> {
         let comm = batch.nccl_comm.as_ref().expect("a GPU batch has an NCCL communicator").id;
-        // A rank that has joined has no operations.
-        let operations_of = |rank| operations.get(&rank).map_or(&[][..], Vec::as_slice);
-
-        let can_mix = self.nccl.can_abort_several_busy_comms();
-        self.wait_until(|Self { gpus: GpuState { in_flight, .. }, .. }| {
-            Ok(in_flight.len() < MAX_IN_FLIGHT
-                && (can_mix || in_flight.iter().all(|it| it.comm == comm)))
-        })?;
-        let devices = self.gpus.comms[&comm].iter().map(|it| (it.rank, it.device.clone()));
-        let mut plans = Vec::new();
-        let mut all_outputs = Vec::new();
-        for (rank, device) in devices.collect::<Vec<_>>() {
-            let mut addresses = Vec::new();
-            for (item, operation) in batch.items.iter().zip(operations_of(rank)) {
-                let (outputs, own) =
-                    self.prepare_results((batch, item), (rank, &device.stream), operation)?;
-                all_outputs.push(outputs);
-                addresses.extend(own);
-            }
-            let address = device.fusion_buffer.address();
-            let bytes = device.fusion_buffer.bytes;
-            plans.push(plan(batch, rank, &addresses, FusionBuffer { address, bytes }, self.nccl));
+        let mut scratch = Vec::new();
+        let launched = self.launch_unless_ahead(comm, batch, operations, &mut scratch);
+        if !scratch.is_empty() {
+            self.received.to_drop.push(Box::new(scratch));
         }
-
-        // The flag is set before the wait below, which is the last check that the engine is still
-        // there. So an engine that fails the job either stops this launch, or sees the flag and waits.
-        let lock = self.launch_lock.clone();
-        let mut guard = None;
-        lock.is_launching.store(true, SeqCst);
-        self.gpus.current = Some(comm);
-        self.wait_until(|_| {
-            guard = lock.mutex.try_lock();
-            Ok(guard.is_some())
-        })?;
-        for local in &self.gpus.comms[&comm] {
-            operations_of(local.rank)
-                .iter()
-                .try_for_each(|it| it.wait_for_inputs(&local.device.stream))?;
-        }
-        for index in 0..plans[0].len() {
-            self.launch_step(comm, &plans.iter().map(|plan| &plan[index]).collect::<Vec<_>>())?;
-        }
-
-        let locals = &self.gpus.comms[&comm];
-        let done = locals.iter().map(|local| local.device.stream.record_event().map(Arc::new));
-        let done = done.collect::<Result<Vec<_>>>()?;
-        let mut all_outputs = all_outputs.into_iter();
-        for (local, done) in locals.iter().zip(&done) {
-            for (operation, outputs) in operations_of(local.rank).iter().zip(&mut all_outputs) {
-                operation.set_launched(done.clone(), outputs);
-            }
-        }
-        self.gpus.in_flight.push_back(InFlightBatch { task, comm, done });
-        lock.is_launching.store(false, SeqCst);
+        let launched = launched?.map_or_else(|| self.backend.ahead.adopt(batch), Ok)?;
+        self.gpus.in_flight.push_back(InFlightBatch { task, comm, launched });
         (self.send)(FromNcclThread::Launched(task));
         Ok(())
     }
 
-    /// `steps` has one step for each local rank of `comm`. All their NCCL calls form one group.
-    #[allow(unsafe_code)]
-    fn launch_step(&mut self, comm: NcclCommId, steps: &[&Step]) -> Result<()> {
-        // The three unsafe blocks hold for the same reason. A step uses only memory of its rank's
-        // device: the fusion buffer, results that were allocated there, and buffers whose device
-        // `StreamSync::new` has checked. The engine keeps buffers and results alive until their
-        // kernels have ended, or until the caller's streams wait for those kernels.
-        for (local, step) in self.gpus.comms[&comm].iter().zip(steps) {
-            // SAFETY: see above.
-            step.before.iter().try_for_each(|pass| unsafe { local.device.launch(pass) })?;
-        }
-        self.nccl.group(|group| {
-            self.gpus.comms[&comm].iter().zip(steps).try_for_each(|(local, step)| {
-                // SAFETY: see above.
-                step.calls.iter().try_for_each(|call| unsafe { local.enqueue(group, call) })
-            })
+    /// `None` if a caller has launched the batch, which it may do until this thread has the lock.
+    fn launch_unless_ahead(
+        &mut self,
+        comm: NcclCommId,
+        batch: &Batch,
+        operations: &LocalOperations,
+        scratch: &mut Vec<Allocation>,
+    ) -> Result<Option<Launched>> {
+        let (nccl, backend, comms) =
+            (self.nccl, self.backend.clone(), self.gpus.comms[&comm].clone());
+        let first = operations.values().next().map(|own| &own[0]);
+        let is_ahead = || first.is_some_and(|it| backend.ahead.has_launched(it));
+        let can_mix = nccl.can_abort_several_busy_comms();
+        self.wait_until(|this| {
+            let may_follow = can_mix || this.gpus.in_flight.iter().all(|it| it.comm == comm);
+            Ok(is_ahead() || (may_follow && backend.launches.has_room()))
         })?;
-        // NCCL queues its kernels in the background, and the unpacking must be queued after them.
-        self.wait_until(|this| this.is_ready(comm))?;
-        for (local, step) in self.gpus.comms[&comm].iter().zip(steps) {
-            // SAFETY: see above.
-            step.after.iter().try_for_each(|pass| unsafe { local.device.launch(pass) })?;
+        if is_ahead() {
+            return Ok(None);
         }
-        Ok(())
+
+        let mut parts = Vec::new();
+        for local in comms.iter() {
+            let (rank, stream) = (local.rank, &local.device.stream);
+            let operations = operations.get(&rank).map_or(&[][..], Vec::as_slice);
+            let mut part =
+                Part { comm: local, operations, addresses: Vec::new(), outputs: Vec::new() };
+            for (item, operation) in batch.items.iter().zip(operations) {
+                let (outputs, addresses) =
+                    self.prepare_results((batch, item), (rank, stream), operation)?;
+                part.outputs.push(outputs);
+                part.addresses.extend(addresses);
+            }
+            if operations.is_empty() && batch.launch == LaunchMode::Ahead {
+                part.addresses = self.prepare_scratch(&batch.items[0], stream, scratch)?;
+            }
+            parts.push(part);
+        }
+
+        // The flag is set before the wait below, which is the last check that the engine is still
+        // there. So an engine that fails the job either stops this launch, or sees the flag and waits.
+        let launches = &backend.launches;
+        let mut lock = None;
+        launches.is_launching.store(true, SeqCst);
+        self.gpus.current = Some(comm);
+        self.wait_until(|_| {
+            lock = launches.lock.try_lock();
+            Ok(lock.is_some())
+        })?;
+        let mut launched = None;
+        if let Some(lock) = lock.filter(|_| !is_ahead()) {
+            self.gpus.captured.extend((batch.launch == LaunchMode::Captured).then_some(comm));
+            let is_lane = nccl.is_blocking && batch.contributors == batch.set;
+            backend.ahead.set_lane(is_lane.then(|| Lane { nccl, id: comm, comms: comms.clone() }));
+            let wait_for_nccl = || self.wait_until(|this| this.is_ready(comm));
+            launched = Some(launches.launch(&lock, nccl, batch, parts, wait_for_nccl)?);
+        }
+        launches.is_launching.store(false, SeqCst);
+        Ok(launched)
     }
 }

@@ -1,12 +1,17 @@
 //! The body of the NCCL thread. It runs one task after another, and cleans up when the job ends.
 
+use std::convert::Infallible;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::bounded;
 
 use super::messages::{FromNcclThread, Task};
-use super::state::{NcclThread, engine_ended};
-use crate::error::{Result, error};
+use super::state::{NcclThread, SPIN, engine_ended};
+use super::watchdog::{self, End};
+use crate::cuda::device::ignore_captures;
+use crate::error::{Error, Result, error};
 
 /// The buffers of ended batches are dropped whenever the devices happen to be idle. Once this many
 /// batches or bytes have piled up, the thread stops launching until the devices are idle.
@@ -15,25 +20,45 @@ const MAX_BYTES_TO_DROP: usize = 1 << 30;
 
 impl NcclThread {
     /// Returns when the engine has closed the channel and the devices are idle.
-    pub fn run(mut self) {
-        let cause = catch_unwind(AssertUnwindSafe(|| {
-            loop {
-                if let Err(cause) = self.run_next_task() {
-                    break cause;
-                }
+    pub fn run(mut self, end_of_job: &End) {
+        let (nccl, backend, handles) = (self.nccl, self.backend.clone(), self.handles.clone());
+        let (tasks, end_of_tasks) = bounded(0);
+        let watch = || watchdog::run(nccl, &handles, &backend.ahead, end_of_job, &end_of_tasks);
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("ringfuse-abort".into());
+            let cause = match nccl.is_blocking.then(|| thread.spawn_scoped(scope, watch)) {
+                Some(Err(why)) => error!(System, "cannot start the watchdog of NCCL: {why}"),
+                _ => self.run_tasks(),
+            };
+            (self.send)(FromNcclThread::Failed(cause));
+            // Abort only after the engine has failed the job and closed the channel. An earlier abort
+            // would cause NCCL errors on the other ranks, which they would report instead of `cause`.
+            self.receiver.iter().for_each(|message| self.received.add(message));
+            if !nccl.is_blocking {
+                self.abort_comms();
             }
-        }));
-        let cause = cause.unwrap_or_else(|_| error!(System, "the NCCL thread has panicked"));
-        (self.send)(FromNcclThread::Failed(cause));
-        // Abort only after the engine has failed the job and closed the channel. An earlier abort
-        // would cause NCCL errors on the other ranks, which they would report instead of `cause`.
-        self.receiver.iter().for_each(|message| self.received.add(message));
-        self.abort_comms();
-        self.launch_lock.is_launching.store(false, SeqCst);
+            backend.launches.is_launching.store(false, SeqCst);
+            drop(tasks);
+        });
         for end in self.gpus.devices.values().filter_map(|it| it.stream.record_event().ok()) {
             while end.is_done().is_ok_and(|is_done| !is_done) {
                 std::thread::sleep(Duration::from_micros(200));
             }
+        }
+        backend.ahead.clear();
+    }
+
+    /// Returns why it has stopped.
+    fn run_tasks(&mut self) -> Error {
+        let run = || -> Result<Infallible> {
+            ignore_captures()?;
+            loop {
+                self.run_next_task()?;
+            }
+        };
+        match catch_unwind(AssertUnwindSafe(run)) {
+            Ok(Err(cause)) => cause,
+            Err(_) => error!(System, "the NCCL thread has panicked"),
         }
     }
 
@@ -46,8 +71,12 @@ impl NcclThread {
         })?;
         if self.gpus.in_flight.is_empty() {
             self.free_unused_memory();
+            // Waking this thread takes longer than a small call, which may follow at once.
+            let start = Instant::now();
+            self.wait_until(|this| Ok(!this.received.tasks.is_empty() || start.elapsed() >= SPIN))?;
         }
         let Some((number, task)) = self.received.tasks.pop_front() else {
+            self.free_unused_memory();
             self.received.add(self.receiver.recv().map_err(|_| engine_ended())?);
             return Ok(());
         };

@@ -1,5 +1,5 @@
-//! The thread that launches every NCCL call and every kernel. Each member has one, which serves all of
-//! the member's devices.
+//! The thread that carries out the coordinator's decisions on devices. Each member has one, which serves all
+//! of the member's devices.
 //!
 //! The thread keeps three rules, from which `docs/architecture.md` shows that it cannot deadlock:
 //!
@@ -7,7 +7,8 @@
 //!    the next task on any.
 //! 2. It creates communicators, allocates, loads kernels and frees only while none of its kernels is
 //!    queued or running on any local device.
-//! 3. It waits only by polling, in `NcclThread::wait_until`, so it can always abort.
+//! 3. It waits only by polling, in `NcclThread::wait_until`, or in a call of NCCL that its `watchdog` can
+//!    interrupt. So the job can always be aborted.
 
 mod communicators;
 mod copies;
@@ -18,8 +19,8 @@ mod messages;
 mod reclaimer;
 mod results;
 mod state;
+mod watchdog;
 
 pub(super) use self::handle::NcclThreadHandle;
 pub(super) use self::messages::{FromNcclThread, Task, ToNcclThread};
 pub(super) use self::reclaimer::IdleReclaimer;
-pub(super) use self::state::LaunchLock;

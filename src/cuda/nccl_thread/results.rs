@@ -8,7 +8,7 @@ use crate::collective::outputs_of;
 use crate::cuda::device::{Allocation, ResultMemory, Stream};
 use crate::cuda::plan::Addresses;
 use crate::cuda::stream_sync::StreamSync;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 
 impl NcclThread {
     /// Returns the shapes of an operation's results, and its addresses with every output filled in.
@@ -37,6 +37,26 @@ impl NcclThread {
         Ok((outputs, addresses))
     }
 
+    /// Memory that stands in for the tensors of a rank that has joined, in a batch that others may have
+    /// launched ahead. It is added to `memory`.
+    pub fn prepare_scratch(
+        &mut self,
+        item: &Item,
+        stream: &Stream,
+        memory: &mut Vec<Allocation>,
+    ) -> Result<Vec<Addresses>> {
+        self.wait_until_idle()?;
+        self.free_unused_memory();
+        let mut allocate =
+            |bytes| Ok::<_, Error>(memory.push_mut(Allocation::new(stream, bytes)?).address());
+        let (kind, tensors) = item.signature();
+        let addresses = tensors.iter().map(|tensor| {
+            let output = (!kind.keeps_shape()).then(|| allocate(tensor.bytes())).transpose()?;
+            Ok(Addresses { input: allocate(tensor.bytes())?, output })
+        });
+        addresses.collect()
+    }
+
     fn allocate(
         &mut self,
         operation: &StreamSync,
@@ -55,7 +75,7 @@ impl NcclThread {
             }
         }
         self.wait_until_idle()?;
-        let reclaimer = self.reclaimer.for_memory_on(stream);
+        let reclaimer = self.backend.reclaimer.for_memory_on(stream);
         let allocate = |bytes| Allocation::for_result(stream, bytes, reclaimer.clone());
         sizes.into_iter().map(allocate).collect()
     }

@@ -1,42 +1,33 @@
 //! The NCCL thread's state, and the one loop in which the thread waits for a device or a peer.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError};
-use parking_lot::Mutex;
 use proto::{NcclCommId, Rank};
 
 use super::messages::{FromNcclThread, Task, ToNcclThread};
-use super::reclaimer::IdleReclaimer;
-use crate::cuda::device::nccl_wrapper::{LocalComm, Nccl};
-use crate::cuda::device::{Event, RankDevice};
+use crate::cuda::Backend;
+use crate::cuda::device::RankDevice;
+use crate::cuda::device::nccl_wrapper::{Handles, LocalComm, Nccl};
+use crate::cuda::launch::Launched;
 use crate::cuda::stream_sync::StreamSync;
 use crate::error::{Error, Result, error};
 
-/// A wait polls without sleeping for this long. After that it sleeps for up to 1 ms between polls.
-const SPIN: Duration = Duration::from_micros(50);
-
-/// Tells other threads when the NCCL thread is in the middle of launching a batch.
-#[derive(Default)]
-pub(crate) struct LaunchLock {
-    /// The NCCL thread holds this from a batch's first kernel launch to its last.
-    pub mutex: Mutex<()>,
-    /// Whether the NCCL thread may still queue more kernels for a batch that it has begun.
-    pub(super) is_launching: AtomicBool,
-}
+/// A wait polls without sleeping for this long, and for as long as a caller spins too. After that it sleeps
+/// for up to 1 ms between polls.
+pub(super) const SPIN: Duration = Duration::from_micros(50);
 
 pub(super) struct NcclThread {
     pub nccl: Nccl,
     pub local_ranks: Range<Rank>,
     pub fusion_bytes: usize,
-    pub launch_lock: Arc<LaunchLock>,
-    pub reclaimer: Arc<IdleReclaimer>,
+    pub backend: Arc<Backend>,
+    pub handles: Arc<Handles>,
     pub receiver: Receiver<ToNcclThread>,
     pub received: Received,
     pub gpus: GpuState,
@@ -60,20 +51,21 @@ pub(super) struct GpuState {
     /// The batches that have been launched and have not ended, oldest first.
     pub in_flight: VecDeque<InFlightBatch>,
     /// Each NCCL communicator has a handle for every local rank that belongs to it.
-    pub comms: BTreeMap<NcclCommId, Vec<LocalComm>>,
+    pub comms: BTreeMap<NcclCommId, Arc<[LocalComm]>>,
+    /// The communicators that a CUDA graph may refer to.
+    pub captured: BTreeSet<NcclCommId>,
     /// The communicator of the latest NCCL group, which NCCL may still be running in the background.
     pub current: Option<NcclCommId>,
     /// The copies of sends. Only this thread frees them, once nothing else refers to them.
     pub copies: Vec<Arc<StreamSync>>,
     /// The key is a rank and the number of a device.
-    pub devices: BTreeMap<(Rank, u16), Rc<RankDevice>>,
+    pub devices: BTreeMap<(Rank, u16), Arc<RankDevice>>,
 }
 
 pub(super) struct InFlightBatch {
     pub task: u64,
     pub comm: NcclCommId,
-    /// For each local rank, the event that follows the batch's last kernel.
-    pub done: Vec<Arc<Event>>,
+    pub launched: Launched,
 }
 
 impl Received {
@@ -91,17 +83,22 @@ impl Received {
 
 impl NcclThread {
     /// What `rank` keeps on the device `number`. The devices must be idle, in case it has to be made.
-    pub fn device(&mut self, rank: Rank, number: u16) -> Result<Rc<RankDevice>> {
-        Ok(Rc::clone(match self.gpus.devices.entry((rank, number)) {
+    pub fn device(&mut self, rank: Rank, number: u16) -> Result<Arc<RankDevice>> {
+        Ok(Arc::clone(match self.gpus.devices.entry((rank, number)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Rc::new(RankDevice::new(number.into(), self.fusion_bytes)?))
+                entry.insert(Arc::new(RankDevice::new(number.into(), self.fusion_bytes)?))
             }
         }))
     }
 
-    /// Drops the buffers of ended operations, and the copies of ended sends. The devices must be idle.
+    /// Drops the buffers of ended operations, and the copies of ended sends. No batch may be in flight. If a
+    /// caller has launched one ahead, this does nothing.
     pub fn free_unused_memory(&mut self) {
+        if self.received.to_drop.is_empty() && self.gpus.copies.is_empty() {
+            return;
+        }
+        let Some(_idle) = self.backend.ahead.ticket_if_all_adopted() else { return };
         self.received.to_drop.clear();
         self.received.bytes_to_drop = 0;
         self.gpus.copies.retain(|copy| Arc::strong_count(copy) > 1);
@@ -136,16 +133,17 @@ impl NcclThread {
                 return Ok(());
             }
             match start.elapsed() {
-                waited if waited < SPIN => std::thread::yield_now(),
+                waited if waited < SPIN || self.backend.launches.is_urgent.load(Relaxed) => {
+                    std::thread::yield_now()
+                }
                 waited => sleep = (waited / 16).min(Duration::from_millis(1)),
             }
         }
     }
 
     fn report_ended_batches(&mut self) -> Result<()> {
-        while let Some(InFlightBatch { task, comm, done }) = self.gpus.in_flight.front() {
-            let is_done =
-                done.iter().try_fold(true, |all, done| Ok::<_, Error>(all && done.is_done()?))?;
+        while let Some(InFlightBatch { task, comm, launched }) = self.gpus.in_flight.front() {
+            let is_done = launched.is_done()?;
             // NCCL is asked for errors after the events are read. A kernel that fails also completes
             // its event, so in the other order a failure between the two checks would go unnoticed.
             if !(self.is_ready(*comm)? && is_done) {

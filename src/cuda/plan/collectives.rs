@@ -8,7 +8,7 @@
 //! never depend on what only one rank knows, such as whether its caller has supplied an output.
 //! Otherwise the ranks would make calls that do not match.
 
-use proto::{Batch, DType, Item, Kind, Rank, RankSet, TensorMeta};
+use proto::{Batch, DType, Item, Kind, LaunchMode, Rank, RankSet, TensorMeta};
 
 use super::fusion_buffer::{FusionBuffer, Segment, Window};
 use super::wire_format::WireFormat;
@@ -25,6 +25,8 @@ pub(crate) struct Step {
     pub before: Vec<Pass>,
     pub calls: Vec<NcclCall>,
     pub after: Vec<Pass>,
+    /// How much of the fusion buffer the step uses.
+    pub staged_bytes: usize,
 }
 
 /// The device addresses of one tensor.
@@ -35,7 +37,7 @@ pub(crate) struct Addresses {
     pub output: Option<u64>,
 }
 
-/// One tensor of a batch. Both addresses are 0 on a rank that has joined.
+/// One tensor of a batch. On a rank that has joined, both addresses are 0 or those of scratch memory.
 struct BatchTensor<'a> {
     item: &'a Item,
     /// The tensor's index among those of `item`.
@@ -47,7 +49,8 @@ struct BatchTensor<'a> {
     output: u64,
 }
 
-/// `addresses` has an entry for each tensor of the batch. It is empty if `rank` has joined.
+/// `addresses` has an entry for each tensor of the batch. If `rank` has joined it is empty, unless the batch may
+/// have been launched ahead. It then has scratch memory, in whole 16-byte vectors.
 pub(crate) fn plan(
     batch: &Batch,
     rank: Rank,
@@ -72,10 +75,12 @@ pub(crate) fn plan(
         }
     }
     let ranks = batch.participants();
+    // A rank that launches ahead does not know who has joined.
+    let terms = if batch.launch == LaunchMode::Ahead { &batch.set } else { &batch.contributors };
     let mut steps = Vec::new();
     for (dtype, tensors) in &by_type {
         let wire = dtype.zip(kind.options()).map_or(WireFormat::BYTES, |(dtype, options)| {
-            WireFormat::new(dtype, options, batch.contributors.len(), batch.set.len())
+            WireFormat::new(dtype, options, terms.len(), batch.set.len())
         });
         let me = ranks.position(rank);
         let direct = Step::default();
@@ -379,11 +384,12 @@ impl Planner<'_> {
     }
 
     /// Whether a tensor of this size takes the direct path. If a rank of the NCCL communicator has
-    /// joined, every rank stages every tensor, because the joined rank has only its fusion buffer.
+    /// joined, every rank stages every tensor, because the joined rank has only its fusion buffer. The
+    /// exception is a batch that some rank may have launched ahead.
     fn is_direct(&self, bytes: usize) -> bool {
         (self.tensors.len() == 1 || bytes >= DIRECT_BYTES)
             && self.wire.is_element_format()
-            && *self.ranks == self.batch.contributors
+            && (*self.ranks == self.batch.contributors || self.batch.launch == LaunchMode::Ahead)
     }
 
     /// Adds a call on the direct path, unless it would move nothing.
@@ -402,12 +408,24 @@ impl Planner<'_> {
     ) -> Vec<Step> {
         let wire = self.wire;
         let mut steps = vec![self.direct];
+        let has_joined = !self.batch.contributors.contains(self.rank);
+        if has_joined && !steps[0].calls.is_empty() {
+            let mut identity = Pass::new(wire.fill);
+            for tensor in self.tensors {
+                identity.add(
+                    0,
+                    tensor.input,
+                    tensor.meta.bytes().next_multiple_of(16) / wire.size(),
+                );
+            }
+            (steps[0].before, steps[0].after) = (vec![identity], Vec::new());
+        }
         let windows = self.buffer.windows(segments, wire.element_size(), wire.size());
         for (index, window) in windows.enumerate() {
             let mut pack = Pass::new(wire.encode);
             let mut unpack = Pass::new(wire.decode);
             let (function, from, to) = plan_window(window, &mut pack, &mut unpack);
-            if !self.batch.contributors.contains(self.rank) {
+            if has_joined {
                 // A rank that has joined has no tensors. To a reduction it contributes the identity.
                 pack = Pass::new(wire.fill);
                 unpack = Pass::new(wire.decode);
@@ -424,6 +442,7 @@ impl Planner<'_> {
             let to = window.slot(to);
             let count = wire.count(window.len);
             steps.resize_with(index + 1, Step::default);
+            steps[index].staged_bytes = segments.len() * window.len * wire.size();
             steps[index].before.push(pack);
             steps[index].calls.push(NcclCall { function, from, to, count });
             if let Some(bitwise) = wire.bitwise {
@@ -441,7 +460,10 @@ impl Planner<'_> {
 
 /// Replaces a step's calls of `ncclAllReduce`. That takes two steps, because the calls of one group may
 /// run at the same time.
-fn reduce_and_broadcast(Step { before, calls, after }: Step, wire: WireFormat) -> [Step; 2] {
+fn reduce_and_broadcast(
+    Step { before, calls, after, staged_bytes }: Step,
+    wire: WireFormat,
+) -> [Step; 2] {
     let reduce =
         |call: &NcclCall| NcclCall { function: NcclFunction::Reduce(wire.reducer, 0), ..*call };
     let broadcast = |&NcclCall { to, count, .. }: &NcclCall| NcclCall {
@@ -451,8 +473,13 @@ fn reduce_and_broadcast(Step { before, calls, after }: Step, wire: WireFormat) -
         count: count * wire.value_size(),
     };
     [
-        Step { before, calls: calls.iter().map(reduce).collect(), after: Vec::new() },
-        Step { before: Vec::new(), calls: calls.iter().map(broadcast).collect(), after },
+        Step { before, calls: calls.iter().map(reduce).collect(), after: Vec::new(), staged_bytes },
+        Step {
+            before: Vec::new(),
+            calls: calls.iter().map(broadcast).collect(),
+            after,
+            staged_bytes,
+        },
     ]
 }
 

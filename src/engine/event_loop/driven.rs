@@ -55,13 +55,18 @@ impl Driven for EventLoop {
         if role == Role::Background {
             return self.poll_sockets(Duration::ZERO);
         }
+        self.is_caller_driving = true;
         // Every TCP segment is news. On one host, no wake-up comes until this caller sleeps.
         self.must_suspend_background = self.spans_hosts;
         self.backoff.avoid_busy_cpu(&self.shared.notifier);
     }
 
     fn back_off(&mut self, role: Role) -> bool {
-        let keeps_polling = self.backoff.pause(role, self.clock.now());
+        let spins_for_device = role == Role::Caller
+            && self.backoff.has_spare_core()
+            && self.device_status().backlog > 0;
+        let keeps_polling = self.backoff.pause(role, spins_for_device, self.clock.now());
+        self.set_devices_urgent(spins_for_device && keeps_polling);
         if !keeps_polling && role == Role::Caller {
             self.suspend_background();
         }
@@ -75,6 +80,8 @@ impl Driven for EventLoop {
     }
 
     fn end(&mut self) {
+        self.is_caller_driving = false;
+        self.set_devices_urgent(false);
         if std::mem::take(&mut self.is_background_suspended)
             && let Err(why) = self.shared.background_poller.suspend(false)
         {
@@ -84,5 +91,11 @@ impl Driven for EventLoop {
 
     fn wake(&self) {
         self.shared.notifier.wake();
+    }
+}
+
+impl EventLoop {
+    fn set_devices_urgent(&mut self, is_urgent: bool) {
+        self.devices.iter_mut().for_each(|devices| devices.set_urgent(is_urgent));
     }
 }

@@ -23,6 +23,7 @@ impl EventLoop {
             self.shared.inbox.failure_origin.record_hang(cause.clone());
         }
         // The message with the cause may be queued behind others on a full link.
+        self.transmit();
         let deadline = Instant::now() + ABORT_FLUSH_TIME;
         while !self.is_flushed() && Instant::now() < deadline {
             self.poll_sockets(Duration::from_millis(1));
@@ -48,8 +49,8 @@ impl EventLoop {
         self.send_summary();
         let inbox = &self.shared.inbox;
         inbox.fail(cause);
-        // An executor must not give a send's memory back while a device can still begin to copy it.
-        if let Some(mut devices) = self.devices.take_if(|devices| devices.status().is_copying) {
+        // An executor must not give memory back while a device can still begin to use it.
+        if let Some(mut devices) = self.devices.take_if(|devices| devices.begin_to_fail()) {
             devices.fail(inbox, cause);
         }
         self.executors.iter_mut().for_each(|executor| executor.fail(inbox, cause));

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use proto::{
-    Activity, Backlog, Decision, Event, Message, Node, Policy, Rank, RankReport, RankSet, SetId,
-    failure,
+    Activity, Backlog, Decision, Event, Message, Node, Outcome, Policy, Rank, RankReport, RankSet,
+    SetId, failure,
 };
 use sync::Ended;
 
@@ -25,6 +25,7 @@ use super::executor::Executor;
 use super::inbox::Inbox;
 use super::metrics::Metrics;
 use super::open_operations::{OpenBucket, OpenOperation};
+use super::postponed::{Postponed, Statement};
 use super::reporter::Reporter;
 use super::status_server::StatusServer;
 use super::timeline_recorder::{SharedTimeline, TimelineRecorder};
@@ -69,6 +70,7 @@ pub(super) struct EventLoop {
     /// One for each of this member's ranks, in order.
     executors: Vec<Executor>,
     devices: Option<Box<dyn DeviceExecutor>>,
+    postponed: Postponed,
     /// `None` unless all members share memory, and each serves one rank.
     unnegotiated: Option<UnnegotiatedPath>,
     recorder: TimelineRecorder,
@@ -87,6 +89,7 @@ pub(super) struct EventLoop {
     /// Whether a driving caller has made the background thread sleep through news.
     is_background_suspended: bool,
     must_suspend_background: bool,
+    is_caller_driving: bool,
     /// This member's ranks that have not left the job.
     active_ranks: RankSet,
     /// The error of a data link, and the time at which it becomes the job's error.
@@ -137,6 +140,7 @@ impl EventLoop {
                 UnnegotiatedPath::new(notifier.segment.slot_gather(me), me, layout.size())
             }),
             devices: shared.devices.clone().map(|it| it.executor(layout, me, policy, notifier)),
+            postponed: Postponed::default(),
             recorder: TimelineRecorder::new(shared.timeline.clone()),
             shared,
             poller: connections.poller,
@@ -148,6 +152,7 @@ impl EventLoop {
             spans_hosts: connections.spans_hosts,
             is_background_suspended: false,
             must_suspend_background: false,
+            is_caller_driving: false,
             active_ranks: RankSet::range(ranks),
             deferred_error: None,
             warnings: WarningQueue::default(),
@@ -199,8 +204,12 @@ impl EventLoop {
             moved |= self.handle_result(result, now);
         }
         let devices = self.device_status();
+        self.postponed.release(devices.decided_ahead, &mut self.node, now);
+        // A caller that waits adds nothing to a batch, so holding one back would only keep it from running
+        // ahead of its device.
+        let device_backlog = if self.is_caller_driving { 0 } else { devices.backlog };
         self.node.flush(Backlog {
-            decisions: [self.host_backlog(), devices.backlog],
+            decisions: [self.host_backlog(), device_backlog],
             has_requests: self.executors.iter().any(Executor::has_requests),
         });
         self.recorder.collect(&mut self.executors, &mut self.node);
@@ -255,37 +264,47 @@ impl EventLoop {
         let submitted_at = self.clock.moment();
         for command in std::iter::from_fn(|| self.shared.inbox.pop()).take(COMMANDS_PER_PASS) {
             moved = true;
-            match command {
+            let statement = match command {
                 Command::Submit(request, operation) => {
                     let descriptor = request.descriptor.clone();
                     let open = OpenOperation { operation, descriptor, submitted_at };
                     self.executors[request.rank - self.first_rank].open(open);
-                    self.node.submit(request, now);
+                    Statement::Request(request)
                 }
                 Command::SubmitBucket(request, operations) => {
                     let descriptor = request.descriptor.clone();
                     let open = OpenBucket { operations, descriptor, submitted_at };
                     self.executors[request.rank - self.first_rank].open_bucket(open);
-                    self.node.submit(request, now);
+                    Statement::Request(request)
                 }
-                Command::Vote(vote) => self.node.vote(vote),
+                Command::Vote(vote) => Statement::Vote(vote),
                 // Leaving the job covers every process set, and no message may follow the goodbye.
-                Command::Leave(rank, ..) if !self.active_ranks.contains(rank) => {}
+                Command::Leave(rank, ..) if !self.active_ranks.contains(rank) => continue,
                 Command::Leave(rank, set, cause) => {
                     if set == SetId::WORLD {
                         self.active_ranks = self.active_ranks.difference(&RankSet::single(rank));
                     }
-                    self.node.leave(rank, set, cause, now);
+                    Statement::Leave(rank, set, cause)
                 }
-                Command::Abort(cause) => self.node.abort(cause.0),
+                Command::LaunchedAhead(key) => {
+                    self.postponed.note_launch(key);
+                    continue;
+                }
+                Command::Abort(cause) => {
+                    self.node.abort(cause.0);
+                    continue;
+                }
                 Command::Record(stopped) => {
                     self.node.record(stopped.is_none());
                     self.recorder.waiter = stopped;
+                    continue;
                 }
                 Command::Stacks(stacks) => {
-                    self.reporter.handle_stacks(stacks, &mut self.node, &mut self.warnings, now)
+                    self.reporter.handle_stacks(stacks, &mut self.node, &mut self.warnings, now);
+                    continue;
                 }
-            }
+            };
+            self.postponed.send(statement, &mut self.node, now);
         }
         moved
     }
@@ -364,9 +383,22 @@ impl EventLoop {
                 own.for_each(|executor| executor.queue_batch(batch.clone(), now));
                 first.queue_batch(batch, now);
             }
-            (Decision::Control { ranks, descriptor, outcome, last }, _) => {
+            (Decision::Control { ranks, descriptor, outcome, last }, devices) => {
+                let mut on_devices = Vec::new();
                 for executor in executors.iter_mut().filter(|it| ranks.contains(it.rank)) {
-                    executor.queue_control(&descriptor, outcome.clone(), last, device_tasks, now);
+                    let launch = executor.queue_control(
+                        &descriptor,
+                        outcome.clone(),
+                        last,
+                        device_tasks,
+                        now,
+                    );
+                    on_devices.extend(launch);
+                }
+                if let (Outcome::Failed(cause), Some(devices)) = (outcome, devices)
+                    && let Err(cause) = devices.withdraw(&on_devices, &Error(cause))
+                {
+                    self.node.abort(cause.0);
                 }
             }
             (Decision::Run(batch), Some(devices)) => devices.run(batch, executors, now),

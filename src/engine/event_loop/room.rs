@@ -9,7 +9,7 @@ impl EventLoop {
     /// Must be called at each tick.
     pub(super) fn check_room(&mut self, now: Duration) {
         let devices = self.device_status();
-        if devices.backlog == 0 && !devices.is_copying {
+        if devices.backlog == 0 {
             for no_room in self.executors.iter().filter_map(Executor::no_room) {
                 self.node.report_no_room(no_room.into());
             }

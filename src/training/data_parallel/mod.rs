@@ -182,6 +182,7 @@ impl<F: Front> DataParallel<F> {
             rates: if self.period.is_some() { Vec::new() } else { self.front.rates() },
             fingerprint: self.verification.fingerprint(comm, &weights, &samplers)?,
             looks_for_hidden_changes: false,
+            can_check_later: false,
             needs_all_ranks: self.strategy.needs_all_ranks(),
         };
         let (means, totals) = self.sums.average(comm, &mut self.front, step)?;

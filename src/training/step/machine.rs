@@ -72,6 +72,8 @@ pub(super) struct Optimizer {
     pub is_gone: bool,
     /// Whether the program has been seen to change reduced gradients without changing their versions.
     pub hides_changes: bool,
+    /// Whether all checksums of its gradients have been equal. `None` before the first.
+    pub have_changes_been_equal: Option<bool>,
     has_stepped: bool,
     /// Whether a new optimizer has taken over from this one, which has not been used since.
     is_replaced: bool,
@@ -134,6 +136,7 @@ impl Machine {
             passes: 0,
             is_gone: false,
             hides_changes: false,
+            have_changes_been_equal: None,
             has_stepped: false,
             is_replaced: false,
         };

@@ -92,6 +92,8 @@ pub(super) struct StepStatus {
     pub is_changed: bool,
     /// Whether the program may have changed a gradient in a way that leaves no trace in its version.
     pub may_hide_changes: bool,
+    /// Whether the rank would rather compare changed gradients at the next step.
+    pub checks_later: bool,
     /// Whether nothing has been sent for this step, and every gradient that exists is to be sent now.
     pub is_all_local: bool,
 }
@@ -107,12 +109,16 @@ pub struct Totals {
     pub rates: Option<Vec<f64>>,
     /// Whether the ranks must compare their [`Description`](super::Description)s before they step.
     pub do_fingerprints_differ: bool,
+    /// Whether the next fingerprint must cover the gradients of this step. It is known once the step is `Done`.
+    pub is_unchecked: bool,
 }
 
 /// Whether ranks that have nothing left to send have the same gradients.
 #[derive(Debug, PartialEq)]
 pub(super) enum Equality {
     Equal,
+    /// They have been changed after their reduction, as in earlier steps whose checksums were equal.
+    Likely,
     /// Only a checksum can tell.
     Unknown,
     Different,
@@ -206,6 +212,7 @@ impl Said<Status> {
             terms: self.sum(|status| status.step().map_or(0, |step| step.terms)),
             rates: self.rates()?.map(<[f64]>::to_vec),
             do_fingerprints_differ: differing(fingerprints).is_some(),
+            is_unchecked: false,
         })
     }
 
@@ -301,7 +308,13 @@ impl Said<Status> {
         let is_suspect = ours.reductions.is_none()
             || self.steps().any(|(_, it)| it.is_changed || it.may_hide_changes);
         let has_something_to_compare = self.active > 1 && ours.present.is_some();
-        Ok(if is_suspect && has_something_to_compare { Equality::Unknown } else { Equality::Equal })
+        let is_like_before = ours.reductions.is_some()
+            && self.steps().all(|(_, it)| it.checks_later && it.is_changed && !it.may_hide_changes);
+        Ok(match is_suspect && has_something_to_compare {
+            true if is_like_before => Equality::Likely,
+            true => Equality::Unknown,
+            false => Equality::Equal,
+        })
     }
 
     /// Whether gradients that differ have been changed since their reduction, and no version shows it.

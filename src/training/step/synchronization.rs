@@ -33,6 +33,9 @@ pub struct Step {
     /// Whether to compare the ranks' gradients even if no version shows a change. If they differ, the
     /// program writes to them unseen, and all later steps of the optimizer compare them too.
     pub looks_for_hidden_changes: bool,
+    /// Whether the front can make the next fingerprint cover gradients that the program has changed. A step
+    /// then goes on [unchecked](Totals::is_unchecked) if such changes have always been equal on all ranks.
+    pub can_check_later: bool,
     /// Whether each rank has a part in the step that no other can take over, so that none may have joined.
     pub needs_all_ranks: bool,
 }
@@ -165,13 +168,17 @@ impl Synchronization {
                 self.start(machine, tensors)
             }
             Stage::Checksum(statuses) => {
-                if differing(heard.decode::<u64>(Topic::Checksum)?.by_rank()).is_some() {
-                    return self.reduce_again(machine, &statuses, tensors);
+                let are_equal =
+                    differing(heard.decode::<u64>(Topic::Checksum)?.by_rank()).is_none();
+                if let Goal::Step(optimizer, _) = self.goal {
+                    *machine.optimizer(optimizer).have_changes_been_equal.get_or_insert(true) &=
+                        are_equal;
                 }
-                for id in self.gradients(machine) {
-                    machine.gradient(id).note_version(tensors)?;
+                if are_equal {
+                    self.accept_changes(machine, tensors)
+                } else {
+                    self.reduce_again(machine, &statuses, tensors)
                 }
-                Ok(Action::Done)
             }
             Stage::Reducing(_) | Stage::Resuming => panic!("the action was to reduce"),
         }
@@ -324,6 +331,10 @@ impl Synchronization {
         match statuses.equality()? {
             Equality::Equal => Ok(Action::Done),
             Equality::Different => self.reduce_again(machine, &statuses, tensors),
+            Equality::Likely => {
+                self.totals.is_unchecked = true;
+                self.accept_changes(machine, tensors)
+            }
             Equality::Unknown => {
                 let mut gradients = self.gradients(machine);
                 gradients.sort_by_key(|&id| machine.sets[&self.set].matching.number(id));
@@ -332,6 +343,17 @@ impl Synchronization {
                 Ok(Action::Say(statement))
             }
         }
+    }
+
+    fn accept_changes<T: Tensors>(
+        &self,
+        machine: &mut Machine,
+        tensors: &mut T,
+    ) -> Result<Action, T::Error> {
+        for id in self.gradients(machine) {
+            machine.gradient(id).note_version(tensors)?;
+        }
+        Ok(Action::Done)
     }
 
     /// The program has made the ranks' gradients differ, by adding noise for example.
@@ -402,6 +424,8 @@ impl Synchronization {
                 fingerprint: step.fingerprint,
                 may_hide_changes: step.looks_for_hidden_changes
                     || machine.optimizers[optimizer].hides_changes,
+                checks_later: step.can_check_later
+                    && machine.optimizers[optimizer].have_changes_been_equal == Some(true),
                 ..StepStatus::default()
             }),
         })

@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use crate::controls::{add_to_digest, count, deadlock, deadlock_timeout, get, wait_for};
+use crate::controls::{add_to_digest, count, deadlock, deadlock_timeout, get, require, wait_for};
 use crate::memory::{self, POISON};
 use crate::server::{self, Hello, Id, Signature};
-use crate::stream::{KERNELS, Mark, Stream, current_device, lock_driver};
+use crate::stream::{KERNELS, Mark, Stream, current_device, is_nccl_thread, lock_driver};
 
 pub const SUCCESS: u32 = 0;
 pub const SYSTEM_ERROR: u32 = 2;
@@ -49,6 +49,10 @@ pub struct Comm {
     pub is_finalized: AtomicBool,
     /// Whether the communicator has been aborted or destroyed.
     pub is_gone: AtomicBool,
+    /// Whether NCCL has also freed it. Between the two, other threads may still be using a blocking one.
+    pub is_freed: AtomicBool,
+    /// Each graph that has captured one of its kernels has a reference.
+    graphs: Arc<()>,
     /// The kinds of call that have been made, with their peers. As in NCCL, the first call of each kind
     /// has to connect, and so waits for its peers on the host.
     pub connected: Mutex<HashSet<(u32, u32)>>,
@@ -58,7 +62,8 @@ pub struct Comm {
 impl Comm {
     pub fn new(id: Id, rank: usize, size: usize, is_blocking: bool) -> io::Result<Self> {
         let connect = |channel| server::connect(&id, Hello { rank, size, channel });
-        let (state, is_in_group, is_finalized, is_gone, connected) = Default::default();
+        let (state, is_in_group, is_finalized, is_gone, is_freed, graphs, connected) =
+            Default::default();
         let (device, links) = (current_device(), [connect(HOST)?, connect(KERNEL)?]);
         *OPEN_RANKS.lock().unwrap().entry(id).or_default() += 1;
         Ok(Self {
@@ -71,6 +76,8 @@ impl Comm {
             is_in_group,
             is_finalized,
             is_gone,
+            is_freed,
+            graphs,
             connected,
             links,
         })
@@ -84,6 +91,18 @@ impl Comm {
         let ranks = open.get_mut(&self.id).unwrap();
         *ranks -= 1;
         *ranks == 0
+    }
+
+    pub fn check_is_alive(&self) {
+        let has_ended = if self.is_blocking { &self.is_freed } else { &self.is_gone };
+        require(!has_ended.load(SeqCst), "a communicator is used after its end");
+    }
+
+    /// See `commDestroySync` in NCCL's `init.cc`.
+    pub fn wait_for_graphs(&self) {
+        wait_for("the end of a communicator waits for that of a graph", || {
+            (Arc::strong_count(&self.graphs) == 1).then_some(())
+        });
     }
 
     pub fn send_calls(&self, channel: usize, calls: &[Call]) {
@@ -128,7 +147,19 @@ impl Comm {
     }
 
     pub fn launch(&'static self, stream: &Stream, calls: Vec<Call>) {
+        if !is_nccl_thread() && self.is_blocking {
+            count("nccl kernels of other threads");
+        }
+        let graph = self.graphs.clone();
+        stream.queue_or_capture(move |stream| {
+            let _ = &graph;
+            self.queue_kernel(stream, calls.clone());
+        });
+    }
+
+    fn queue_kernel(&'static self, stream: &Stream, calls: Vec<Call>) {
         let _driver = lock_driver();
+        let has_run = stream.count_kernel();
         KERNELS.fetch_add(1, SeqCst);
         count("nccl kernels");
         for call in &calls {
@@ -144,6 +175,7 @@ impl Comm {
             self.run(&calls);
             count("nccl kernels ended");
             KERNELS.fetch_sub(1, SeqCst);
+            has_run();
             end.reach();
         });
     }

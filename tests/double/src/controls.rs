@@ -22,7 +22,7 @@ pub static HOOK: Mutex<Option<extern "C" fn()>> = Mutex::new(None);
 /// - `no pools`: there are no memory pools, so allocating and freeing wait for the devices.
 /// - `dead peer`: a kernel whose peer has gone spins (0), reports an error (1), or ends with wrong values (2).
 /// - `spin`: NCCL's kernels spin until this is 0 again.
-/// - `spin in groups`: a group that NCCL runs in the background waits until this is 0 again.
+/// - `spin in groups`: a blocking group, or one that NCCL runs in the background, waits until this is 0 again.
 /// - `fault`: NCCL's kernels report an internal error.
 /// - `full shm`: creating a communicator fails with a system error, as it does if `/dev/shm` is full.
 /// - `largest allocation`: a request for more bytes than this finds the device out of memory.
@@ -36,7 +36,11 @@ pub static HOOK: Mutex<Option<extern "C" fn()>> = Mutex::new(None);
 /// - `kernels`: the launches of ringfuse's own kernels.
 /// - `nccl calls`: the NCCL calls that move data.
 /// - `nccl kernels`, `nccl kernels started` and `nccl kernels ended`: a group has one kernel on each device.
-/// - `background groups`: the groups that NCCL has begun to run on a thread of its own.
+/// - `groups`: the groups that have begun to run.
+/// - `background groups`: those for which NCCL has started a thread, which is what makes them slow.
+/// - `nccl kernels of other threads`: those that any thread but ringfuse's NCCL thread has launched.
+/// - `calls of other threads`: the same threads' calls that queue other work, or make or destroy an event.
+/// - `waits of the host`: the calls that wait for a stream, an event or a device.
 /// - `communicators`, `destroyed` and `aborts`: the communicators that were created, destroyed and aborted.
 /// - `frees`: the calls of `cuMemFree` that have begun.
 /// - `library resources`: the times that ringfuse's NCCL thread has allocated, freed or loaded something.

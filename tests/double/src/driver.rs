@@ -4,10 +4,11 @@ use std::ffi::{c_char, c_void};
 use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Instant;
 
+use crate::capture::{Branch, check_unsafe_call};
 use crate::controls::{count, get, get_or, require};
 use crate::memory;
 use crate::stream::{
-    CURRENT, Mark, Stream, check_resource_change, current_device, synchronise_device,
+    CURRENT, Mark, Stream, check_resource_change, count_call, current_device, synchronise_device,
     synchronise_peers,
 };
 
@@ -16,11 +17,14 @@ const OUT_OF_MEMORY: u32 = 2;
 const STUB_LIBRARY: u32 = 34;
 const INVALID_DEVICE: u32 = 101;
 const NOT_READY: u32 = 600;
+const CAPTURED_EVENT: u32 = 907;
 
 struct Event {
     device: usize,
     /// The point at which the event was last recorded, and the time at which its stream reached that point.
     latest: Mutex<Option<Record>>,
+    /// The same point, if it was recorded in a capture.
+    captured: Mutex<Option<Branch>>,
 }
 
 type Record = (Arc<Mark>, Arc<OnceLock<Instant>>);
@@ -112,7 +116,8 @@ functions! {
         CURRENT.set(context.checked_sub(FIRST_CONTEXT));
     }
     fn cuCtxSynchronize() {
-        synchronise_device();
+        count("waits of the host");
+        synchronise_device("cuCtxSynchronize");
     }
     fn cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) {
         least.write(0);
@@ -130,9 +135,16 @@ functions! {
         Stream::destroy(stream);
     }
     fn cuStreamSynchronize(stream: usize) {
+        count("waits of the host");
         Stream::of(stream).mark().wait("cuStreamSynchronize waits for its stream");
     }
     fn cuStreamWaitEvent(stream: usize, event: &Event, _flags: u32) {
+        count_call();
+        if let Some(branch) = &*event.captured.lock().unwrap() {
+            branch.lead(&Stream::of(stream));
+            return 0;
+        }
+        require(!Stream::of(stream).is_capturing(), "a capture waits for an event from outside it");
         if let Some(mark) = event.mark().filter(|mark| !mark.is_reached() && get("ignore waits") == 0) {
             Stream::of(stream).push(move || mark.wait("a stream waits for an event"));
         }
@@ -142,12 +154,21 @@ functions! {
     }
 
     fn cuEventCreate(event: Out<Box<Event>>, _flags: u32) {
-        event.write(Box::new(Event { device: current_device(), latest: Mutex::new(None) }));
+        count_call();
+        let (latest, captured) = Default::default();
+        event.write(Box::new(Event { device: current_device(), latest, captured }));
     }
-    fn cuEventDestroy_v2(_event: Box<Event>) {}
+    fn cuEventDestroy_v2(_event: Box<Event>) {
+        count_call();
+    }
     fn cuEventRecord(event: &Event, stream: usize) {
         let (stream, time) = (Stream::of(stream), Arc::new(OnceLock::new()));
         require(stream.device == event.device, "an event is recorded on another device");
+        count_call();
+        *event.captured.lock().unwrap() = stream.branch.lock().unwrap().clone();
+        if stream.is_capturing() {
+            return 0;
+        }
         let mark = Arc::new(Mark::default());
         *event.latest.lock().unwrap() = Some((mark.clone(), time.clone()));
         stream.push(move || {
@@ -156,11 +177,16 @@ functions! {
         });
     }
     fn cuEventQuery(event: &Event) {
+        check_unsafe_call("cuEventQuery");
+        if event.captured.lock().unwrap().is_some() {
+            return CAPTURED_EVENT;
+        }
         if event.mark().is_some_and(|mark| !mark.is_reached()) {
             return NOT_READY;
         }
     }
     fn cuEventSynchronize(event: &Event) {
+        count("waits of the host");
         event.mark().inspect(|mark| mark.wait("cuEventSynchronize waits for its event"));
     }
     fn cuEventElapsedTime(milliseconds: Out<f32>, start: &Event, end: &Event) {
@@ -183,25 +209,32 @@ functions! {
         memory::free(address);
     }
     fn cuMemAllocAsync(address: Out<usize>, len: usize, stream: usize) {
-        check_resource_change("cuMemAllocAsync");
+        if !Stream::of(stream).is_capturing() {
+            check_resource_change("cuMemAllocAsync");
+        }
         if is_too_large(len) {
             return OUT_OF_MEMORY;
         }
         address.write(memory::allocate(len, Stream::of(stream).device));
     }
     fn cuMemFreeAsync(address: usize, stream: usize) {
+        // A graph's own memory stays allocated here, and each replay uses it again.
+        if Stream::of(stream).is_capturing() {
+            Stream::of(stream).push_capturable(|| ());
+            return 0;
+        }
         check_resource_change("cuMemFreeAsync");
         Stream::of(stream).push(move || memory::free(address));
     }
     fn cuMemsetD8Async(address: usize, value: u8, len: usize, stream: usize) {
         let stream = Stream::of(stream);
         let device = stream.device;
-        stream.push(move || memory::access(address, len, device).fill(value));
+        stream.push_capturable(move || memory::access(address, len, device).fill(value));
     }
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
         let stream = Stream::of(stream);
         let device = stream.device;
-        stream.push(move || memory::access(to, len, device).copy_from_slice(memory::access(from, len, device)));
+        stream.push_capturable(move || memory::access(to, len, device).copy_from_slice(memory::access(from, len, device)));
     }
     // Pageable host memory is read before the call returns.
     fn cuMemcpyHtoDAsync_v2(to: usize, from: *const u8, len: usize, stream: usize) {
@@ -212,6 +245,7 @@ functions! {
     // Pageable host memory has been written by the time the call returns.
     fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: usize, len: usize, stream: usize) {
         let stream = Stream::of(stream);
+        count("waits of the host");
         stream.mark().wait("a copy to the host waits for its stream");
         unsafe { to.copy_from(memory::access(from, len, stream.device).as_ptr().cast(), len) };
     }

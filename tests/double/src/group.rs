@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::comm::{Call, Comm, HOST, IN_PROGRESS, SUCCESS};
+use crate::comm::{Call, Comm, HOST, IN_PROGRESS, INTERNAL_ERROR, SUCCESS};
 use crate::controls::{HOOK, count, get, random_delay, require, wait_for};
 use crate::releases;
 use crate::server::{Signature, kind};
@@ -23,7 +23,8 @@ struct CommCalls {
 struct Group {
     depth: usize,
     parts: Vec<CommCalls>,
-    aborted: Vec<&'static Comm>,
+    /// Each with whether it was the last rank of its communicator in this process.
+    aborted: Vec<(&'static Comm, bool)>,
 }
 
 thread_local! {
@@ -43,7 +44,7 @@ fn add(change: impl FnOnce(&mut Group)) -> u32 {
 
 impl Group {
     fn part(&mut self, comm: &'static Comm) -> &mut CommCalls {
-        require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
+        comm.check_is_alive();
         releases::on_call_in_group(comm);
         if self.parts.iter().all(|part| !std::ptr::eq(part.comm, comm)) {
             let is_busy = comm.is_in_group.swap(true, SeqCst);
@@ -91,16 +92,23 @@ pub fn abort(comm: &'static Comm) -> u32 {
     require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
     count("aborts");
     releases::on_abort(comm);
-    match comm.close() {
-        true if releases::groups_aborts() => return add(|group| group.aborted.push(comm)),
-        true => free_aborted(comm),
-        false => {}
+    let frees_memory = comm.close();
+    if releases::groups_aborts() {
+        return add(|group| group.aborted.push((comm, frees_memory)));
     }
+    free_aborted((comm, frees_memory));
     SUCCESS
 }
 
 /// Freeing memory waits for the kernels of all communicators.
-fn free_aborted(comm: &Comm) {
+fn free_aborted((comm, frees_memory): (&Comm, bool)) {
+    let is_in_use = comm.is_blocking && comm.is_in_group.load(SeqCst);
+    require(!is_in_use, "an abort frees a communicator while another thread is in a call on it");
+    comm.is_freed.store(true, SeqCst);
+    if !frees_memory {
+        return;
+    }
+    comm.wait_for_graphs();
     let is_quiet = || KERNELS.load(SeqCst) == 0 && !comm.is_in_group.load(SeqCst);
     wait_for("an abort waits for another communicator's kernel", || is_quiet().then_some(()));
 }
@@ -127,13 +135,18 @@ pub fn end() -> u32 {
         !inits || parts.iter().all(|part| part.launch.is_none()),
         "an init shares a group with a collective",
     );
+    count("groups");
+    if is_blocking {
+        parts[0].comm.spin_while(|| get("spin in groups") != 0);
+        return if run_group(parts) { SUCCESS } else { INTERNAL_ERROR };
+    }
     for CommCalls { comm, launch, .. } in &parts {
         let _ = comm.state.compare_exchange(SUCCESS, IN_PROGRESS, SeqCst, SeqCst);
         launch.iter().for_each(|(stream, _)| stream.is_reserved.store(true, SeqCst));
     }
     let mut host_syncs = parts.iter().flat_map(|part| &part.host_syncs);
     let has_only_collectives = host_syncs.all(|call| call.signature.kind == kind::CONNECT);
-    if is_blocking || has_only_collectives && !releases::runs_collectives_in_background() {
+    if has_only_collectives && !releases::runs_collectives_in_background() {
         run_group(parts);
         return SUCCESS;
     }
@@ -148,7 +161,8 @@ pub fn end() -> u32 {
     IN_PROGRESS
 }
 
-fn run_group(mut parts: Vec<CommCalls>) {
+/// Returns false if a communicator has been aborted.
+fn run_group(mut parts: Vec<CommCalls>) -> bool {
     parts.iter().for_each(|part| part.comm.send_calls(HOST, &part.host_syncs));
     for CommCalls { comm, host_syncs, .. } in &parts {
         if !comm.receive_results(HOST, host_syncs, "a call of NCCL waits on the host for its peers")
@@ -163,9 +177,11 @@ fn run_group(mut parts: Vec<CommCalls>) {
             hook.inspect(|hook| hook());
         }
     }
+    let is_whole = parts.iter().all(|part| !part.comm.is_gone.load(SeqCst));
     for CommCalls { comm, launch, .. } in parts {
         launch.inspect(|(stream, _)| stream.is_reserved.store(false, SeqCst));
         comm.is_in_group.store(false, SeqCst);
         let _ = comm.state.compare_exchange(IN_PROGRESS, SUCCESS, SeqCst, SeqCst);
     }
+    is_whole
 }

@@ -6,7 +6,9 @@ use half::f16;
 
 use crate::controls::{count, require};
 use crate::memory;
-use crate::stream::{Stream, current_device, lock_driver, synchronise_peers};
+use crate::stream::{
+    Stream, count_call, current_device, lock_driver, synchronise_device, synchronise_peers,
+};
 
 unsafe extern "C" {
     fn find_kernel(name: *const c_char) -> usize;
@@ -41,7 +43,7 @@ extern "C" fn check_kernel_access(address: usize, bytes: usize, device: i32) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleLoadData(module: *mut *mut Module, image: *const c_char) -> u32 {
-    synchronise_peers("cuModuleLoadData");
+    synchronise_device("cuModuleLoadData");
     let ptx = unsafe { CStr::from_ptr(image) }.to_str().unwrap().to_owned();
     unsafe { *module = Box::into_raw(Box::new(Module { ptx, device: current_device() })) };
     0
@@ -92,10 +94,15 @@ unsafe extern "C" fn cuLaunchKernel(
     );
     require(blocks > 0 && [grid_y, grid_z, block_y, block_z] == [1; 4], "a launch has a bad shape");
     let parameter = unsafe { std::slice::from_raw_parts(*parameters, parameter_bytes()) }.to_vec();
-    let _driver = lock_driver();
-    count("kernels");
-    stream.push(move || unsafe {
-        run_kernel(kernel, parameter.as_ptr(), blocks, threads, device as i32)
+    count_call();
+    stream.queue_or_capture(move |stream| {
+        let (_driver, parameter) = (lock_driver(), parameter.clone());
+        count("kernels");
+        let has_run = stream.count_kernel();
+        stream.push(move || {
+            unsafe { run_kernel(kernel, parameter.as_ptr(), blocks, threads, device as i32) };
+            has_run();
+        });
     });
     0
 }

@@ -7,6 +7,7 @@
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
 mod arithmetic;
+mod capture;
 mod comm;
 mod controls;
 mod driver;

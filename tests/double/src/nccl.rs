@@ -66,7 +66,7 @@ functions! {
         }
     }
     fn ncclCommGetAsyncError(comm: Handle, state: &mut u32) -> u32 {
-        require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
+        comm.check_is_alive();
         *state = comm.state.load(SeqCst);
         if *state == SUCCESS {
             releases::on_polled_success(comm);
@@ -74,7 +74,7 @@ functions! {
         SUCCESS
     }
     fn ncclCommCount(comm: Handle, size: &mut i32) -> u32 {
-        require(!comm.is_gone.load(SeqCst), "a communicator is used after its end");
+        comm.check_is_alive();
         let state = comm.state.load(SeqCst);
         require(state != IN_PROGRESS, "a communicator is used while another call on it is in progress");
         releases::join_group_of(comm);
@@ -84,6 +84,7 @@ functions! {
     fn ncclCommFinalize(comm: Handle) -> u32 {
         require(get("shut down") == 0, "a communicator is finalised after CUDA's exit handlers have run");
         require(!comm.is_finalized.swap(true, SeqCst), "a communicator is finalised twice");
+        comm.wait_for_graphs();
         group::sync_hosts(comm, kind::FINALIZE)
     }
     fn ncclCommDestroy(comm: Handle) -> u32 {
@@ -92,6 +93,7 @@ functions! {
         check_resource_change("ncclCommDestroy");
         count("destroyed");
         comm.close();
+        comm.is_freed.store(true, SeqCst);
         SUCCESS
     }
     fn ncclCommAbort(comm: Handle) -> u32 {

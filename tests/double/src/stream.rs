@@ -7,12 +7,15 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
+use crate::capture::{Branch, check_unsafe_call};
 use crate::controls::{
     count, deadlock, deadlock_timeout, random_delay, require, violation, wait_for,
 };
 
 /// How many NCCL kernels have been launched on any device and have not ended.
 pub static KERNELS: AtomicUsize = AtomicUsize::new(0);
+/// With so many kernels queued on a stream, the next launch blocks, and no abort ends that.
+const LAUNCH_QUEUE: usize = 1023;
 /// The driver's lock, which every launch needs.
 static DRIVER: Mutex<()> = Mutex::new(());
 static STREAMS: Mutex<BTreeMap<usize, Arc<Stream>>> = Mutex::new(BTreeMap::new());
@@ -59,6 +62,9 @@ pub struct Stream {
     pub device: usize,
     /// Whether a non-blocking NCCL group still has to queue its kernel on this stream.
     pub is_reserved: AtomicBool,
+    /// Its part in the graph that it is capturing, if it is.
+    pub branch: Mutex<Option<Branch>>,
+    kernels: Arc<AtomicUsize>,
     queue: Sender<Box<dyn FnOnce() + Send>>,
 }
 
@@ -71,7 +77,8 @@ impl Stream {
                 work();
             })
         });
-        Arc::new(Self { device: current_device(), is_reserved: false.into(), queue })
+        let (is_reserved, branch, kernels) = Default::default();
+        Arc::new(Self { device: current_device(), is_reserved, branch, kernels, queue })
     }
 
     pub fn create() -> usize {
@@ -99,7 +106,35 @@ impl Stream {
         }
     }
 
+    pub fn is_capturing(&self) -> bool {
+        self.branch.lock().unwrap().is_some()
+    }
+
+    /// Has `queue` put its work on this stream now, or on another at each replay of the graph that this one
+    /// is capturing.
+    pub fn queue_or_capture(&self, queue: impl Fn(&Self) + Send + Sync + 'static) {
+        let mut branch = self.branch.lock().unwrap();
+        if let Some(branch) = &mut *branch {
+            return branch.add(Arc::new(queue));
+        }
+        drop(branch);
+        queue(self);
+    }
+
+    pub fn push_capturable(&self, work: impl Fn() + Clone + Send + Sync + 'static) {
+        count_call();
+        self.queue_or_capture(move |stream| stream.push(work.clone()));
+    }
+
+    /// Returns what the kernel must call when it has run.
+    pub fn count_kernel(&self) -> impl FnOnce() + use<> {
+        let kernels = self.kernels.clone();
+        require(kernels.fetch_add(1, SeqCst) < LAUNCH_QUEUE, "the queue of launches is full");
+        move || _ = kernels.fetch_sub(1, SeqCst)
+    }
+
     pub fn push(&self, work: impl FnOnce() + Send + 'static) {
+        require(!self.is_capturing(), "a stream is used in a way that cannot be captured");
         require(
             !self.is_reserved.load(SeqCst),
             "a stream is used before its NCCL group has succeeded",
@@ -126,15 +161,27 @@ pub fn lock_driver() -> MutexGuard<'static, ()> {
 /// Waits for NCCL's kernels on the device and all its peers, and blocks all launches meanwhile.
 pub fn synchronise_peers(call: &str) {
     check_resource_change(call);
+    check_unsafe_call(call);
     let _driver = lock_driver();
     wait_for(&format!("{call} waits for a kernel of NCCL"), || {
         (KERNELS.load(SeqCst) == 0).then_some(())
     });
 }
 
+pub fn is_nccl_thread() -> bool {
+    std::fs::read_to_string("/proc/thread-self/comm").unwrap().trim() == "ringfuse-gpu"
+}
+
+/// For each call that queues something on a stream, or makes or destroys an event.
+pub fn count_call() {
+    if !is_nccl_thread() {
+        count("calls of other threads");
+    }
+}
+
 /// Checks that ringfuse's NCCL thread allocates, frees and loads only while no NCCL kernel is in flight.
 pub fn check_resource_change(call: &str) {
-    if std::fs::read_to_string("/proc/thread-self/comm").unwrap().trim() == "ringfuse-gpu" {
+    if is_nccl_thread() {
         count("library resources");
         require(
             KERNELS.load(SeqCst) == 0,
@@ -143,8 +190,9 @@ pub fn check_resource_change(call: &str) {
     }
 }
 
-pub fn synchronise_device() {
-    synchronise_peers("cuCtxSynchronize");
+/// Also waits for every stream of the current device.
+pub fn synchronise_device(call: &str) {
+    synchronise_peers(call);
     let all = [&STREAMS, &DEFAULT_STREAMS].map(|streams| streams.lock().unwrap().clone());
     for stream in
         all.iter().flat_map(BTreeMap::values).filter(|stream| stream.device == current_device())
@@ -152,6 +200,6 @@ pub fn synchronise_device() {
         let mark = Arc::new(Mark::default());
         let reached = mark.clone();
         stream.push_for_group(move || reached.reach());
-        mark.wait("cuCtxSynchronize waits for a stream");
+        mark.wait(&format!("{call} waits for a stream"));
     }
 }

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+use ringfuse::Pending;
 use ringfuse::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DeviceRepr, sys};
 use support::model::{Memory, Value};
 
@@ -53,8 +54,17 @@ impl Memory for Gpu {
     type Of<T: Value> = CudaSlice<T>;
 
     fn store<T: Value>(&self, values: &[T]) -> CudaSlice<T> {
-        let stored = self.0.clone_htod(&values.iter().copied().map(Stored).collect::<Vec<_>>());
-        unsafe { self.0.upgrade_device_ptr(stored.unwrap().leak(), values.len()) }
+        // NCCL's kernels read whole words, which compute-sanitizer would report.
+        let bytes = size_of_val(values).next_multiple_of(if super::is_real() { 16 } else { 1 });
+        let mut stored = unsafe { self.0.alloc(bytes / size_of::<T>()) }.unwrap();
+        self.0
+            .memcpy_htod(&Vec::from_iter(values.iter().copied().map(Stored)), &mut stored)
+            .unwrap();
+        unsafe { self.0.upgrade_device_ptr(stored.leak(), values.len()) }
+    }
+
+    fn wait_for_launch<T, B>(pending: Pending<T, B>) -> ringfuse::Result<T> {
+        pending.wait_on_stream()
     }
 
     fn load<T: Value>(buffer: &CudaSlice<T>) -> Vec<T> {

@@ -1,6 +1,6 @@
 //! Where a random program keeps its tensors, so that one model serves the host and the GPU.
 
-use ringfuse::{BufferMut, Shaped};
+use ringfuse::{BufferMut, Pending, Result, Shaped};
 
 use super::Value;
 
@@ -12,6 +12,11 @@ pub trait Memory: 'static {
     fn store<T: Value>(&self, values: &[T]) -> Self::Of<T>;
 
     fn load<T: Value>(buffer: &Self::Of<T>) -> Vec<T>;
+
+    /// Returns as soon as the result may be used in this memory.
+    fn wait_for_launch<T, B>(pending: Pending<T, B>) -> Result<T> {
+        pending.wait()
+    }
 
     fn store_all<T: Value>(&self, tensors: &[Shaped<Vec<T>>]) -> Vec<Shaped<Self::Of<T>>> {
         tensors

@@ -43,6 +43,9 @@ enum Style {
     /// Asynchronous calls, whose order and shapes mostly repeat, so that the ranks learn plans. Now and
     /// then a rank shuffles its calls, or all ranks leave one out.
     Repeating,
+    /// Calls that repeat in one order, each of which is waited for at once, but only until its launch. On
+    /// GPUs they are launched ahead.
+    Streamed,
 }
 
 /// The further steps that each rank takes in an epoch of the repeating style.
@@ -72,6 +75,11 @@ pub fn programs(sizes: std::ops::RangeInclusive<usize>) -> impl Strategy<Value =
 }
 
 impl Program {
+    /// The same operations in the style that only GPUs have.
+    pub fn streamed(self) -> Self {
+        Self { style: Style::Streamed, ..self }
+    }
+
     /// Runs this rank's part of the program with all tensors in host memory.
     // Examples are built with this crate. Inlining leaves the model's many instances to the tests.
     #[inline]
@@ -91,15 +99,16 @@ impl Program {
         let set_ranks: Vec<usize> = (0..self.size).filter(|&rank| self.in_set[rank]).collect();
         let set = self.in_set[rank].then(|| world.process_set(set_ranks.clone())).transpose()?;
         let mut rng = fastrand::Rng::with_seed(self.seed ^ rank as u64);
-        let is_unnamed = |index: usize| self.seed >> index & 1 == 1;
+        let on_stream = self.style == Style::Streamed;
+        let is_unnamed = |index: usize| self.seed >> index & if on_stream { 3 } else { 1 } != 0;
         for (epoch, steps) in self.epochs.iter().enumerate() {
-            let is_repeating = self.style == Style::Repeating;
+            let is_repeating = self.style == Style::Repeating || on_stream;
             let repeats = if is_repeating { REPEATS } else { 0 };
             let steps = Vec::from_iter(steps.iter().map(|steps| steps + repeats));
             for step in 0..steps[rank] {
                 let mut order: Vec<_> = self.operations.iter().enumerate().collect();
                 if self.style == Style::Shuffled
-                    || (is_repeating && rng.usize(..8 * self.size) == 0)
+                    || (self.style == Style::Repeating && rng.usize(..8 * self.size) == 0)
                 {
                     rng.shuffle(&mut order);
                     // Unnamed calls must keep their order, but named ones may come between them.
@@ -130,8 +139,13 @@ impl Program {
                         active,
                         seed,
                         root: fastrand::Rng::with_seed(root_seed).usize(..comm.size()),
-                        blocking: self.style == Style::Blocking,
+                        blocking: self.style == Style::Blocking || on_stream,
+                        on_stream,
                     };
+                    // The error for a root that has joined would come after the launch, and end the job.
+                    if on_stream && operation.has_root() && !call.active[call.root] {
+                        continue;
+                    }
                     checks.push(submit(operation, &call));
                 }
                 rng.shuffle(&mut checks);

@@ -99,6 +99,8 @@ pub struct Call<'a> {
     /// For the operations that have one.
     pub root: usize,
     pub blocking: bool,
+    /// Whether a blocking call blocks only until its launch.
+    pub on_stream: bool,
 }
 
 /// A closure that waits for the result of a call, and compares it with the model's result.
@@ -110,7 +112,8 @@ type Waiting<T> = Box<dyn FnOnce() -> Result<T>>;
 macro_rules! start {
     ($call:expr, $blocking:expr, $asynchronous:expr) => {
         if $call.blocking {
-            let result = $blocking;
+            let result =
+                if $call.on_stream { M::wait_for_launch($asynchronous) } else { $blocking };
             Box::new(move || result) as Waiting<_>
         } else {
             let pending = $asynchronous;
@@ -145,6 +148,10 @@ impl Operation {
             self.kind,
             Kind::Allreduce | Kind::Reducescatter | Kind::Allgather | Kind::Alltoall
         )
+    }
+
+    pub fn has_root(&self) -> bool {
+        matches!(self.kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter)
     }
 
     /// Submits the operation with its tensors in `memory`.

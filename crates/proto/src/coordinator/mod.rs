@@ -13,12 +13,13 @@ use foldhash::HashMap;
 pub(crate) use self::stalls::Alarm;
 use crate::back_pressure::Backlogs;
 use crate::fusion::Fusion;
-use crate::nccl_comm::NcclComms;
+use crate::nccl_comm::{Fit, NcclComms};
 use crate::process_set::{Closed, Join, ProcessSet};
 use crate::round::Round;
 use crate::{
-    Backlog, Bucket, CommCommand, Decision, Descriptor, Failure, Key, Layout, LeaveCause, Name,
-    Outcome, Policy, Rank, RankSet, Request, SetId, Signature, Verdict, Vote, failure, validate,
+    Backlog, Batch, Bucket, CommCommand, Decision, Descriptor, Failure, Items, Key, LaunchMode,
+    Layout, LeaveCause, Name, Outcome, Policy, Rank, RankSet, Request, SetId, Signature, Verdict,
+    Vote, failure, validate,
 };
 
 pub(crate) struct Coordinator {
@@ -231,13 +232,13 @@ impl Coordinator {
         }
     }
 
-    /// Destroys the NCCL communicators of ranks that have left the set and have no open request.
-    /// Such a rank cannot exit before that.
+    /// Retires the NCCL communicators of ranks that have left the set and have no open request.
+    /// Such a rank cannot exit before they are destroyed.
     fn release_nccl_comms(&mut self, id: SetId) {
         let set = &self.sets[&id];
         if !set.left.is_empty() {
             for comm in self.nccl_comms.release(id, &set.left, |rank| !set.has_request_of(rank)) {
-                self.decisions.push(Decision::NcclComm(comm, CommCommand::Destroy));
+                self.decisions.push(Decision::NcclComm(comm, CommCommand::Retire));
             }
         }
     }
@@ -326,13 +327,21 @@ impl Coordinator {
                     validate::parts(round, item.signature().0, &set.ranks)?;
                     validate::capacities(&item, round, &set.ranks)?;
                 }
+                let launch = validate::launch_mode(round, &set.ranks)?;
                 set.note_contributors(&round.arrived);
+                let fit = if launch == LaunchMode::Ahead { Fit::Largest } else { Fit::Smallest };
                 let order = |comm, command| self.decisions.push(Decision::NcclComm(comm, command));
                 let choose =
-                    |devices| self.nccl_comms.choose(*id, &round.arrived, devices, false, order);
+                    |devices| self.nccl_comms.choose(*id, &round.arrived, devices, fit, order);
                 let nccl_comm = round.devices().map(choose);
-                let contributors = std::mem::take(&mut round.arrived);
-                self.decisions.fuse(&set.ranks, contributors, nccl_comm, item, bytes);
+                self.decisions.fuse(Batch {
+                    set: set.ranks.clone(),
+                    contributors: std::mem::take(&mut round.arrived),
+                    nccl_comm,
+                    launch,
+                    items: Items([item].into()),
+                    bytes,
+                });
                 Ok(None)
             }
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::Coordinator;
 use crate::mailbox::Posted;
+use crate::nccl_comm::Fit;
 use crate::phrases::abridge;
 use crate::{
     Batch, Decision, Failure, Item, Items, Name, NoRoom, Outcome, Rank, RankSet, Request, SetId,
@@ -39,14 +40,20 @@ impl Coordinator {
         let device_of = |rank| if rank == send.rank { send.device } else { receive.device };
         let devices: Option<Vec<u16>> = ranks.iter().map(device_of).collect();
         let order = |comm, command| self.decisions.push(Decision::NcclComm(comm, command));
-        let nccl_comm = devices.map(|it| self.nccl_comms.choose(id, &ranks, it, true, order));
-        let (set, item) = (&self.sets[&id].ranks, Item::new(receive.descriptor, self.last));
+        let nccl_comm = devices.map(|it| self.nccl_comms.choose(id, &ranks, it, Fit::Exact, order));
+        let mut batch = Batch {
+            set: self.sets[&id].ranks.clone(),
+            contributors: ranks,
+            nccl_comm,
+            launch: send.launch,
+            items: Items([Item::new(receive.descriptor, self.last)].into()),
+            bytes,
+        };
         if send.rank == receive.rank {
-            let items = Items([Item::new(send.descriptor, self.last), item].into_iter().collect());
-            let batch = Batch { set: set.clone(), contributors: ranks, nccl_comm, items, bytes };
+            batch.items.0.insert(0, Item::new(send.descriptor, self.last));
             self.decisions.push(Decision::Run(batch));
         } else {
-            self.decisions.fuse(set, ranks, nccl_comm, item, bytes);
+            self.decisions.fuse(batch);
         }
     }
 

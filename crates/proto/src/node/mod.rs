@@ -16,9 +16,9 @@ use crate::back_pressure::Paced;
 use crate::coordinator::{Alarm, Coordinator};
 use crate::relay::Relay;
 use crate::{
-    Backlog, CommEvent, Decision, Descriptor, Failure, Layout, LeaveCause, MemberId, Message, Name,
-    NcclComm, NoRoom, Policy, Query, Rank, RankReports, RankSet, Report, Request, SetId, Trace,
-    Verdict,
+    Backlog, CommCommand, CommEvent, Decision, Descriptor, Failure, Layout, LeaveCause, MemberId,
+    Message, Name, NcclComm, NoRoom, Policy, Query, Rank, RankReports, RankSet, Report, Request,
+    SetId, Trace, Verdict,
 };
 
 /// What a node asks its engine to do.
@@ -226,8 +226,12 @@ impl Node {
         let Some(coordinator) = &mut self.coordinator else {
             return self.send(PARENT, Message::CommEvent(nccl_comm, event), true);
         };
-        if let Some(command) = coordinator.nccl_comms.handle_event(&nccl_comm, event) {
-            self.distribute(Decision::NcclComm(nccl_comm, command));
+        let Some(command) = coordinator.nccl_comms.handle_event(&nccl_comm, event) else { return };
+        match Decision::NcclComm(nccl_comm, command) {
+            in_order @ Decision::NcclComm(_, CommCommand::Destroy) => {
+                coordinator.decisions.push(in_order)
+            }
+            at_once => self.distribute(at_once),
         }
     }
 

@@ -152,7 +152,7 @@ fn an_nccl_comm_is_created_once_serves_while_ranks_join_and_is_destroyed_when_on
     cluster.settle();
     assert_eq!(
         batches(&cluster),
-        ["Create([0, 0, 0]) ranks 0-2", "a", "b", "join", "Destroy ranks 0-2"]
+        ["Create([0, 0, 0]) ranks 0-2", "a", "b", "join", "Retire ranks 0-2"]
     );
 }
 
