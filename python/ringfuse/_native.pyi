@@ -1,7 +1,6 @@
 """The types of the extension module, whose source and comments are in python/src."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, final, type_check_only
 
@@ -89,28 +88,29 @@ class Staged:
         store: Callable[[Any], None] | None = None,
     ) -> Staged: ...
 
+@disjoint_base
+class Stream:
+    """An array library's stream on a GPU. A subclass has the `StreamMethods`."""
+
+    def __new__(cls, index: int, handle: int, current_handle: Callable[[int], int]) -> Self:
+        """`handle` is a `CUstream` of the device's primary context, and is never destroyed."""
+
+    @property
+    def index(self) -> int: ...
+
 @type_check_only
-class Stream(Protocol):
-    """What the extension needs of an array library for a call on a GPU."""
-
-    # The CUDA device, and the `CUstream` of its primary context, which must never be destroyed.
-    index: int
-    handle: int
-
-    def keep_device(self) -> AbstractContextManager[object]:
-        """At its end, this restores the thread's current device."""
-
+class StreamMethods(Protocol):
     def allocate(self, length: int) -> tuple[int, object]:
         """The address and the owner of new memory. The engine calls this on its own thread."""
 
     def make_current(self) -> None:
         """Makes this the thread's current stream."""
 
-    def order_current(self) -> None:
-        """Makes the thread's current stream wait for this one."""
+    def make_side_current(self) -> None:
+        """Gives the thread a current stream on this device that the program does not use."""
 
     def hand_over(self, owners: list[Any]) -> None:
-        """Passes the call's memory to the thread's current stream, which this then stands for."""
+        """Says that the thread's current stream uses this memory too."""
 
 @final
 class CallOptions:
@@ -151,6 +151,7 @@ class Handle:
     def source(self) -> int | None: ...
     def wait(self) -> Any: ...
     def poll(self) -> bool: ...
+    def launch_ahead(self) -> bool: ...
     def then(self, callback: Callable[[], object]) -> None: ...
     def on_end(self, listener: Callable[[], object], is_urgent: bool) -> None: ...
     def set_timeout(self, seconds: float) -> None: ...
@@ -384,7 +385,9 @@ class OptimizerState:
     def set_parameters(self, hooks: list[GradientHook], names: list[str]) -> None: ...
     def add_group(self, hooks: list[GradientHook]) -> None: ...
     def claim(self) -> None: ...
-    def synchronize(self, set: Members, verification: Verification, replica: Replica) -> None: ...
+    def synchronize(
+        self, set: Members, verification: Verification, replica: Replica, can_check_later: bool
+    ) -> bool: ...
     def after_step(self) -> None: ...
     def before_clearing(self) -> None: ...
     def after_clearing(self) -> None: ...
@@ -420,8 +423,13 @@ class Joined:
     @property
     def is_recalled(self) -> bool: ...
 
-def lend_plain(tensor: object, shape: Sequence[int] | None = None, /) -> Array | None: ...
-def lend_all_plain(tensors: Sequence[object], shapes: _Shapes | None, /) -> list[Any] | None: ...
+def current_stream(device: int, /) -> Any: ...
+def lend_plain(
+    tensor: object, stream: Stream | None = None, shape: Sequence[int] | None = None, /
+) -> Array | None: ...
+def lend_all_plain(
+    tensors: Sequence[object], stream: Stream | None, shapes: _Shapes | None, /
+) -> list[Any] | None: ...
 def stage_plain(
     tensors: Sequence[object], shape: Sequence[int], is_read: bool, /
 ) -> Staged | None: ...

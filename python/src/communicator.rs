@@ -197,7 +197,9 @@ impl Communicator {
         finish: Option<Py<PyAny>>,
         finish_writes: Option<List<'_, 'py>>,
     ) -> Started<'py> {
-        let operation = Operation::OnArrays { kind: Kind::Allgather, splits: None, parts };
+        // In a communicator that keeps order, each rank's part is one row unless there are `parts`.
+        let is_even = self.calls.order.is_some() && outputs.is_some() && parts.is_none();
+        let operation = Operation::OnArrays { kind: Kind::Allgather, splits: None, parts, is_even };
         let lists = [
             (Some(inputs), Role::Input),
             (outputs, Role::Output),
@@ -216,7 +218,12 @@ impl Communicator {
         outputs: Option<List<'_, 'py>>,
         parts: Option<Py<Parts>>,
     ) -> Started<'py> {
-        let operation = Operation::OnArrays { kind: Kind::Gather { root }, splits: None, parts };
+        let operation = Operation::OnArrays {
+            kind: Kind::Gather { root },
+            splits: None,
+            parts,
+            is_even: false,
+        };
         self.start(call, operation, &[(Some(inputs), Role::Input), (outputs, Role::Output)], None)
     }
 
@@ -246,7 +253,7 @@ impl Communicator {
         parts: Option<Py<Parts>>,
         finish: Option<Py<PyAny>>,
     ) -> Started<'py> {
-        let operation = Operation::OnArrays { kind: Kind::Alltoall, splits, parts };
+        let operation = Operation::OnArrays { kind: Kind::Alltoall, splits, parts, is_even: false };
         self.start(call, operation, &[(Some(inputs), Role::Input), (outputs, Role::Output)], finish)
     }
 

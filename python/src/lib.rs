@@ -30,7 +30,7 @@ mod _native {
     use crate::{
         array::Array,
         call::{
-            Gathered, Handle, Round, Staged, confirm, confirm_readable, forget_unconfirmed,
+            Gathered, Handle, Round, Staged, Stream, confirm, confirm_readable, forget_unconfirmed,
             overlapping, set_round_owed, wait_until_written,
         },
         communicator::{Communicator, Joined},
@@ -47,8 +47,9 @@ mod _native {
             OptimizerState, Period, Verification, active_reducers, agree_on_sharded_step,
         },
         torch::{
-            lend_all_plain, lend_plain, mark_overwritten, plain_allgather, plain_allreduce,
-            plain_alltoall, plain_broadcast, plain_reducescatter, stage_plain, unshare_gradient,
+            current_stream, lend_all_plain, lend_plain, mark_overwritten, plain_allgather,
+            plain_allreduce, plain_alltoall, plain_broadcast, plain_reducescatter, stage_plain,
+            unshare_gradient,
         },
         warnings::Warnings,
     };

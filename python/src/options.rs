@@ -5,6 +5,8 @@ use pyo3::pybacked::PyBackedStr;
 use ringfuse::erased::{self, Shape};
 use ringfuse::{Divisor, UNNAMED};
 
+use crate::call::Stream;
+
 #[pyclass(frozen, eq, hash, from_py_object, module = "ringfuse._native")]
 #[derive(Clone, Copy, PartialEq, Hash)]
 pub enum ReduceOp {
@@ -80,11 +82,12 @@ impl Parts {
 pub struct CallOptions {
     /// Calls match by name, or by their order if they have none.
     name: Option<PyBackedStr>,
-    /// Says that the caller waits at once, and on a GPU until the end. That is faster for small calls.
+    /// Says that the caller waits at once, which is faster for small calls. On a GPU it then waits until the
+    /// end, unless its communicator keeps order.
     pub will_wait: bool,
-    /// For arrays on a GPU. The stub's `Stream` says what it must offer.
+    /// For arrays on a GPU.
     #[pyo3(get)]
-    pub stream: Option<Py<PyAny>>,
+    pub stream: Option<Py<Stream>>,
     /// What the handle's `wait` returns, unless the call makes a result of its own.
     pub result: Option<Py<PyAny>>,
     /// How the errors of a communicator that keeps order refer to a collective.
@@ -98,7 +101,7 @@ impl CallOptions {
     fn new(
         name: Option<PyBackedStr>,
         will_wait: bool,
-        stream: Option<Py<PyAny>>,
+        stream: Option<Py<Stream>>,
         result: Option<Py<PyAny>>,
         title: Option<PyBackedStr>,
     ) -> Self {
@@ -107,8 +110,13 @@ impl CallOptions {
 }
 
 impl CallOptions {
-    pub fn on_host(name: Option<PyBackedStr>, will_wait: bool, result: Option<Py<PyAny>>) -> Self {
-        Self { name, will_wait, result, ..Self::default() }
+    pub fn untitled(
+        name: Option<PyBackedStr>,
+        will_wait: bool,
+        stream: Option<Py<Stream>>,
+        result: Option<Py<PyAny>>,
+    ) -> Self {
+        Self { name, will_wait, stream, result, title: None }
     }
 
     pub fn name(&self) -> &str {

@@ -1,10 +1,9 @@
 """Drives the native module on the test double of CUDA and NCCL, where PyTorch cannot run."""
 
-import contextlib
 import ctypes as c
 
 from ringfuse._horovod.process_sets import world
-from ringfuse._native import CallOptions, ReduceOp, ReduceOptions
+from ringfuse._native import CallOptions, ReduceOp, ReduceOptions, Stream
 from ringfuse.torch._saving import confirm_before_saving
 
 
@@ -48,20 +47,13 @@ class Memory:
         return list(values)
 
 
-class DefaultStream:
+class DefaultStream(Stream):
     """All threads share it, so none has to be ordered after another."""
 
-    def __init__(self, gpu):
-        self.index, self.handle, self.allocate = gpu.number, 0, gpu.allocate
-
-    def keep_device(self):
-        return contextlib.nullcontext()
-
-    def order_current(self):
-        pass
-
-    def hand_over(self, owners):
-        pass
+    def __new__(cls, gpu):
+        stream = super().__new__(cls, gpu.number, 0, lambda device: 0)
+        stream.allocate = gpu.allocate
+        return stream
 
 
 class Gpu:

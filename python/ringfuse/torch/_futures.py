@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ._guard import outside_graphs
+from ._streams import side_stream
 from ._tensors import Tensors
 
 
@@ -31,3 +32,9 @@ def complete(promise: Any, result: Callable[[], object]) -> None:
         promise.set_exception(error)
     else:
         promise.set_result(value)
+
+
+def complete_aside(promise: Any, result: Callable[[], object], on_gpu: torch.Tensor) -> None:
+    """For a call that has been launched. Only a stream that waits for the future is held up."""
+    with torch.cuda.stream(side_stream(on_gpu.get_device())):
+        complete(promise, result)

@@ -1,7 +1,7 @@
 """Lends PyTorch's tensors to the extension, and turns its results into tensors.
 
-No other module knows about layouts, subclasses, streams or the allocator. The extension itself
-lends the *plain* tensors: contiguous real numbers on the host.
+No other module knows about layouts or subclasses. The extension itself lends the *plain* tensors:
+contiguous real numbers.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from .._native import (
     stage_plain,
     wait_until_written,
 )
-from ._saving import confirm_before_saving
+from ._streams import Stream
 
 Tensors = Sequence[Tensor]
 Shape = Sequence[int]
@@ -47,7 +47,7 @@ _unwrapped = threading.local()
 
 def lend(tensor: Tensor, stream: Stream | None, shape: Shape | None = None) -> Operand:
     """The tensor's own memory, or else a copy, for a call on the stream's device or the host."""
-    if stream is None and (array := lend_plain(tensor, shape)):
+    if array := lend_plain(tensor, stream, shape):
         return array
     tensor = checked(tensor)
     is_lazy = tensor.is_conj() or tensor.is_neg()
@@ -61,7 +61,7 @@ def lend_group(
     tensors: Tensors, stream: Stream | None, shapes: Sequence[Shape] | None = None
 ) -> list[Operand]:
     """Lends all tensors of one call. Of two that overlap, the one that starts later is copied."""
-    if stream is None and (arrays := lend_all_plain(tensors, shapes)) is not None:
+    if (arrays := lend_all_plain(tensors, stream, shapes)) is not None:
         return arrays
     wanted: Sequence[Shape | None] = shapes or [None] * len(tensors)
     operands = [lend(tensor, stream, shape) for tensor, shape in zip(tensors, wanted)]
@@ -215,46 +215,5 @@ def from_engine(gathered: Gathered, like: Tensor) -> Tensor:
     return result.to(like.device)
 
 
-def stream_for(tensors: Tensors) -> Stream | None:
-    """The engine takes one device in each call. That is the first GPU, or else the host."""
-    for tensor in tensors:
-        if getattr(tensor, "is_cuda", False):
-            return Stream(torch.cuda.current_stream(tensor.device))
-    return None
-
-
 def _device_of(stream: Stream | None) -> torch.device:
     return _HOST if stream is None else stream.device
-
-
-class Stream:
-    """The stream of one call on a GPU. The extension's stub explains its methods."""
-
-    def __init__(self, stream: Any) -> None:
-        confirm_before_saving()
-        self._stream, self.device = stream, stream.device
-        self.index: int = stream.device.index
-        self.handle: int = stream.cuda_stream
-
-    def keep_device(self) -> Any:
-        return torch.cuda.device(self.device)
-
-    def allocate(self, length: int) -> tuple[int, Tensor]:
-        with torch.cuda.stream(self._stream):
-            memory = torch.empty(length, dtype=torch.uint8, device=self.device)
-        return memory.data_ptr(), memory
-
-    def make_current(self) -> None:
-        torch.cuda.set_stream(self._stream)
-
-    def order_current(self) -> None:
-        current = torch.cuda.current_stream(self.device)
-        if current != self._stream:
-            current.wait_stream(self._stream)
-
-    def hand_over(self, owners: list[Any]) -> None:
-        self.order_current()
-        self._stream = torch.cuda.current_stream(self.device)
-        # The operation may still be running. PyTorch must not reuse its memory for another stream.
-        for tensor in owners:
-            tensor.record_stream(self._stream)

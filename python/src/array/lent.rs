@@ -90,10 +90,10 @@ impl Array {
 }
 
 impl Array {
-    /// Whether it is contiguous, lies on the host, and holds real numbers that the engine computes with.
+    /// Whether it is contiguous, and holds real numbers that the engine computes with.
     pub fn is_plain(&self) -> bool {
-        let Layout { gpu, element, .. } = &self.layout;
-        self.is_contiguous() && gpu.is_none() && element.alias.is_none() && !element.is_complex
+        let element = &self.layout.element;
+        self.is_contiguous() && element.alias.is_none() && !element.is_complex
     }
 
     pub fn reshape(&mut self, shape: Shape) -> PyResult<()> {

@@ -26,7 +26,6 @@ use super::claims::{Claims, Key};
 use super::completer::{Completer, Task};
 use super::operands::Operands;
 use super::request::{Finished, Request, Submitted};
-use super::stream::Stream;
 use super::turns::Turns;
 use super::unawaited::{self, Watched};
 use crate::array::Array;
@@ -54,7 +53,7 @@ pub enum Urgency {
     Never,
     Late,
     AtEnd,
-    /// This holds up the call's stream until the end, so it is not free.
+    /// On a GPU, a stream of its own then waits for the end.
     WhenReady,
 }
 
@@ -319,6 +318,9 @@ impl Handle {
             // Either this thread sees that the call is ready, or the waker sees that it has left.
             fence(SeqCst);
         };
+        if deadline == Deadline::NEVER && self.options.get().stream.is_some() {
+            py.detach(|| progress.launch_ahead());
+        }
         let is_ready = wait_until(py, deadline, || progress.is_done(), block);
         if is_ready.is_err() && self.is_blocking {
             // The traceback keeps the handle alive, which must not keep the name in use.
@@ -452,8 +454,30 @@ impl Handle {
         }
     }
 
-    pub(super) fn stream<'a, 'py>(&'a self, py: Python<'py>) -> Stream<'a, 'py> {
-        Stream::of(py, self.options.get())
+    /// The way to the launch of a call on a GPU that has been submitted, and has not been finished.
+    pub(super) fn progress_to_launch(&self) -> Option<Progress> {
+        match &self.state.lock().stage {
+            Stage::Running(_, submitted) => erased::progress_to_launch(&submitted.pending),
+            _ => None,
+        }
+    }
+
+    /// For a background thread, before it works on the call's inputs.
+    pub(super) fn use_own_stream(&self, py: Python<'_>) -> PyResult<()> {
+        self.options
+            .get()
+            .stream
+            .iter()
+            .try_for_each(|it| it.call_method0(py, "make_current").map(drop))
+    }
+
+    /// For a background thread, before it waits for the call. The call's own stream must not be held up.
+    pub(super) fn use_side_stream(&self, py: Python<'_>) -> PyResult<()> {
+        self.options
+            .get()
+            .stream
+            .iter()
+            .try_for_each(|it| it.call_method0(py, "make_side_current").map(drop))
     }
 
     pub(super) fn is_reported(&self) -> bool {
@@ -552,7 +576,7 @@ impl Wake for Notification {
         }
         let finish = |handle: Py<Handle>| -> Task {
             Box::new(move |py| {
-                handle.get().stream(py).make_current()?;
+                handle.get().use_side_stream(py)?;
                 handle.get().ends_by(py, Deadline::now()).map(drop)
             })
         };

@@ -33,7 +33,7 @@ pub use self::order::Order;
 pub use self::request::{Finish, Gathered, Operation, Request};
 pub use self::round::{Round, set_round_owed};
 pub use self::start::{Calls, Timeouts};
-pub use self::stream::stop_allocators;
+pub use self::stream::{Stream, stop_allocators};
 pub use self::told::Told;
 pub use self::turns::ADVICE;
 pub use self::unconfirmed::{confirm, confirm_readable, forget_unconfirmed};

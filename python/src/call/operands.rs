@@ -143,6 +143,10 @@ impl Operands {
         })
     }
 
+    pub fn has_staged(&self) -> bool {
+        self.iter().any(|operand| matches!(operand.memory, Memory::Staged(_)))
+    }
+
     pub fn load(&self, py: Python<'_>) -> PyResult<Loaded> {
         let load = |operand: &Operand| match &operand.memory {
             Memory::Lent(array) => Ok(array.clone_ref(py)),
@@ -151,17 +155,19 @@ impl Operands {
         self.iter().filter(|operand| operand.role != Role::WrittenByFinish).map(load).collect()
     }
 
-    /// Copies the results from the staged arrays to the caller's own.
-    pub fn store(&self, py: Python<'_>, loaded: &Loaded) -> PyResult<()> {
+    /// Copies the results from the staged arrays to the caller's own. Returns whether there are any.
+    pub fn store(&self, py: Python<'_>, loaded: &Loaded) -> PyResult<bool> {
+        let mut has_copied = false;
         // The operands that are not loaded come last, so the others line up with their arrays.
         for (operand, array) in self.iter().zip(loaded) {
             if let Memory::Staged(staged) = &operand.memory
                 && matches!(operand.role, Role::InPlace | Role::Output)
             {
                 staged.get().store(py, array.get())?;
+                has_copied = true;
             }
         }
-        Ok(())
+        Ok(has_copied)
     }
 }
 

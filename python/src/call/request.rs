@@ -9,7 +9,6 @@ use ringfuse::{Communicator, Pending, UNNAMED};
 use super::operands::{Loaded, Operands, Role};
 use super::round::Match;
 use super::stream::Stream;
-use super::unconfirmed::{self, Unconfirmed};
 use crate::array::{Array, Bytes};
 use crate::error::{Failure, describe_error};
 use crate::options::{CallOptions, Parts};
@@ -24,6 +23,7 @@ pub enum Operation {
         kind: Kind,
         splits: Option<Vec<usize>>,
         parts: Option<Py<Parts>>,
+        is_even: bool,
     },
     Barrier {
         is_unnamed: bool,
@@ -37,7 +37,7 @@ pub enum Operation {
 
 impl Operation {
     pub fn of(kind: Kind) -> Self {
-        Self::OnArrays { kind, splits: None, parts: None }
+        Self::OnArrays { kind, splits: None, parts: None, is_even: false }
     }
 
     pub fn refusal(py: Python<'_>, round: Match, error: &PyErr) -> Self {
@@ -107,6 +107,8 @@ pub struct Finished {
     pub result: Option<Py<PyAny>>,
     /// The rank that has sent the array of a receive.
     pub source: Option<usize>,
+    /// What each stream must wait for that uses the result.
+    pub end: Option<LocalEnd>,
 }
 
 impl Finished {
@@ -114,6 +116,7 @@ impl Finished {
         Self {
             result: self.result.as_ref().map(|result| result.clone_ref(py)),
             source: self.source,
+            end: self.end.clone(),
         }
     }
 }
@@ -139,37 +142,44 @@ impl Request {
     }
 
     /// The call has taken its round when this returns, whether or not it has failed. One that
-    /// `is_blocking` is waited for at once, and on a GPU until its end.
+    /// `waits_for_end` is waited for at once, and on a GPU until its end.
     pub fn submit(
         &self,
         py: Python<'_>,
         comm: &Communicator,
-        is_blocking: bool,
+        waits_for_end: bool,
     ) -> Result<Submitted, Failure> {
         let refuse = |failure| self.refuse(py, comm, failure);
-        let stream = Stream::of(py, self.options.get());
+        let stream = self.stream(py);
+        if let Some(stream) = stream.filter(|_| self.operands.has_staged()) {
+            stream.get().order_after_calls().map_err(refuse)?;
+        }
         let loaded = self.operands.load(py).map_err(|error| refuse(error.into()))?;
-        let _device = stream.keep_device().map_err(|error| refuse(error.into()))?;
         let owner = loaded.iter().map(|array| array.clone_ref(py)).collect();
         // Once the engine has the call, it takes the round itself, even if it refuses the call.
         let pending = match &self.operation {
-            Operation::OnArrays { kind, splits, parts } => {
+            Operation::OnArrays { kind, splits, parts, is_even } => {
                 let tensors = self.raw_tensors(*kind, &loaded, stream).map_err(refuse)?;
                 let name = self.options.get().name();
                 let parts = parts.as_ref().map(|parts| &parts.get().0);
-                let call = Call { name, kind: *kind, splits: splits.as_deref(), parts };
-                erased::submit(comm, call, tensors, owner, is_blocking)
+                let call =
+                    Call { name, kind: *kind, splits: splits.as_deref(), parts, is_even: *is_even };
+                erased::submit(comm, call, tensors, owner, waits_for_end)
             }
             Operation::Barrier { is_unnamed } => {
-                erased::barrier(comm, *is_unnamed, owner, is_blocking)
+                erased::barrier(comm, *is_unnamed, owner, waits_for_end)
             }
             Operation::Refusal { reason, .. } => {
                 return Err(refuse(Failure::Refused(reason.clone())));
             }
         };
         let pending = pending.map_err(refusal_or_failure)?;
-        let ends_at_launch = !is_blocking && self.options.get().stream.is_some();
+        let ends_at_launch = !waits_for_end && stream.is_some();
         Ok(Submitted { pending, loaded, ends_at_launch })
+    }
+
+    fn stream<'py>(&self, py: Python<'py>) -> Option<&Bound<'py, Stream>> {
+        self.options.get().stream.as_ref().map(|stream| stream.bind(py))
     }
 
     /// Pairs each input with its output, if it has one.
@@ -177,9 +187,9 @@ impl Request {
         &self,
         kind: Kind,
         loaded: &[Py<Array>],
-        stream: Stream<'_, '_>,
+        stream: Option<&Bound<'_, Stream>>,
     ) -> Result<RawTensors<'static>, Failure> {
-        let gpu = stream.location()?;
+        let gpu = stream.map(Stream::location);
         let refused = |why: &str| Failure::Refused(format!("{kind}: {why}"));
         let raw = |array: &Py<Array>, is_written| {
             let element = &array.get().layout.element;
@@ -214,24 +224,19 @@ impl Request {
     /// Takes the result from the engine, where it must be ready, and gives it to the caller's arrays.
     pub fn finish(&self, py: Python<'_>, submitted: Submitted) -> Result<Finished, Failure> {
         let Submitted { pending, loaded, ends_at_launch } = submitted;
-        let stream = Stream::of(py, self.options.get());
-        let device = stream.keep_device()?;
-        let mut outputs = if ends_at_launch {
-            let end = erased::progress_to_end(&pending);
-            let (local_end, outputs) =
-                py.detach(|| (LocalEnd::of(&pending), erased::wait_on_stream(pending)));
-            let outputs = outputs?;
-            unconfirmed::add(Unconfirmed { end, local_end });
-            outputs
-        } else {
-            erased::take_result(pending)?
+        let stream = self.stream(py);
+        let is_captured = || LocalEnd::of(&pending).is_some_and(|end| end.is_captured());
+        let (mut outputs, mut end) = match stream.filter(|_| ends_at_launch || is_captured()) {
+            Some(stream) => {
+                Stream::take_at_launch(stream, pending).map(|(it, end)| (it, Some(end)))?
+            }
+            None => (erased::take_result(pending)?, None),
         };
-        drop(device);
         if let Finish::Tensor = self.finish {
             let Output { storage, shape, .. } = outputs.remove(0);
             let storage = storage.expect("the call has no output");
             let tensor = tensor_of(py, storage, loaded[0].get().layout.element.dtype, &shape)?;
-            return Ok(Finished { result: Some(tensor), source: None });
+            return Ok(Finished { result: Some(tensor), source: None, end });
         }
         let source = outputs.first().and_then(|output| output.source);
         let mut gathered = Vec::new();
@@ -241,8 +246,11 @@ impl Request {
             }
         }
         let owners = loaded.iter().filter_map(|array| array.get().owner.as_ref());
-        stream.hand_over(owners.chain(gathered.iter().map(|it| &it.memory)))?;
-        self.operands.store(py, &loaded)?;
+        if let Some(stream) = stream {
+            Stream::hand_over(stream, owners.chain(gathered.iter().map(|it| &it.memory)))?;
+        }
+        let has_copied =
+            self.operands.store(py, &loaded)? || matches!(self.finish, Finish::Python(_));
         let result = match &self.finish {
             Finish::Python(finish) => Some(finish.call1(py, (gathered,))?),
             _ if gathered.is_empty() => {
@@ -250,7 +258,12 @@ impl Request {
             }
             _ => Some(gathered.into_pyobject(py)?.into_any().unbind()),
         };
-        Ok(Finished { result, source })
+        if let Some((stream, end)) = stream.zip(end.as_mut()).filter(|_| has_copied) {
+            end.postpone(&stream.get().current(py)?)?;
+            // The next call on this memory must find the copies done.
+            end.order(&stream.get().raw)?;
+        }
+        Ok(Finished { result, source, end })
     }
 }
 

@@ -64,6 +64,7 @@ impl Calls {
         // A caller that waits at once, with nothing before it, needs neither a place nor claims.
         let is_first = is_free && queue.as_ref().is_none_or(Queue::is_settled);
         let is_blocking = options.get().will_wait && is_first;
+        let waits_for_end = is_blocking && (queue.is_none() || options.get().stream.is_none());
         let queue = if is_blocking { None } else { queue };
         let timeouts = *self.timeouts.lock();
         let is_transfer = transfer.is_some();
@@ -92,7 +93,7 @@ impl Calls {
             defer(&handle, request, conflicts, behind);
             return Ok(handle);
         }
-        if let Err((_, failure)) = submit(&handle, request, &conflicts) {
+        if let Err((_, failure)) = submit(&handle, request, &conflicts, waits_for_end) {
             if let Some(order) = self.order.as_ref().filter(|_| failure.is_about_ranks()) {
                 order.told.note(Some(&failure));
             }
@@ -167,11 +168,12 @@ fn submit(
     handle: &Bound<'_, Handle>,
     request: Request,
     conflicts: &[Py<Handle>],
+    waits_for_end: bool,
 ) -> Result<(), (Request, Failure)> {
     let py = handle.py();
     let call = handle.get();
     let submitted = match go_after(py, conflicts) {
-        Ok(()) => request.submit(py, &call.comm, call.is_blocking),
+        Ok(()) => request.submit(py, &call.comm, waits_for_end),
         Err(failure) => Err(request.refuse(py, &call.comm, failure)),
     };
     match submitted {
@@ -205,7 +207,7 @@ fn defer(
         let (call, _charge) = (deferred.get(), charge);
         let failed = match wait_in_background(py, call, &conflicts) {
             Ok(()) => {
-                let failed = submit(deferred.bind(py), request, &conflicts).err();
+                let failed = submit(deferred.bind(py), request, &conflicts, false).err();
                 Handle::ask_engine_to_notify(deferred.bind(py));
                 failed
             }
@@ -228,7 +230,7 @@ fn wait_in_background(
     call: &Handle,
     conflicts: &[Py<Handle>],
 ) -> Result<(), Failure> {
-    call.stream(py).make_current()?;
+    call.use_own_stream(py)?;
     for earlier in conflicts.iter().map(Py::get) {
         earlier.begin_timeout(py);
         while !earlier.ends_by(py, Deadline::after(DEADLINE_INTERVAL))? {

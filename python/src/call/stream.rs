@@ -1,86 +1,126 @@
-//! The stream of a call on a GPU. It belongs to the caller's array library, which the extension reaches
-//! through the methods that the stub's `Stream` lists.
+//! A stream on a GPU. It belongs to the caller's array library, which the extension reaches through the methods
+//! of a subclass. The stub's `Stream` lists them.
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
-use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
 use pyo3::prelude::*;
-use ringfuse::cuda::cudarc::driver::CudaContext;
-use ringfuse::cuda::{Allocator, AllocatorStream};
-use ringfuse::erased::Location;
+use ringfuse::Pending;
+use ringfuse::cuda::cudarc::driver::{CudaContext, CudaStream};
+use ringfuse::cuda::{self, Allocator, AllocatorStream, LocalEnd};
+use ringfuse::erased::{self, Location};
 
+use super::unconfirmed;
 use crate::error::{ErrorKind, Failure};
-use crate::options::CallOptions;
 
 /// Whether Python is exiting. A thread holds the lock for reading while it runs an allocator.
 static HAS_STOPPED: RwLock<bool> = RwLock::new(false);
 
-/// For a call on the host, every method does nothing.
-#[derive(Clone, Copy)]
-pub struct Stream<'a, 'py>(Option<&'a Bound<'py, PyAny>>);
+/// It is never freed once a call has used it, so a front keeps one for each stream.
+#[pyclass(frozen, subclass, module = "ringfuse._native")]
+pub struct Stream {
+    #[pyo3(get)]
+    pub index: usize,
+    pub(super) raw: Arc<CudaStream>,
+    /// Takes a device's index, and gives the handle of the thread's current stream there.
+    current_handle: Py<PyAny>,
+    location: OnceLock<Location>,
+    /// The latest call for which only another stream has waited, as that of a future does.
+    unordered: Mutex<Option<LocalEnd>>,
+}
 
-impl<'a, 'py> Stream<'a, 'py> {
-    pub fn of(py: Python<'py>, options: &'a CallOptions) -> Self {
-        Self(options.stream.as_ref().map(|stream| stream.bind(py)))
-    }
-
-    /// The device, and the location to give to the engine.
-    pub fn location(self) -> Result<Option<(usize, Location)>, Failure> {
-        let Some(stream) = self.0 else { return Ok(None) };
-        let device = stream.getattr(intern!(stream.py(), "index"))?.extract()?;
-        let handle: usize = stream.getattr(intern!(stream.py(), "handle"))?.extract()?;
-        let allocator = Box::new(PythonAllocator(stream.clone().unbind()));
+#[pymethods]
+impl Stream {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        index: usize,
+        handle: usize,
+        current_handle: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let context = context_of(index).map_err(|failure| failure.exception(py))?;
         // SAFETY: the caller vouches that the stream belongs to the device's primary context, and lasts.
-        let stream = unsafe { context_of(device)?.wrap_borrowed_stream(handle as _) };
-        Ok(Some((device, Location::Device(Arc::new(AllocatorStream { stream, allocator })))))
-    }
-
-    /// The library makes the call's GPU the thread's current device. The guard changes that back.
-    pub fn keep_device(self) -> PyResult<Option<DeviceGuard<'py>>> {
-        let Some(stream) = self.0 else { return Ok(None) };
-        let context = stream.call_method0(intern!(stream.py(), "keep_device"))?;
-        context.call_method0(intern!(stream.py(), "__enter__"))?;
-        Ok(Some(DeviceGuard(context)))
-    }
-
-    /// For a background thread, before it works on the call's arrays.
-    pub fn make_current(self) -> PyResult<()> {
-        self.0.map_or(Ok(()), |it| it.call_method0(intern!(it.py(), "make_current")).map(drop))
-    }
-
-    /// Makes the thread's current stream wait for the call's result too.
-    pub fn order_current(self) -> PyResult<()> {
-        self.0.map_or(Ok(()), |it| it.call_method0(intern!(it.py(), "order_current")).map(drop))
-    }
-
-    /// Passes the call's memory on to the thread's current stream, while the call may still be running.
-    pub fn hand_over<'b>(self, owners: impl Iterator<Item = &'b Py<PyAny>>) -> PyResult<()> {
-        let Some(stream) = self.0 else { return Ok(()) };
-        stream.call_method1(intern!(stream.py(), "hand_over"), (Vec::from_iter(owners),)).map(drop)
+        let raw = unsafe { context.wrap_borrowed_stream(handle as _) };
+        Ok(Self {
+            index,
+            raw,
+            current_handle,
+            location: OnceLock::new(),
+            unordered: Mutex::new(None),
+        })
     }
 }
 
-/// A context manager that has been entered.
-pub struct DeviceGuard<'py>(Bound<'py, PyAny>);
+impl Stream {
+    /// The device, and the location to give to the engine.
+    pub fn location(this: &Bound<'_, Self>) -> (usize, Location) {
+        let stream = this.get();
+        let location = stream.location.get_or_init(|| {
+            let allocator = Box::new(PythonAllocator(this.clone().into_any().unbind()));
+            Location::Device(Arc::new(AllocatorStream { stream: stream.raw.clone(), allocator }))
+        });
+        (stream.index, location.clone())
+    }
 
-impl Drop for DeviceGuard<'_> {
-    fn drop(&mut self) {
-        let py = self.0.py();
-        let no_exception = (py.None(), py.None(), py.None());
-        if let Err(error) = self.0.call_method1(intern!(py, "__exit__"), no_exception) {
-            // The call has gone on, so it cannot fail any more. But Ctrl-C must not be lost.
-            if error.is_instance_of::<PyKeyboardInterrupt>(py) {
-                // SAFETY: this may be called at any time.
-                unsafe { pyo3::ffi::PyErr_SetInterrupt() };
-            } else {
-                error.write_unraisable(py, Some(&self.0));
-            }
+    /// The thread's current stream on the same device.
+    pub fn current(&self, py: Python<'_>) -> PyResult<Arc<CudaStream>> {
+        let handle: usize = self.current_handle.call1(py, (self.index,))?.extract(py)?;
+        if handle == self.raw.cu_stream().addr() {
+            return Ok(self.raw.clone());
         }
+        // SAFETY: as in `new`.
+        Ok(unsafe { self.raw.context().wrap_borrowed_stream(handle as _) })
+    }
+
+    /// Makes the thread's current stream wait for what is on this one now.
+    pub fn order_current(&self, py: Python<'_>) -> Result<(), Failure> {
+        let current = self.current(py)?;
+        if current != self.raw {
+            cuda::order_streams(&self.raw, &current)?;
+        }
+        Ok(())
+    }
+
+    /// Must come before this stream copies a call's array, which an earlier call may still be writing.
+    pub(super) fn order_after_calls(&self) -> Result<(), Failure> {
+        let latest = self.unordered.lock().take();
+        Ok(latest.map_or(Ok(()), |end| end.order(&self.raw))?)
+    }
+
+    /// Takes the result of a call that has been launched on this stream, and makes the current stream wait for
+    /// it.
+    pub(super) fn take_at_launch<T: Send, B: Send + 'static>(
+        this: &Bound<'_, Self>,
+        pending: Pending<T, B>,
+    ) -> Result<(T, LocalEnd), Failure> {
+        let py = this.py();
+        let end = erased::progress_to_end(&pending);
+        let local_end = LocalEnd::of(&pending).expect("a call with a stream is on a GPU");
+        let current = this.get().current(py)?;
+        // SAFETY: the current stream is ordered below, and the caller sees to others with `hand_over`.
+        let result = py.detach(|| unsafe { erased::wait_for_launch(pending) })?;
+        local_end.order(&current)?;
+        if current != this.get().raw && !local_end.is_captured() {
+            *this.get().unordered.lock() = Some(local_end.clone());
+        }
+        unconfirmed::add(end, local_end.clone(), &this.get().raw);
+        Ok((result, local_end))
+    }
+
+    /// If the current stream is another one, keeps the library from reusing the memory of these owners before
+    /// that stream is done with it. This stream has then not waited for the call.
+    pub(super) fn hand_over<'a>(
+        this: &Bound<'_, Self>,
+        owners: impl Iterator<Item = &'a Py<PyAny>>,
+    ) -> PyResult<()> {
+        if this.get().current(this.py())? != this.get().raw {
+            this.call_method1(intern!(this.py(), "hand_over"), (Vec::from_iter(owners),))?;
+        }
+        Ok(())
     }
 }
 

@@ -1,27 +1,37 @@
 //! The operations on GPUs whose results Python has been given before they were known to have succeeded.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use ringfuse::cuda::LocalEnd;
+use ringfuse::cuda::cudarc::driver::CudaStream;
+use ringfuse::cuda::{LocalEnd, wait_for_device};
 use ringfuse::erased::Progress;
 
 use crate::error::exception;
 use crate::waiting::{Deadline, wait_until};
 
 #[derive(Clone)]
-pub struct Unconfirmed {
-    pub end: Progress,
-    pub local_end: LocalEnd,
+struct Unconfirmed {
+    end: Progress,
+    local_end: LocalEnd,
 }
 
 /// The oldest comes first. One that has failed stays. The lock is taken only under the GIL.
 static UNCONFIRMED: Mutex<VecDeque<Unconfirmed>> = Mutex::new(VecDeque::new());
+/// For each device, the latest operation that has been captured in a graph, and its stream. The ranks say
+/// nothing about a replay, so it counts as failed if the job has failed by its end.
+static CAPTURED: Mutex<Vec<(Progress, Arc<CudaStream>)>> = Mutex::new(Vec::new());
 
-pub fn add(operation: Unconfirmed) {
+pub fn add(end: Progress, local_end: LocalEnd, stream: &Arc<CudaStream>) {
+    if local_end.is_captured() {
+        let mut captured = CAPTURED.lock();
+        captured.retain(|(_, other)| other.context() != stream.context());
+        captured.push((end.clone(), stream.clone()));
+    }
     let mut operations = UNCONFIRMED.lock();
-    operations.push_back(operation);
+    operations.push_back(Unconfirmed { end, local_end });
     drop_confirmed(&mut operations);
 }
 
@@ -32,6 +42,11 @@ fn drop_confirmed(operations: &mut VecDeque<Unconfirmed>) {
 /// Waits until these operations have ended on all ranks, and raises the error of one that has failed.
 #[pyfunction]
 pub fn confirm(py: Python<'_>) -> PyResult<()> {
+    let captured = CAPTURED.lock().clone();
+    for (_, stream) in captured.iter().filter(|(operation, _)| operation.failure_of_job().is_none())
+    {
+        py.detach(|| wait_for_device(stream)).map_err(exception)?;
+    }
     confirm_if(py, |_| true)
 }
 
@@ -57,11 +72,13 @@ fn confirm_if(py: Python<'_>, matters: fn(&Unconfirmed) -> bool) -> PyResult<()>
         wait_until(py, Deadline::NEVER, || end.is_done(), |time| end.wait(time))?;
         end.outcome().transpose().map_err(exception)?;
     }
-    Ok(())
+    let failure = CAPTURED.lock().iter().find_map(|(operation, _)| operation.failure_of_job());
+    failure.map(exception).map_or(Ok(()), Err)
 }
 
 /// For a new job or generation, which starts from restored values, and for a forked child.
 #[pyfunction]
 pub fn forget_unconfirmed() {
     UNCONFIRMED.lock().clear();
+    CAPTURED.lock().clear();
 }

@@ -18,7 +18,7 @@ use crate::waiting::{Deadline, duration};
 #[pymethods]
 impl Handle {
     /// Returns the call's result. On a GPU it blocks only until the launch, and makes the current stream
-    /// wait, unless the call was started with `will_wait`.
+    /// wait, unless the call's options say otherwise.
     pub fn wait(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
         self.ends_with_earlier_by(py, Deadline::NEVER)?;
         let finished = self.outcome(py).expect("the wait had no deadline").map_err(|failure| {
@@ -46,6 +46,15 @@ impl Handle {
         self.order_current_stream(py).map(|()| true)
     }
 
+    /// For a call on a GPU whose future the program wants. Launches the call now if it repeats, and returns
+    /// whether it has been launched.
+    fn launch_ahead(&self, py: Python<'_>) -> PyResult<bool> {
+        self.check_process()?;
+        let Some(launch) = self.progress_to_launch() else { return Ok(false) };
+        py.detach(|| launch.launch_ahead());
+        Ok(launch.is_done())
+    }
+
     /// Has a background thread run `callback` when `wait` no longer blocks for this call. The callback
     /// may run for any time, and is responsible for the call's error.
     fn then(this: &Bound<'_, Self>, callback: Py<PyAny>) -> PyResult<()> {
@@ -56,7 +65,7 @@ impl Handle {
             this.get().place.as_ref().and_then(|place| place.turns.as_ref()).map(|it| it.add());
         let task = move |py: Python<'_>| {
             let run = || {
-                handle.get().stream(py).make_current()?;
+                handle.get().use_side_stream(py)?;
                 callback.call0(py).map(drop)
             };
             match turn {
@@ -181,10 +190,11 @@ impl Handle {
     }
 
     pub(super) fn order_current_stream(&self, py: Python<'_>) -> PyResult<()> {
-        if self.options.get().stream.is_none() || self.failure().is_some() {
+        let Some(stream) = &self.options.get().stream else { return Ok(()) };
+        let Some(end) = self.outcome(py).and_then(|outcome| outcome.ok()?.end) else {
             return Ok(());
-        }
-        self.stream(py).order_current()
+        };
+        end.order(&stream.get().current(py)?).map_err(exception)
     }
 
     pub(super) fn raise_unreported_error(&self, py: Python<'_>) -> PyResult<()> {

@@ -10,7 +10,7 @@ use super::members::Members;
 use super::state::{State, Wait, with_machine, with_state};
 use crate::call::InPlace;
 use crate::error::{ErrorKind, Failure};
-use crate::torch::Torch;
+use crate::torch::{Torch, current_stream};
 use crate::waiting::SIGNAL_INTERVAL;
 
 const NAME_PREFIX: &str = "gradient of ";
@@ -97,6 +97,7 @@ fn start(py: Python<'_>, reduction: &Reduction, plain_on: Option<&Members>) -> P
             state.process_sets[&reduction.set].clone_ref(py),
         ))
     })?;
+    gradients.iter().try_for_each(|gradient| gradient.get().order_current_stream(py))?;
     let sparse_dimensions = match reduction.layout {
         Layout::Sparse { dimensions } => Some(dimensions),
         Layout::Dense => None,
@@ -120,7 +121,8 @@ fn start_plain(py: Python<'_>, reduction: &Reduction, set: &Members) -> PyResult
         return Ok(None);
     };
     let name = ["allreduce.", NAME_PREFIX, &reduction.name].concat();
-    InPlace::start(py, comm, Call::new(&name, Kind::Allreduce(options)), array)
+    let stream = array.layout.gpu.map(|device| current_stream(py, device)).transpose()?;
+    InPlace::start(py, comm, Call::new(&name, Kind::Allreduce(options)), array, stream)
 }
 
 /// Waits for all, even after an error. An interrupt leaves the rest in flight, to be waited for next time.

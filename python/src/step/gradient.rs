@@ -12,8 +12,11 @@ use pyo3::types::{PyString, PyWeakrefReference};
 use ringfuse::training::step::{GradientId, Layout, Receipt, Tensors, View};
 
 use crate::array::Array;
+use crate::call::Stream;
 use crate::error::Raised;
-use crate::torch::{Torch, is_shared, lend_with_storage, mark_overwritten, storage_of};
+use crate::torch::{
+    Torch, current_stream, is_shared, lend_with_storage, mark_overwritten, storage_of,
+};
 
 type Tensor<'py> = Bound<'py, PyAny>;
 type Weak = Py<PyWeakrefReference>;
@@ -34,6 +37,8 @@ struct Notes {
     was_absent: bool,
     /// Whether the gradient has ever had to be sent by Python. It then mostly has to again.
     needs_python: bool,
+    /// On a GPU, the stream on which autograd has last added to the gradient, until that is sent.
+    stream: Option<Py<Stream>>,
     latest: Option<Seen>,
     /// The reduced tensor, and its version. PyTorch raises a version at each change in place.
     reduced: Option<(Weak, i64)>,
@@ -90,6 +95,7 @@ impl Gradient {
 impl Gradient {
     /// [`take`](Self::take) for a plain gradient that has its memory to itself. `None` for any other.
     pub fn take_plain(&self, py: Python<'_>) -> PyResult<Option<Array>> {
+        self.order_current_stream(py)?;
         let needs_python = self.notes.lock().needs_python;
         let Some(grad) = self.grad(py)?.filter(|_| !needs_python) else { return Ok(None) };
         if self.layout_of(&grad)? != Layout::Dense {
@@ -111,6 +117,12 @@ impl Gradient {
         Ok(Some(array))
     }
 
+    /// A gradient is mostly sent from the hook of a later one, which autograd may run on another stream.
+    pub fn order_current_stream(&self, py: Python<'_>) -> PyResult<()> {
+        let stream = self.notes.lock().stream.take();
+        stream.map_or(Ok(()), |it| it.get().order_current(py).map_err(|why| why.exception(py)))
+    }
+
     pub fn before_accumulation(&self, py: Python<'_>) -> PyResult<Option<View>> {
         let view = self.look(py)?;
         self.notes.lock().was_absent = view.is_none();
@@ -118,7 +130,15 @@ impl Gradient {
     }
 
     pub fn after_accumulation(&self, parameter: &Tensor<'_>) -> PyResult<()> {
-        let was_absent = self.notes.lock().was_absent;
+        let py = parameter.py();
+        let device: isize = parameter.call_method0(intern!(py, "get_device"))?.extract()?;
+        let is_on_gpu = device >= 0 && parameter.getattr(intern!(py, "is_cuda"))?.is_truthy()?;
+        let stream = is_on_gpu.then(|| current_stream(py, device.cast_unsigned())).transpose()?;
+        let was_absent = {
+            let mut notes = self.notes.lock();
+            notes.stream = stream;
+            notes.was_absent
+        };
         if was_absent && let Some(grad) = grad_of(parameter)? {
             self.see(&grad, true)?;
         }

@@ -91,23 +91,27 @@ impl OptimizerState {
     }
 
     /// Returns when all ranks have the same gradients for the optimizer's parameters, and have verified
-    /// their replicas.
+    /// their replicas. With `can_check_later` it may instead return true, and the next verification must then
+    /// cover the gradients.
     fn synchronize(
         &self,
         set: &Members,
         verification: &Verification,
         replica: Replica<'_>,
-    ) -> PyResult<()> {
+        can_check_later: bool,
+    ) -> PyResult<bool> {
         let py = replica.py();
         let fingerprint = verification.fingerprint(set, &replica)?;
         let looks_for_hidden_changes = verification.is_first_step();
-        let step = Step { fingerprint, looks_for_hidden_changes, ..Step::default() };
+        let step =
+            Step { fingerprint, looks_for_hidden_changes, can_check_later, ..Step::default() };
         let mut rounds = with_state(py, |state| {
             state.follow(py, set)?;
             Ok(Synchronization::of_step(&state.machine, self.0, step))
         })?;
         synchronize(py, &mut rounds, set)?;
-        verification.conclude(set, &replica, rounds.totals().do_fingerprints_differ)
+        verification.conclude(set, &replica, rounds.totals().do_fingerprints_differ)?;
+        Ok(rounds.totals().is_unchecked)
     }
 
     fn after_step(&self, py: Python<'_>) -> PyResult<()> {

@@ -10,8 +10,8 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 use ringfuse::erased::{self, Kind};
 
-use super::Torch;
-use super::tensor::{lend_new, lend_plain, mark_overwritten};
+use super::tensor::{lend_new, lend_with_storage, mark_overwritten, storage_of};
+use super::{Torch, current_stream};
 use crate::array::Array;
 use crate::call::{Finish, Handle, Operands, Operation, Request, Role};
 use crate::communicator::Communicator;
@@ -29,7 +29,7 @@ fn accept<'a>(
     if !Torch::get(comm.py())?.is_eager(comm.py())? {
         return Ok(None);
     }
-    Ok(lend_plain(tensor, None)?.map(|array| (comm.get(), array)))
+    Ok(lend_with_storage(tensor, || storage_of(tensor))?.map(|array| (comm.get(), array)))
 }
 
 /// [`accept`] for a call whose result is a new tensor with other rows. A tensor that requires a gradient takes
@@ -59,13 +59,25 @@ fn start<'py>(
     comm.submit(py, Request { operation: Operation::of(kind), operands, options, finish })
 }
 
+/// For a call on the current stream of the `input`'s device.
 fn options<'py>(
     py: Python<'py>,
+    input: &Array,
     name: Option<PyBackedStr>,
     will_wait: bool,
     result: Option<Object<'_, 'py>>,
 ) -> PyResult<Bound<'py, CallOptions>> {
-    Bound::new(py, CallOptions::on_host(name, will_wait, result.map(|it| it.clone().unbind())))
+    let stream = input.layout.gpu.map(|device| current_stream(py, device)).transpose()?;
+    Bound::new(
+        py,
+        CallOptions::untitled(name, will_wait, stream, result.map(|it| it.clone().unbind())),
+    )
+}
+
+/// On a GPU, the general way copies the tensor to the host for Adasum.
+fn can_run(kind: Kind, array: &Array) -> bool {
+    array.layout.gpu.is_none()
+        || kind.options().is_none_or(|it| it.op != ringfuse::ReduceOp::Adasum)
 }
 
 /// Starts a call whose result replaces the tensor.
@@ -73,9 +85,13 @@ fn start_in_place<'py>(
     comm: Object<'_, 'py>,
     kind: Kind,
     tensor: Object<'_, 'py>,
-    options: Bound<'py, CallOptions>,
+    name: Option<PyBackedStr>,
+    will_wait: bool,
 ) -> Started<'py> {
-    let Some((comm, array)) = accept(comm, tensor)? else { return Ok(None) };
+    let Some((comm, array)) = accept(comm, tensor)?.filter(|it| can_run(kind, &it.1)) else {
+        return Ok(None);
+    };
+    let options = options(tensor.py(), &array, name, will_wait, Some(tensor))?;
     mark_overwritten(tensor)?;
     start(comm, kind, [(array, comm.role_in_place(kind))], options, Finish::Usual).map(Some)
 }
@@ -93,12 +109,16 @@ pub fn plain_allreduce<'py>(
 ) -> Started<'py> {
     let (py, kind) = (comm.py(), Kind::Allreduce(reduction.0));
     if in_place {
-        return start_in_place(comm, kind, tensor, options(py, name, will_wait, Some(tensor))?);
+        return start_in_place(comm, kind, tensor, name, will_wait);
     }
-    let Some((comm, input)) = accept(comm, tensor)?.filter(|_| will_wait) else { return Ok(None) };
+    let Some((comm, input)) = accept(comm, tensor)?.filter(|it| will_wait && can_run(kind, &it.1))
+    else {
+        return Ok(None);
+    };
     let result = Torch::get(py)?.empty_like.bind(py).call1((tensor,))?;
+    let options = options(py, &input, name, true, Some(&result))?;
     let arrays = [(input, Role::Input), (lend_new(&result)?, Role::Output)];
-    start(comm, kind, arrays, options(py, name, true, Some(&result))?, Finish::Usual).map(Some)
+    start(comm, kind, arrays, options, Finish::Usual).map(Some)
 }
 
 /// Works in place. `root` is a rank within the process set.
@@ -111,8 +131,7 @@ pub fn plain_broadcast<'py>(
     root: usize,
     will_wait: bool,
 ) -> Started<'py> {
-    let options = options(comm.py(), name, will_wait, Some(tensor))?;
-    start_in_place(comm, Kind::Broadcast { root }, tensor, options)
+    start_in_place(comm, Kind::Broadcast { root }, tensor, name, will_wait)
 }
 
 #[pyfunction]
@@ -123,7 +142,7 @@ pub fn plain_allgather<'py>(
     tensor: Object<'_, 'py>,
     will_wait: bool,
 ) -> Started<'py> {
-    start_ragged(comm, Kind::Allgather, tensor, options(comm.py(), name, will_wait, None)?)
+    start_ragged(comm, Kind::Allgather, tensor, name, will_wait)
 }
 
 /// A blocking alltoall with even splits.
@@ -134,18 +153,21 @@ pub fn plain_alltoall<'py>(
     name: Option<PyBackedStr>,
     tensor: Object<'_, 'py>,
 ) -> Started<'py> {
-    start_ragged(comm, Kind::Alltoall, tensor, options(comm.py(), name, true, None)?)
+    start_ragged(comm, Kind::Alltoall, tensor, name, true)
 }
 
 fn start_ragged<'py>(
     comm: Object<'_, 'py>,
     kind: Kind,
     tensor: Object<'_, 'py>,
-    options: Bound<'py, CallOptions>,
+    name: Option<PyBackedStr>,
+    will_wait: bool,
 ) -> Started<'py> {
     // A result with no elements would have no memory to give to PyTorch.
-    let accepted = accept_rows(comm, tensor)?.filter(|(_, array)| array.layout.elements() > 0);
-    let Some((comm, input)) = accepted else { return Ok(None) };
+    let is_fit =
+        |(_, array): &(_, Array)| array.layout.elements() > 0 && array.layout.gpu.is_none();
+    let Some((comm, input)) = accept_rows(comm, tensor)?.filter(is_fit) else { return Ok(None) };
+    let options = options(tensor.py(), &input, name, will_wait, None)?;
     start(comm, kind, [(input, Role::Input)], options, Finish::Tensor).map(Some)
 }
 
@@ -163,7 +185,7 @@ pub fn plain_reducescatter<'py>(
     let mut shape = input.layout.shape.clone();
     shape[0] = erased::row_share(shape[0], comm.comm().rank(), comm.comm().size()).len();
     let share = tensor.call_method1(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,))?;
+    let options = options(py, &input, name, will_wait, Some(&share))?;
     let arrays = [(input, Role::Input), (lend_new(&share)?, Role::Output)];
-    let options = options(py, name, will_wait, Some(&share))?;
     start(comm, Kind::Reducescatter(reduction.0), arrays, options, Finish::Usual).map(Some)
 }

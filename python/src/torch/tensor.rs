@@ -8,21 +8,26 @@ use ringfuse::erased::{DType, Shape, Storage};
 
 use super::Torch;
 use crate::array::{Array, Bytes};
-use crate::call::{Staged, overlapping};
+use crate::call::{Staged, Stream, overlapping};
 
 type Tensor<'py> = Bound<'py, PyAny>;
 
-/// The tensor's memory, perhaps with another `shape`. `None` unless the tensor is plain.
+/// The tensor's memory, perhaps with another `shape`. `None` unless the tensor is plain, and lies on the
+/// stream's device or else on the host.
 #[pyfunction]
-#[pyo3(signature = (tensor, shape = None, /))]
-pub fn lend_plain(tensor: &Tensor<'_>, shape: Option<Vec<usize>>) -> PyResult<Option<Array>> {
+#[pyo3(signature = (tensor, stream = None, shape = None, /))]
+pub fn lend_plain(
+    tensor: &Tensor<'_>,
+    stream: Option<&Stream>,
+    shape: Option<Vec<usize>>,
+) -> PyResult<Option<Array>> {
     let array = lend_with_storage(tensor, || storage_of(tensor))?;
     let reshape =
         |mut it: Array| shape.is_none_or(|to| it.reshape(to.into()).is_ok()).then_some(it);
-    Ok(array.and_then(reshape))
+    Ok(array.filter(|it| it.layout.gpu == stream.map(|stream| stream.index)).and_then(reshape))
 }
 
-/// [`lend_plain`] for a caller that may have the tensor's `storage` already.
+/// The memory of a plain tensor on any device, for a caller that may have its `storage` already.
 pub fn lend_with_storage<'py>(
     tensor: &Tensor<'py>,
     storage: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
@@ -59,23 +64,24 @@ pub fn storage_of<'py>(tensor: &Tensor<'py>) -> PyResult<Bound<'py, PyAny>> {
 
 /// Lends the tensors of one call. `None` unless all are plain, and no two overlap.
 #[pyfunction]
-#[pyo3(signature = (tensors, shapes, /))]
+#[pyo3(signature = (tensors, stream, shapes, /))]
 pub fn lend_all_plain<'py>(
     py: Python<'py>,
     tensors: Vec<Tensor<'py>>,
+    stream: Option<&Stream>,
     shapes: Option<Vec<Vec<usize>>>,
 ) -> PyResult<Option<Bound<'py, PyList>>> {
     let mut shapes = shapes.into_iter().flatten();
     let arrays = PyList::empty(py);
     for tensor in &tensors {
-        let Some(array) = lend_plain(tensor, shapes.next())? else { return Ok(None) };
+        let Some(array) = lend_plain(tensor, stream, shapes.next())? else { return Ok(None) };
         arrays.append(array)?;
     }
     Ok(overlapping(&arrays).is_empty().then_some(arrays))
 }
 
 /// Stands for one array of the `shape` that has all elements of the tensors. Unless it `is_read`, it only
-/// takes a result. `None` unless all tensors are plain, and of one type.
+/// takes a result. `None` unless all tensors are plain, on the host and of one type.
 #[pyfunction]
 #[pyo3(signature = (tensors, shape, is_read, /))]
 pub fn stage_plain(
@@ -85,7 +91,7 @@ pub fn stage_plain(
 ) -> PyResult<Option<Staged>> {
     let mut parts = Vec::with_capacity(tensors.len());
     for tensor in &tensors {
-        let Some(array) = lend_plain(tensor, None)? else { return Ok(None) };
+        let Some(array) = lend_plain(tensor, None, None)? else { return Ok(None) };
         parts.push(Py::new(tensor.py(), array)?);
     }
     let staged = Staged::of_parts(parts, shape.into(), is_read);
@@ -112,7 +118,10 @@ pub fn mark_overwritten(tensor: &Tensor<'_>) -> PyResult<()> {
 
 /// Lends a tensor that has been made like a plain one, and that nobody else has yet.
 pub(super) fn lend_new(tensor: &Tensor<'_>) -> PyResult<Array> {
-    Array::borrow(&Torch::get(tensor.py())?.to_dlpack.bind(tensor.py()).call1((tensor,))?)
+    let mut array =
+        Array::borrow(&Torch::get(tensor.py())?.to_dlpack.bind(tensor.py()).call1((tensor,))?)?;
+    array.owner = array.layout.gpu.map(|_| tensor.clone().unbind());
+    Ok(array)
 }
 
 /// A tensor that owns a result in host memory.

@@ -35,7 +35,8 @@ from ..._native import (
 from ..._startup import error_in_flight
 from .._guard import guard, is_tracing, outside_graphs
 from .._sparse import start_sparse_allreduce
-from .._tensors import Operand, Shape, Stream, Tensors, lend, lend_group, stage, stream_for
+from .._streams import Stream, stream_for
+from .._tensors import Operand, Shape, Tensors, lend, lend_group, stage
 from .errors import ArgumentError, translated
 from .work import ENDED, Work
 
@@ -157,8 +158,18 @@ def _all_gather_single(
 ) -> Handle:
     outputs, inputs = _flatten(outputs), _flatten(inputs)
     _check_wholes("output", outputs, "input", inputs, comm.size)
+    if len(inputs) == 1 and not comm.shuffled_ranks and _is_own_row(inputs[0], outputs[0], comm):
+        shape, stream = inputs[0].shape, call.stream
+        whole = lend(outputs[0], stream, (comm.size, *shape))
+        return comm.allgather(call, [lend(inputs[0], stream, (1, *shape))], [whole])
     wholes, parts = _lend_wholes(comm, call, outputs, inputs)
     return comm.allgather(call, parts, wholes)
+
+
+def _is_own_row(part: Tensor, whole: Tensor, comm: Communicator) -> bool:
+    """Whether a gather would leave the part where it is, as it does with FSDP's."""
+    are_plain = type(part) is type(whole) is Tensor and not (part.is_sparse or whole.is_sparse)
+    return are_plain and part.data_ptr() == whole.data_ptr() + comm.rank * part.nbytes
 
 
 def _gather_single(
@@ -391,8 +402,7 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
             return Work([], results, self._group)
         opts = arguments[index_of_opts] if index_of_opts < len(arguments) else keywords.get("opts")
         is_blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
-        will_wait = is_blocking and stream is None
-        call = CallOptions(None, will_wait, stream, None, title)
+        call = CallOptions(None, is_blocking, stream, None, title)
         try:
             if is_transfer:
                 comm = self._group.communicator(stream is not None)
@@ -408,8 +418,7 @@ def _method(title: str, operator: str, operation: Callable[..., Handle]) -> Call
             raise translated(error) from None
         if self._coalesced is not None:
             self._coalesced.append(handle)
-        # On a GPU, a blocking call has only been launched, and other streams may wait for it too.
-        return ENDED if will_wait else Work([handle], results, self._group)
+        return ENDED if is_blocking else Work([handle], results, self._group)
 
     def refuse(error: BaseException, all_arguments: Sequence[Any], keywords: Any) -> None:
         self, *arguments = all_arguments

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._errors import HorovodInternalError
 from ..._native import ErrorKind, Group, Handle
-from .._futures import complete, new_promise
+from .._futures import complete, complete_aside, new_promise
 from .._guard import outside_graphs
 from .errors import translated
 
@@ -102,7 +102,9 @@ class Work(dist.Work):
         _unclaimed.discard(self)
         if self._future is None:
             promise, self._future = new_promise(self._tensors)
-            if self.is_completed():
+            if self._tensors and self._handles and self._handles[-1].launch_ahead():
+                complete_aside(promise, self._finish, self._tensors[0])
+            elif self.is_completed():
                 complete(promise, self._finish)
             else:
                 after_all = _after_calls(
@@ -128,7 +130,7 @@ class Work(dist.Work):
 
 
 class Ended(dist.Work):
-    """The one handle of all blocking calls on the host, which saves a fifth of a small call.
+    """The one handle of all blocking calls, which saves a fifth of a small call.
 
     It has no tensors. PyTorch's NCCL backend returns None here, so no caller asks for them. None
     would not do, because the flight recorder would show the call as pending.

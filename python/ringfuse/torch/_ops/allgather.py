@@ -11,7 +11,8 @@ from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Gathered, Handle, plain_allgather
 from .._guard import is_in_dynamo, is_tracing, scoped_name
-from .._tensors import Tensors, checked, from_engine, lend, stage, stream_for
+from .._streams import stream_for
+from .._tensors import Tensors, checked, from_engine, lend
 from . import operators
 from .allreduce import differentiable_allreduce
 from .reduction import Average
@@ -118,8 +119,6 @@ def own_share(tensor: Tensor, process_set: ProcessSet) -> Tensor:
 def allgather_shares_(tensors: Tensors, name: str, process_set: ProcessSet) -> None:
     """Gives each tensor the `own_share` that each rank has in its tensor."""
     stream, shares = stream_for(tensors), [own_share(each, process_set) for each in tensors]
-    # Only on the host may an input lie within its output.
-    inputs = [stage([it], stream, it.shape) if stream else lend(it, stream) for it in shares]
-    outputs = [lend(each, stream) for each in tensors]
-    call = CallOptions(scoped_name("allgather", name), will_wait=True, stream=stream)
+    inputs, outputs = ([lend(it, stream) for it in each] for each in (shares, tensors))
+    call = CallOptions(scoped_name("allgather", name), will_wait=stream is None, stream=stream)
     communicator(process_set).allgather(call, inputs, outputs).wait()

@@ -16,13 +16,13 @@ from ..._native import CallOptions, mark_overwritten, plain_allreduce
 from .._compression import Compression, Compressor
 from .._guard import is_in_dynamo, is_tracing, outside_graphs, scoped_name
 from .._sparse import start_sparse_allreduce
+from .._streams import stream_for
 from .._tensors import (
     NUMBERS,
     Tensors,
     checked,
     lend_group,
     snapshot,
-    stream_for,
 )
 from . import operators
 from .reduction import BUILT_IN, UNSCALED, Adasum, Average, Reduction, Sum, engine_op, reduction_of

@@ -13,7 +13,8 @@ from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Gathered, plain_alltoall
 from .._guard import is_in_dynamo, is_tracing, scoped_name
-from .._tensors import Tensors, checked, from_engine, lend, stream_for
+from .._streams import stream_for
+from .._tensors import Tensors, checked, from_engine, lend
 from . import operators
 from .rounds import collective
 

@@ -9,7 +9,8 @@ from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set, world
 from ..._native import CallOptions, mark_overwritten, plain_broadcast
 from .._guard import is_tracing, scoped_name
-from .._tensors import Tensors, lend, snapshot, stream_for
+from .._streams import stream_for
+from .._tensors import Tensors, lend, snapshot
 from . import operators
 from .allreduce import differentiable_allreduce
 from .reduction import Average

@@ -13,7 +13,8 @@ from ..._horovod.process_sets import ProcessSet, communicator, global_process_se
 from ..._native import CallOptions, Handle, plain_reducescatter
 from .._compression import Compression, Compressor
 from .._guard import is_in_dynamo, is_tracing, scoped_name
-from .._tensors import Tensors, checked, lend, stream_for
+from .._streams import stream_for
+from .._tensors import Tensors, checked, lend
 from . import operators
 from .allgather import differentiable_allgather, own_share
 from .allreduce import with_compression

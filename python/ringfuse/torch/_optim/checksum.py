@@ -31,16 +31,26 @@ def start_checksum(tensors: list[Tensor]) -> tuple[int, Callable[[], int]]:
             digests.append(array.digest())
         elif tensor.is_cpu:
             digests += [Array(to_dlpack(part)).digest() for part in words_of(tensor)]
-        else:
+        elif not torch.cuda.is_current_stream_capturing():
             on_gpus += words_of(tensor)
-    return hash(tuple(digests)), _start_on_gpus(on_gpus) if on_gpus else lambda: 0
+    return hash(tuple(digests)), _start_digest(column_sums(on_gpus)) if on_gpus else lambda: 0
 
 
-def _start_on_gpus(parts: list[Tensor]) -> Callable[[], int]:
-    sums = column_sums(parts).to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(parts[0].device).record_event()
+def start_rough_checksum(on_gpu: list[Tensor]) -> Callable[[], int]:
+    """A checksum of the norms of dense tensors. It takes few kernels, and misses tiny changes."""
+    if torch.cuda.is_current_stream_capturing():
+        return lambda: 0
+    return _start_digest(torch.stack(torch._foreach_norm(on_gpu)).double())
+
+
+def _start_digest(on_gpu: Tensor) -> Callable[[], int]:
+    sums = on_gpu.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(on_gpu.device).record_event()
 
     def wait() -> int:
+        # A wait would break the capture of a graph, whose replays nothing verifies anyway.
+        if torch.cuda.is_current_stream_capturing():
+            return 0
         copied.synchronize()
         return Array(to_dlpack(sums)).digest()
 

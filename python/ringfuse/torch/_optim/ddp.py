@@ -11,12 +11,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._native import CallOptions, Handle, ReduceOp, ReduceOptions
-from .._futures import complete, new_promise
+from .._futures import complete, complete_aside, new_promise
 from .._guard import outside_graphs
 from .._ops.allgather import allgather
 from .._ops.rounds import collective
 from .._sparse import start_sparse_allreduce
-from .._tensors import lend, stream_for
+from .._streams import stream_for
+from .._tensors import lend
 
 # For the first parameter of each first bucket: a process set, its epoch, and the numbers that
 # torch.distributed has for the set's ranks.
@@ -40,7 +41,10 @@ def allreduce_hook(
         _check_ranks(bucket.parameters()[0], tensor, ranks)
     handle = _start(tensor, ranks)
     promise, future = new_promise([tensor])
-    handle.then(lambda: complete(promise, handle.wait))
+    if handle.launch_ahead():
+        complete_aside(promise, handle.wait, tensor)
+    else:
+        handle.then(lambda: complete(promise, handle.wait))
     return future
 
 

@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from ..._native import Verification
 from .._tensors import checked
-from .checksum import checksum, start_checksum
+from .checksum import checksum, start_checksum, start_rough_checksum
 
 # A scaler's state takes its turn like one more parameter.
 _SCALER = "the state of the GradScaler"
@@ -32,7 +33,20 @@ class Replica:
         self._parameters = parameters
         self.verification = Verification([*names, _SCALER] if self._is_verified else None)
         self._wait_for_gpus: Callable[[], int] = lambda: 0
+        self._wait_for_gradients: Callable[[], int] = lambda: 0
         self._versions = self._present_versions()
+
+    def can_check_gradients_later(self) -> bool:
+        """That is worth it on a GPU, where a checksum would make the host wait."""
+        return self._is_verified and bool(self._parameters) and self._parameters[0].is_cuda
+
+    @torch.no_grad()
+    def check_gradients_later(self) -> None:
+        """If they differ between the ranks, the next step compares all weights."""
+        device, grads = self._parameters[0].device, [each.grad for each in self._parameters]
+        dense = [it for it in grads if it is not None and it.device == device and not it.is_sparse]
+        if dense:
+            self._wait_for_gradients = start_rough_checksum(dense)
 
     def set_scaler(self, scaler: object) -> None:
         """Ranks that scale their losses differently would average gradients of unequal weight."""
@@ -57,9 +71,10 @@ class Replica:
 
     def checksum_of_due(self, indices: list[int], is_restart: bool) -> int:
         """A GPU's part of it is that of the step before, so that the host does not wait."""
-        wait_for_earlier = self._wait_for_gpus
+        earlier = self._wait_for_gpus, self._wait_for_gradients
+        self._wait_for_gradients = lambda: 0
         on_host, self._wait_for_gpus = start_checksum(self._readable(indices))
-        return hash((on_host, 0 if is_restart else wait_for_earlier()))
+        return hash((on_host, *(0 if is_restart else wait() for wait in earlier)))
 
     def checksum_of_each(self) -> list[int | None]:
         each = (self._readable([index]) for index in range(len(self._parameters) + 1))

@@ -21,16 +21,17 @@ class ReducingStepper(Stepper):
     def before_scaler(self, scaler: object) -> None:
         self.replica.set_scaler(scaler)
         if not self.is_skipping:
-            self.synchronize()
+            self.synchronize(may_check_later=True)
 
     @torch._disable_dynamo
-    def synchronize(self) -> None:
+    def synchronize(self, may_check_later: bool = False) -> None:
         refuse_tracing("the step of a DistributedOptimizer")
         self.claim_parameters()
-        self.replica.before_step()
-        self.state.synchronize(
-            members_of(self.process_set), self.replica.verification, self.replica
-        )
+        replica, members = self.replica, members_of(self.process_set)
+        replica.before_step()
+        checks_later = may_check_later and replica.can_check_gradients_later()
+        if self.state.synchronize(members, replica.verification, replica, checks_later):
+            replica.check_gradients_later()
 
     def before_plain_step(self) -> None:
         self.synchronize()
@@ -40,7 +41,7 @@ class ReducingStepper(Stepper):
         if self.is_skipping:
             self.verify(unless_done=True)
         elif closure is None:
-            self.synchronize()
+            self.synchronize(may_check_later=True)
         else:
             closure = self._with_reduction(closure)
         result = plain_step(closure)
@@ -55,7 +56,7 @@ class ReducingStepper(Stepper):
     def _with_reduction(self, closure: Closure) -> Closure:
         def evaluate() -> Any:
             loss = closure()
-            self.synchronize()
+            self.synchronize(may_check_later=True)
             if not isinstance(self.plain, torch.optim.LBFGS):
                 return loss
             # The line search of L-BFGS depends on the loss, and must decide alike on all ranks.
