@@ -125,8 +125,8 @@ impl Config {
 
     /// Whether the ranks learn *plans*. If they repeat the same asynchronous calls between two waits, they
     /// agree on the batches for those calls, and from then on negotiate each batch as one. Results do not
-    /// depend on this, so turn it off only to debug. That holds for all ranks if one does. The default is
-    /// true.
+    /// depend on this. If one rank turns it off, all do without plans. That rank also launches no call on a GPU
+    /// ahead of the other ranks. The default is true.
     pub fn plans(self, are_on: bool) -> Self {
         Self { plans: Some(are_on), ..self }
     }

@@ -4,6 +4,8 @@
 use std::ptr::null_mut;
 
 use nccl_sys::*;
+use ringfuse::ReduceOp;
+use ringfuse::cuda::cudarc::driver::sys::CUstreamCaptureMode;
 use ringfuse::cuda::cudarc::driver::{CudaSlice, DevicePtr};
 use support::assert_mentions;
 use support::model::Memory;
@@ -119,4 +121,40 @@ fn an_unguarded_free_in_mid_launch_is_a_deadlock() {
     // The free and the kernel both wait, and the double reports the one whose time runs out first.
     let reports = ["deadlock: cuMemFree waits for a kernel", "deadlock: a kernel waits for those"];
     assert!(reports.iter().any(|it| outcome.stderr.contains(it)), "{}", outcome.stderr);
+}
+
+#[test]
+fn what_has_hung_or_failed_on_a_real_card_is_caught() {
+    let job = Job::new(|| {
+        let (bare, mistake) = (BareNccl::new(), variant());
+        let (gpu, buffers) = (&bare.gpus[0], [0, 1].map(|rank| bare.gpus[rank].store(&[1])));
+        if mistake == "first call behind a busy stream" {
+            let mut on_idle_stream = Gpu::new(0).store(&[1]);
+            let _slow_kernel = gpu.block_stream();
+            double::set("deadlock timeout", 500);
+            return ringfuse::init()?.allreduce("x", &mut on_idle_stream, ReduceOp::Sum);
+        }
+        let comms = bare.communicators(true);
+        let sum = || bare.group(true, |rank| bare.sum(comms[rank], &buffers[rank]));
+        sum();
+        if mistake == "full queue" {
+            double::set("spin", 1);
+            (0..1024).for_each(|_| sum());
+        } else {
+            let earlier = gpu.0.record_event(None).unwrap();
+            gpu.0.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            std::thread::spawn(move || earlier.is_complete()).join().unwrap();
+        }
+        Ok(())
+    });
+    let Some(job) = job.on_double() else { return };
+    for (mistake, expected) in [
+        ("first call behind a busy stream", "cuModuleLoadData waits for a stream"),
+        ("full queue", "the queue of launches is full"),
+        ("query during a capture", "cuEventQuery breaks the capture"),
+    ] {
+        let outcome = job.variant(mistake).run(1).remove(0);
+        assert_eq!(outcome.code, Some(double::VIOLATION), "{mistake}: {}", outcome.stderr);
+        assert_mentions(outcome.stderr, &[expected]);
+    }
 }

@@ -41,18 +41,19 @@ class Memory:
         c.pythonapi.Py_IncRef(c.py_object(tensor))
         return new_capsule(c.addressof(tensor), b"dltensor", None)
 
-    def load(self):
+    def load(self, stream=0):
         values = self.type()
-        assert self.cuda.cuMemcpyDtoHAsync_v2(values, self.pointer, self.size, None) == 0
+        assert (
+            self.cuda.cuMemcpyDtoHAsync_v2(values, self.pointer, self.size, c.c_void_p(stream)) == 0
+        )
         return list(values)
 
 
 class DefaultStream(Stream):
-    """All threads share it, so none has to be ordered after another."""
-
     def __new__(cls, gpu):
-        stream = super().__new__(cls, gpu.number, 0, lambda device: 0)
+        stream = super().__new__(cls, gpu.number, 0, lambda device: gpu.current)
         stream.allocate = gpu.allocate
+        stream.hand_over = lambda owners: gpu.handed_over.append(gpu.current)
         return stream
 
 
@@ -63,6 +64,13 @@ class Gpu:
         self.cuda, self.context, self.number = c.CDLL("libcuda.so.1"), c.c_void_p(), world().rank
         assert self.cuda.cuInit(0) == 0
         assert self.cuda.cuDevicePrimaryCtxRetain(c.byref(self.context), self.number) == 0
+        # The stream that waits, and those to which the memory of calls has been handed over.
+        self.current, self.handed_over = 0, []
+
+    def new_stream(self):
+        stream = c.c_void_p()
+        assert self.cuda.cuStreamCreate(c.byref(stream), 1) == 0
+        return stream.value
 
     def store(self, values):
         assert self.cuda.cuCtxSetCurrent(self.context) == 0

@@ -37,6 +37,29 @@ def test_results_lie_in_the_callers_memory_and_the_job_closes_before_cuda_does()
     run_on_double(ranks)
 
 
+def test_a_repeated_call_is_launched_ahead_and_orders_each_stream_that_waits():
+    def ranks():
+        from on_double import Gpu
+
+        hvd.init()
+        gpu = Gpu()
+        memory, streams = gpu.store([1]), [gpu.new_stream() for _ in range(2)]
+        for _ in range(3):
+            gpu.submit("allreduce", memory, is_blocking=False).wait()
+        hvd.barrier()
+        if hvd.rank() == 1:
+            hvd.allreduce(torch.ones(1), name="rank 0 has waited")
+        handle = gpu.submit("allreduce", memory, is_blocking=False)
+        for gpu.current in streams:
+            handle.wait()
+        if hvd.rank() == 0:
+            assert gpu.handed_over == [streams[0]]
+            hvd.allreduce_async(torch.ones(1), name="rank 0 has waited")
+        assert [memory.load(stream) for stream in reversed(streams)] == [[16], [16]]
+
+    run_on_double(ranks)
+
+
 def test_an_exception_of_one_ranks_allocator_is_raised_on_all():
     def ranks():
         from on_double import Gpu

@@ -51,9 +51,10 @@ impl Repeat {
         if batch.contributors != batch.set {
             *known = None;
         } else if known.as_ref().is_none_or(|it| it.nccl_comm != batch.nccl_comm) {
-            if known.replace(batch.ahead(item).into()).is_some() {
+            if known.is_some() {
                 self.forget();
             }
+            *known = Some(batch.ahead(item).into());
         }
     }
 }

@@ -104,7 +104,6 @@ extern "C" fn cuStreamEndCapture(stream: usize, graph: &mut *mut Vec<Node>) -> u
 }
 
 #[unsafe(no_mangle)]
-#[expect(clippy::ptr_arg, reason = "the handle of a graph points to the list")]
 extern "C" fn cuGraphInstantiateWithFlags(
     instance: &mut *mut Vec<Node>,
     graph: &Vec<Node>,
@@ -115,7 +114,6 @@ extern "C" fn cuGraphInstantiateWithFlags(
 }
 
 #[unsafe(no_mangle)]
-#[expect(clippy::ptr_arg, reason = "as above")]
 extern "C" fn cuGraphLaunch(instance: &Vec<Node>, stream: usize) -> u32 {
     instance.iter().for_each(|node| node(&Stream::of(stream)));
     0

@@ -247,7 +247,8 @@ fn ranks_that_have_run_out_take_part_in_every_step_with_what_they_have_accumulat
                         ranks: size,
                         terms,
                         rates: Some(vec![rate]),
-                        do_fingerprints_differ: false
+                        do_fingerprints_differ: false,
+                        is_unchecked: false
                     }
                 );
                 assert_close(
@@ -280,6 +281,32 @@ fn a_steady_step_sums_one_digest_for_each_pass_that_is_due_and_one_for_itself() 
         // The first step also needs a status round that finds unmatched names, and a round that matches them.
         assert_eq!([SUM_NAME, GATHER_NAME, "0"].map(count), [5 * status_rounds + 2, 0, 5]);
     }
+}
+
+#[test]
+fn changed_gradients_go_unchecked_only_while_all_ranks_agree_and_no_checksum_has_differed() {
+    // For each step: whether the ranks' noise differs, whether rank 1 can check later, and the outcome.
+    let steps = [
+        (false, true, false),
+        (false, true, true),
+        (false, false, false),
+        (true, false, false),
+        (false, true, false),
+    ];
+    let network = Network::new(2);
+    let results = network.run(0, async |number| -> Result<_> {
+        let mut rank = Rank::new(&network, number, &[PLAIN]);
+        for (differs, can_check_later, is_unchecked) in steps {
+            rank.backward(&[(0, dense(1.0))], false).await?;
+            rank.add_noise(0, if differs { 2.0 * number as f64 } else { 1.0 });
+            let step = Step { can_check_later: can_check_later || number == 0, ..Step::default() };
+            assert_eq!(rank.synchronize(0, step).await?.is_unchecked, is_unchecked);
+            assert_eq!(rank.apply(0)?[0], Some(dense(2.0)));
+            rank.clear(0)?;
+        }
+        Ok(())
+    });
+    results.into_iter().for_each(Result::unwrap);
 }
 
 #[test]

@@ -20,6 +20,7 @@ from .checksum import checksum, start_checksum, start_rough_checksum
 
 # A scaler's state takes its turn like one more parameter.
 _SCALER = "the state of the GradScaler"
+_GRADIENTS = "the gradients of the step before"
 _SCALER_STATE = ("_scale", "_growth_tracker")
 
 
@@ -31,9 +32,12 @@ class Replica:
 
     def set_parameters(self, parameters: list[Tensor], names: list[str]) -> None:
         self._parameters = parameters
-        self.verification = Verification([*names, _SCALER] if self._is_verified else None)
+        self.verification = Verification(
+            [*names, _SCALER, _GRADIENTS] if self._is_verified else None
+        )
         self._wait_for_gpus: Callable[[], int] = lambda: 0
-        self._wait_for_gradients: Callable[[], int] = lambda: 0
+        self._wait_for_gradients: Callable[[], int] | None = None
+        self._checksum_of_gradients: int | None = None
         self._versions = self._present_versions()
 
     def can_check_gradients_later(self) -> bool:
@@ -42,7 +46,7 @@ class Replica:
 
     @torch.no_grad()
     def check_gradients_later(self) -> None:
-        """If they differ between the ranks, the next step compares all weights."""
+        """If they differ between the ranks, the next step fails."""
         device, grads = self._parameters[0].device, [each.grad for each in self._parameters]
         dense = [it for it in grads if it is not None and it.device == device and not it.is_sparse]
         if dense:
@@ -71,14 +75,19 @@ class Replica:
 
     def checksum_of_due(self, indices: list[int], is_restart: bool) -> int:
         """A GPU's part of it is that of the step before, so that the host does not wait."""
-        earlier = self._wait_for_gpus, self._wait_for_gradients
-        self._wait_for_gradients = lambda: 0
+        wait_for_earlier = self._wait_for_gpus
+        wait_for_gradients, self._wait_for_gradients = self._wait_for_gradients, None
+        self._checksum_of_gradients = None
+        if wait_for_gradients and not is_restart:
+            self._checksum_of_gradients = hash(wait_for_gradients())
         on_host, self._wait_for_gpus = start_checksum(self._readable(indices))
-        return hash((on_host, *(0 if is_restart else wait() for wait in earlier)))
+        return hash(
+            (on_host, 0 if is_restart else wait_for_earlier(), self._checksum_of_gradients or 0)
+        )
 
     def checksum_of_each(self) -> list[int | None]:
         each = (self._readable([index]) for index in range(len(self._parameters) + 1))
-        return [checksum(tensors) if tensors else None for tensors in each]
+        return [*(checksum(it) if it else None for it in each), self._checksum_of_gradients]
 
     def _readable(self, indices: list[int]) -> list[Tensor]:
         """An optimizer may list parameters that have no values, such as lazy ones."""
@@ -86,7 +95,7 @@ class Replica:
         for index in indices:
             if index < len(self._parameters):
                 tensors.append(_values(self._parameters[index]))
-            else:
+            elif index == len(self._parameters):
                 tensors += [getattr(self._scaler(), name, None) for name in _SCALER_STATE]
         return [each for each in tensors if each is not None]
 
