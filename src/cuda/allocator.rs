@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 
 use cudarc::driver::CudaStream;
 
-use super::device::{Event, ResultMemory, Stream, cuda_error};
+use super::device::{Event, IgnoreCaptures, ResultMemory, Stream, cuda_error};
 use crate::error::{Result, error};
 
 /// A framework's allocator of device memory.
@@ -51,6 +51,7 @@ impl AllocatorStream {
         let allocate = move || {
             // A new thread would otherwise begin on device 0, and make a context there.
             self.stream.context().bind_to_thread().map_err(cuda_error)?;
+            let _mode = IgnoreCaptures::new();
             let mut results = Vec::new();
             for bytes in sizes {
                 let Some(result) = self.allocator.allocate(bytes) else { return Ok(None) };

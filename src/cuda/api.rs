@@ -6,6 +6,7 @@ use proto::limits;
 
 use super::backend::Backend;
 use super::device;
+use super::nccl_thread::Shared;
 use crate::error::{Result, error};
 use crate::{Communicator, Config, Pending};
 
@@ -45,8 +46,7 @@ impl Config {
                  GPU would wait for the launch on the next. Unset it, or use a process for each GPU"
             ));
         }
-        let nccl =
-            Backend::new(&settings, &rendezvous).nccl().map_err(|why| error!(Device, "{why}"))?;
+        let nccl = *Shared::new(&settings).nccl().map_err(|why| error!(Device, "{why}"))?;
         if devices.len() > 1 && nccl.accesses_peer_buffers() && !settings.gpu.is_direct_access_off {
             return Err(error!(
                 Config,
@@ -89,7 +89,7 @@ impl Communicator {
         let backend: &Backend = backend.downcast_ref().expect("CUDA's is the only backend");
         // A forked child launches nothing, and its parent's thread may have left the lock held.
         let is_parent = self.engine().driver.check_process().is_ok();
-        let _guard = is_parent.then(|| backend.launches.lock.lock());
+        let _guard = is_parent.then(|| backend.shared.launches.lock.lock());
         work()
     }
 }

@@ -18,11 +18,12 @@ use proto::{
     Policy, Rank, RankSet,
 };
 
-use super::ahead::{REMEDY, Ticket};
-use super::backend::Backend;
+use super::ahead::REMEDY;
+use super::nccl_thread::Shared;
 use super::nccl_thread::{FromNcclThread, NcclThreadHandle, Task, ToNcclThread};
 use super::plan::FusionBuffer;
 use super::stream_sync::StreamSync;
+use super::ticket::Ticket;
 use crate::engine::{
     Completion, DeviceCopier, DeviceExecutor, DeviceLaunch, DeviceStatus, Executor, Inbox,
     OpenSpan, Operation, Reply, STUCK_AFTER,
@@ -34,7 +35,7 @@ pub(super) struct GpuExecutor {
     pub layout: Arc<Layout>,
     pub me: MemberId,
     pub policy: Policy,
-    pub backend: Arc<Backend>,
+    pub shared: Arc<Shared>,
     pub notifier: Notifier,
     /// The thread is started for the first task, so a job of host tensors has none.
     pub thread: Option<NcclThreadHandle>,
@@ -92,7 +93,7 @@ impl DeviceExecutor for GpuExecutor {
             backlog: unfinished.len(),
             started: *started,
             ended,
-            decided_ahead: self.backend.ahead.adopted(),
+            decided_ahead: self.shared.ahead.adopted(),
             is_needed: !unfinished.is_empty() || !batch_counts.is_empty(),
         }
     }
@@ -138,13 +139,13 @@ impl DeviceExecutor for GpuExecutor {
                 self.tasks.batch_counts.insert(comm.id, 0);
                 let record = Unfinished::Comm {
                     ranks: comm.ranks.clone(),
-                    _ticket: self.backend.ahead.ticket(),
+                    _ticket: self.shared.ahead.ticket(),
                 };
                 self.start_task(Task::CreateComm(comm, devices), record);
             }
             CommCommand::Retire => {
-                self.tasks.retiring.insert(comm.id, self.backend.ahead.ticket());
-                self.tasks.unanswered.push((comm, self.backend.ahead.begun()));
+                self.tasks.retiring.insert(comm.id, self.shared.ahead.ticket());
+                self.tasks.unanswered.push((comm, self.shared.ahead.begun()));
             }
             CommCommand::Destroy => {
                 self.tasks.batch_counts.remove(&comm.id);
@@ -159,7 +160,7 @@ impl DeviceExecutor for GpuExecutor {
 
     fn withdraw(&mut self, operations: &[DeviceLaunch], cause: &Error) -> Result<()> {
         let operations = Vec::from_iter(operations.iter().map(StreamSync::of));
-        if operations.is_empty() || self.backend.ahead.withdraw(&operations) {
+        if operations.is_empty() || self.shared.ahead.withdraw(&operations) {
             return Ok(());
         }
         let who = self.layout.describe(self.me);
@@ -171,7 +172,7 @@ impl DeviceExecutor for GpuExecutor {
 
     fn set_urgent(&mut self, is_urgent: bool) {
         if self.thread.is_some() {
-            self.backend.launches.is_urgent.store(is_urgent, Relaxed);
+            self.shared.launches.is_urgent.store(is_urgent, Relaxed);
         }
     }
 
@@ -198,7 +199,7 @@ impl DeviceExecutor for GpuExecutor {
         if let Some(cause) = self.tasks.failure.take() {
             return Err(Error::new(cause.kind(), format!("{}: {cause}", self.oldest_task())));
         }
-        let (adopted, ranks) = (self.backend.ahead.adopted(), self.local_ranks());
+        let (adopted, ranks) = (self.shared.ahead.adopted(), self.local_ranks());
         for (comm, _) in self.tasks.unanswered.extract_if(.., |(_, begun)| *begun <= adopted) {
             has_progressed = true;
             node.report_comm_event(comm, CommEvent::Retired(RankSet::range(ranks.clone())));
@@ -208,7 +209,7 @@ impl DeviceExecutor for GpuExecutor {
     }
 
     fn begin_to_fail(&mut self) -> bool {
-        self.backend.ahead.stop() || self.status().ended < self.tasks.after_copies
+        self.shared.ahead.stop() || self.status().ended < self.tasks.after_copies
     }
 
     fn fail(&mut self, inbox: &Inbox, cause: &Error) {
@@ -231,7 +232,7 @@ impl DeviceCopier for GpuExecutor {
     fn start_copy(&mut self, rank: Rank, send: &Operation) -> (u64, DeviceLaunch) {
         let number = self.tasks.started;
         let copy = Arc::new(StreamSync::default());
-        *copy.ticket.lock() = Some(self.backend.ahead.ticket());
+        *copy.ticket.lock() = Some(self.shared.ahead.ticket());
         let task = Task::CopySend { rank, send: stream_sync(send), copy: copy.clone() };
         self.start_task(task, Unfinished::CopySend(drop_when_idle(from_ref(send))));
         self.tasks.after_copies = number + 1;
@@ -258,8 +259,8 @@ impl GpuExecutor {
         if self.thread.is_none() {
             let fusion_bytes =
                 FusionBuffer::bytes_for(self.policy.fusion_threshold, self.layout.size());
-            let (backend, notifier) = (self.backend.clone(), self.notifier.clone());
-            match NcclThreadHandle::start(backend, self.local_ranks(), fusion_bytes, notifier) {
+            let (shared, notifier) = (self.shared.clone(), self.notifier.clone());
+            match NcclThreadHandle::start(shared, self.local_ranks(), fusion_bytes, notifier) {
                 Ok(thread) => self.thread = Some(thread),
                 Err(cause) => self.tasks.failure = Some(cause),
             }

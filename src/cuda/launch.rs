@@ -111,7 +111,7 @@ impl<'a> Queue<'a> {
     fn new(nccl: Nccl, batch: &Batch, part: &Part<'a>) -> Result<Self> {
         let (comm, device) = (part.comm, &part.comm.device);
         let is_captured = batch.launch == LaunchMode::Captured;
-        let stream = if is_captured { &device.capture_stream } else { &device.stream };
+        let stream = device.stream_for(is_captured);
         StreamSync::wait_for_inputs(part.operations, stream)?;
         let plan_in = |memory: &Allocation| {
             let buffer =

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use super::device::{ContextGuard, Event, Stream, cuda_error};
+use super::device::{ContextGuard, Event, IgnoreCaptures, Stream, cuda_error};
 use super::stream_sync::StreamSync;
 use crate::{Pending, Result};
 
@@ -35,7 +35,7 @@ impl LocalEnd {
 
     /// Until this is true, nothing that is ordered behind the operation has run. It never blocks.
     pub fn is_reached(&self) -> bool {
-        let _context = ContextGuard::new();
+        let (_context, _mode) = (ContextGuard::new(), IgnoreCaptures::new());
         self.is_captured()
             || self.operation.end_of_batch().is_none_or(|end| end.is_done().unwrap_or(true))
     }
@@ -43,8 +43,13 @@ impl LocalEnd {
     /// Makes whatever is queued on `stream` from now on wait.
     pub fn order(&self, stream: &Arc<CudaStream>) -> Result<()> {
         let _context = ContextGuard::new();
+        let stream = Stream(stream.clone());
+        // Outside its capture, the end of a captured operation means nothing.
+        if self.is_captured() && !stream.is_capturing()? {
+            return Ok(());
+        }
         let end = self.postponed.clone().or_else(|| self.operation.end_of_batch());
-        end.map_or(Ok(()), |end| Stream(stream.clone()).wait(&end))
+        end.map_or(Ok(()), |end| stream.wait(&end))
     }
 
     /// Makes later calls of [`order`](Self::order) also wait for what is on `stream` now, such as a copy of
@@ -62,8 +67,12 @@ pub fn order_streams(earlier: &Arc<CudaStream>, later: &Arc<CudaStream>) -> Resu
     Stream(later.clone()).wait(&Stream(earlier.clone()).record_event()?)
 }
 
-/// Blocks until all streams of the stream's device are idle.
-pub fn wait_for_device(stream: &Arc<CudaStream>) -> Result<()> {
-    let _context = ContextGuard::new();
-    stream.context().synchronize().map_err(cuda_error)
+/// Blocks until the stream is idle, unless it is capturing a graph.
+pub fn wait_for_stream(stream: &Arc<CudaStream>) -> Result<()> {
+    let (_context, _mode) = (ContextGuard::new(), IgnoreCaptures::new());
+    if Stream(stream.clone()).is_capturing()? {
+        Ok(())
+    } else {
+        stream.synchronize().map_err(cuda_error)
+    }
 }

@@ -47,11 +47,13 @@ mod backend;
 mod buffers;
 mod device;
 mod executor;
+mod history;
 mod launch;
 mod local_end;
 mod nccl_thread;
 mod plan;
 mod stream_sync;
+mod ticket;
 
 /// The version of cudarc whose types this module takes.
 pub use cudarc;
@@ -68,4 +70,4 @@ pub use self::device::kernel_args;
 #[cfg(feature = "cli")]
 pub(crate) use self::device::{STUB_DRIVER, card_ids, known_fault, open_nccl};
 #[doc(hidden)]
-pub use self::local_end::{LocalEnd, order_streams, wait_for_device};
+pub use self::local_end::{LocalEnd, order_streams, wait_for_stream};

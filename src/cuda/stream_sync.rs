@@ -15,10 +15,11 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::ahead::{Repeat, Ticket};
 use super::allocator::AllocatorStream;
 use super::device::{Allocation, ContextGuard, Event, Stream};
+use super::history::Repeat;
 use super::plan::Addresses;
+use super::ticket::Ticket;
 use crate::buffer::{Location, Output, Regions, Storage};
 use crate::engine::{DeviceLaunch, DeviceOperands};
 use crate::error::Result;

@@ -182,8 +182,8 @@ impl Inbox {
         self.change(|state| state.planners.handle_verdict(verdict, &mut state.commands));
     }
 
-    /// Fails the operations in the inbox, and all that are submitted later.
-    pub fn fail(&self, cause: &Error) {
+    /// Fails all operations that are submitted later. Returns those in the inbox, which must be finished.
+    pub fn fail(&self, cause: &Error) -> Vec<Operation> {
         self.failure_origin.record_error(cause);
         let (commands, held) = self.change(|state| {
             state.failure.get_or_insert_with(|| cause.clone());
@@ -194,7 +194,7 @@ impl Inbox {
             Command::SubmitBucket(_, operations) => operations,
             _ => Vec::new(),
         });
-        submitted.chain(held).for_each(|operation| self.finish(operation, Err(cause.clone())));
+        submitted.chain(held).collect()
     }
 
     pub fn failure(&self) -> Option<Error> {

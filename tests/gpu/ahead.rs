@@ -1,5 +1,7 @@
 //! The host runs ahead of the other ranks and of its own GPU, and the checks still hold.
 
+use std::time::Duration;
+
 use ringfuse::cuda::cudarc::driver::CudaSlice;
 use ringfuse::training::Checkpoint;
 use ringfuse::{Communicator, Config, ErrorKind, ReduceOp, Result, UNNAMED, bf16, cuda};
@@ -117,7 +119,7 @@ fn the_host_stops_far_short_of_a_full_queue_of_launches() {
             let calls = scope
                 .spawn(|| (0..1500).try_fold(values, |it, _| reduce(&comm, it, ReduceOp::Sum)));
             double::wait_until("nccl kernels", 250);
-            std::thread::sleep(std::time::Duration::from_millis(300));
+            std::thread::sleep(Duration::from_millis(300));
             assert!(double::get("nccl kernels") < 300);
             double::set("spin", 0);
             calls.join().unwrap()
@@ -211,7 +213,7 @@ fn no_later_batch_and_no_end_of_a_communicator_overtakes_a_launch() {
             met.wait().map(|_| (sum, later))?
         } else {
             let later = meet().map(|()| on_set())?;
-            std::thread::sleep(std::time::Duration::from_millis(100));
+            std::thread::sleep(Duration::from_millis(100));
             (reduce(&comm, first, ReduceOp::Sum)?, later)
         };
         assert_eq!(Gpu::load(&sum), [2]);
@@ -252,6 +254,33 @@ fn the_ranks_of_a_process_are_launched_ahead_in_one_group() {
         comms.iter().try_for_each(Communicator::close)
     });
     job.with_local_ranks(2).inspect(|job| drop(job.run_ok(2)));
+}
+
+#[test]
+fn a_rank_does_not_go_ahead_where_that_would_hold_up_another_rank_of_its_process() {
+    let job = Job::new(|| {
+        let count = 2 - process_index();
+        let (gpus, comms) = (Gpu::all(count), cuda::init((0..count).map(device))?);
+        let sum = |set: &Communicator, gpu: &Gpu| {
+            assert_eq!(Gpu::load(&reduce(set, gpu.store(&[1]), ReduceOp::Sum).unwrap()), [2])
+        };
+        // Rank 2 serves rank 1 first, which is always later than rank 0.
+        let run = |comm: &Communicator, gpu: &Gpu| {
+            let peers = if comm.rank() == 2 { vec![1, 0] } else { vec![comm.rank()] };
+            let sets =
+                Vec::from_iter(peers.into_iter().map(|peer| comm.process_set([peer, 2]).unwrap()));
+            for _ in 0..2 * RUNS {
+                std::thread::sleep(Duration::from_millis(if comm.rank() == 1 { 50 } else { 0 }));
+                sets.iter().for_each(|set| sum(set, gpu));
+            }
+            comm.barrier().unwrap();
+        };
+        std::thread::scope(|scope| {
+            comms.iter().zip(&gpus).for_each(|(comm, gpu)| drop(scope.spawn(|| run(comm, gpu))))
+        });
+        Ok(())
+    });
+    job.on_double().inspect(|job| drop(job.run_ok(2)));
 }
 
 #[test]

@@ -35,10 +35,10 @@ fn each_replay_runs_the_captured_calls_again_and_the_job_closes_while_the_graph_
         let (gpu, comm) = start()?;
         let (rank, store) = (comm.rank(), |len| gpu.store(&vec![0.0_f32; len]));
         let (mut direct, mut staged, mut gathered, mut received) =
-            (store(100), [store(3), store(5)], store(6), store(3));
+            (store(100), [store(3), store(5)], None, store(3));
         let (graph, sum) = capture(&gpu, || {
             comm.grouped_allreduce("staged", &mut staged, ReduceOp::Max)?;
-            comm.allgather_into("gathered", &staged[0], &mut gathered)?;
+            gathered = Some(comm.allgather("gathered", &staged[0])?);
             match rank {
                 0 => comm.send(&staged[0], 1, 0)?,
                 _ => drop(comm.receive(&mut received, Some(0), 0)?),
@@ -46,6 +46,7 @@ fn each_replay_runs_the_captured_calls_again_and_the_job_closes_while_the_graph_
             comm.allreduce_async(UNNAMED, direct, ReduceOp::Average).wait_on_stream()
         });
         direct = sum?;
+        let gathered = gathered.unwrap();
         for turn in [1.0, 2.0, 3.0] {
             let own = turn + 2.0 * rank as f32;
             [&mut direct].into_iter().chain(&mut staged).for_each(|it| fill(&gpu, it, own));
@@ -57,7 +58,7 @@ fn each_replay_runs_the_captured_calls_again_and_the_job_closes_while_the_graph_
                 (vec![turn + 1.0; 100], vec![4; 5])
             );
             assert_eq!(
-                (Gpu::load(&staged[1]), Gpu::load(&gathered)),
+                (Gpu::load(&staged[1]), Gpu::load(gathered.get_ref())),
                 (vec![turn + 2.0; 5], vec![turn + 2.0; 6])
             );
             assert!(rank == 0 || Gpu::load(&received) == [turn + 2.0; 3]);

@@ -188,6 +188,18 @@ def gradients_that_begin_to_differ_are_reduced_or_reported():
 
 
 @case
+def sharded_gradients_that_begin_to_differ_are_reported():
+    hvd, model = horovod(), new_model()
+    stepper = hvd.DistributedOptimizer(sgd(model), shard=True)
+    with pytest.raises(hvd.HorovodInternalError, match="the gradients of the step before"):
+        for noise in (1, 1, 1, RANK, 1):
+            stepper.zero_grad()
+            model(torch.ones(4, 64, device="cuda")).square().mean().backward()
+            model[2].weight.grad.add_(0.001 * noise)
+            stepper.step()
+
+
+@case
 def mismatch_after_the_launch_saves_nothing():
     hvd, values = horovod(), torch.ones(10, device="cuda")
     for _ in range(5):

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Rank, RankSet, SetId};
 
 /// Each NCCL communicator takes GPU memory. If a rank needs more than this many in one process set,
-/// its least recently used one is destroyed.
+/// its least recently used one is destroyed. Its latest one of the largest size is spared, since other
+/// ranks may be launching ahead on that.
 const PER_SET: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -99,8 +100,10 @@ impl NcclComms {
             if fit == Fit::Largest { fitting.max_by_key(size) } else { fitting.min_by_key(size) };
         let chosen = best.map(|index| known.remove(index)).unwrap_or_else(|| {
             for rank in contributors.iter() {
-                let mut own = (0..known.len()).filter(|&index| known[index].0.ranks.contains(rank));
-                if let Some(oldest) = own.next().filter(|_| own.count() + 1 == PER_SET) {
+                let own = (0..known.len()).filter(|&index| known[index].0.ranks.contains(rank));
+                let largest = own.clone().max_by_key(|&index| known[index].1.len());
+                let oldest = own.clone().find(|&index| Some(index) != largest);
+                if let Some(oldest) = oldest.filter(|_| own.count() == PER_SET) {
                     order(known.remove(oldest).0, CommCommand::Retire);
                 }
             }

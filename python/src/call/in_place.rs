@@ -5,8 +5,10 @@ use pyo3::prelude::*;
 use ringfuse::Pending;
 use ringfuse::erased::{self, Call, Output};
 
+use super::handle::Handle;
 use super::request::refusal_or_failure;
-use super::{Handle, Stream};
+use super::stream::Stream;
+use super::unconfirmed;
 use crate::array::Array;
 use crate::error::exception;
 use crate::waiting::{Deadline, wait_for_end, wait_until};
@@ -51,7 +53,7 @@ impl InPlace {
             wait_until(py, Deadline::NEVER, || launch.is_done(), |time| launch.wait(time))?;
         }
         let Some(pending) = self.pending.take() else { return Ok(()) };
-        Stream::take_at_launch(stream.bind(py), pending).map_err(|why| why.exception(py))?;
+        unconfirmed::take(stream.bind(py), pending).map_err(|why| why.exception(py))?;
         Stream::hand_over(stream.bind(py), array.get().owner.iter())
     }
 }

@@ -9,6 +9,7 @@ use ringfuse::{Communicator, Pending, UNNAMED};
 use super::operands::{Loaded, Operands, Role};
 use super::round::Match;
 use super::stream::Stream;
+use super::unconfirmed;
 use crate::array::{Array, Bytes};
 use crate::error::{Failure, describe_error};
 use crate::options::{CallOptions, Parts};
@@ -227,9 +228,7 @@ impl Request {
         let stream = self.stream(py);
         let is_captured = || LocalEnd::of(&pending).is_some_and(|end| end.is_captured());
         let (mut outputs, mut end) = match stream.filter(|_| ends_at_launch || is_captured()) {
-            Some(stream) => {
-                Stream::take_at_launch(stream, pending).map(|(it, end)| (it, Some(end)))?
-            }
+            Some(stream) => unconfirmed::take(stream, pending).map(|(it, end)| (it, Some(end)))?,
             None => (erased::take_result(pending)?, None),
         };
         if let Finish::Tensor = self.finish {

@@ -14,7 +14,6 @@ use ringfuse::cuda::cudarc::driver::{CudaContext, CudaStream};
 use ringfuse::cuda::{self, Allocator, AllocatorStream, LocalEnd};
 use ringfuse::erased::{self, Location};
 
-use super::unconfirmed;
 use crate::error::{ErrorKind, Failure};
 
 /// Whether Python is exiting. A thread holds the lock for reading while it runs an allocator.
@@ -98,7 +97,6 @@ impl Stream {
         pending: Pending<T, B>,
     ) -> Result<(T, LocalEnd), Failure> {
         let py = this.py();
-        let end = erased::progress_to_end(&pending);
         let local_end = LocalEnd::of(&pending).expect("a call with a stream is on a GPU");
         let current = this.get().current(py)?;
         // SAFETY: the current stream is ordered below, and the caller sees to others with `hand_over`.
@@ -107,7 +105,6 @@ impl Stream {
         if current != this.get().raw && !local_end.is_captured() {
             *this.get().unordered.lock() = Some(local_end.clone());
         }
-        unconfirmed::add(end, local_end.clone(), &this.get().raw);
         Ok((result, local_end))
     }
 

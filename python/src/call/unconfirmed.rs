@@ -1,15 +1,15 @@
 //! The operations on GPUs whose results Python has been given before they were known to have succeeded.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use ringfuse::cuda::cudarc::driver::CudaStream;
-use ringfuse::cuda::{LocalEnd, wait_for_device};
-use ringfuse::erased::Progress;
+use ringfuse::Pending;
+use ringfuse::cuda::{LocalEnd, wait_for_stream};
+use ringfuse::erased::{self, Progress};
 
-use crate::error::exception;
+use super::stream::Stream;
+use crate::error::{Failure, exception};
 use crate::waiting::{Deadline, wait_until};
 
 #[derive(Clone)]
@@ -22,17 +22,24 @@ struct Unconfirmed {
 static UNCONFIRMED: Mutex<VecDeque<Unconfirmed>> = Mutex::new(VecDeque::new());
 /// For each device, the latest operation that has been captured in a graph, and its stream. The ranks say
 /// nothing about a replay, so it counts as failed if the job has failed by its end.
-static CAPTURED: Mutex<Vec<(Progress, Arc<CudaStream>)>> = Mutex::new(Vec::new());
+static CAPTURED: Mutex<Vec<(Progress, Py<Stream>)>> = Mutex::new(Vec::new());
 
-pub fn add(end: Progress, local_end: LocalEnd, stream: &Arc<CudaStream>) {
+/// Does what [`Stream::take_at_launch`] does, and keeps the operation until it is confirmed.
+pub fn take<T: Send, B: Send + 'static>(
+    stream: &Bound<'_, Stream>,
+    pending: Pending<T, B>,
+) -> Result<(T, LocalEnd), Failure> {
+    let end = erased::progress_to_end(&pending);
+    let (result, local_end) = Stream::take_at_launch(stream, pending)?;
     if local_end.is_captured() {
         let mut captured = CAPTURED.lock();
-        captured.retain(|(_, other)| other.context() != stream.context());
-        captured.push((end.clone(), stream.clone()));
+        captured.retain(|(_, other)| other.get().index != stream.get().index);
+        captured.push((end.clone(), stream.clone().unbind()));
     }
     let mut operations = UNCONFIRMED.lock();
-    operations.push_back(Unconfirmed { end, local_end });
+    operations.push_back(Unconfirmed { end, local_end: local_end.clone() });
     drop_confirmed(&mut operations);
+    Ok((result, local_end))
 }
 
 fn drop_confirmed(operations: &mut VecDeque<Unconfirmed>) {
@@ -42,10 +49,11 @@ fn drop_confirmed(operations: &mut VecDeque<Unconfirmed>) {
 /// Waits until these operations have ended on all ranks, and raises the error of one that has failed.
 #[pyfunction]
 pub fn confirm(py: Python<'_>) -> PyResult<()> {
-    let captured = CAPTURED.lock().clone();
-    for (_, stream) in captured.iter().filter(|(operation, _)| operation.failure_of_job().is_none())
-    {
-        py.detach(|| wait_for_device(stream)).map_err(exception)?;
+    // A copy to the host would wait for the replays on the current stream too.
+    let captured = Vec::from_iter(CAPTURED.lock().iter().map(|(_, stream)| stream.clone_ref(py)));
+    for stream in captured {
+        let current = stream.get().current(py)?;
+        py.detach(|| wait_for_stream(&current)).map_err(exception)?;
     }
     confirm_if(py, |_| true)
 }

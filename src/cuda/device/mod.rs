@@ -12,7 +12,7 @@ mod stream;
 pub(crate) use self::libraries::{count, load_nccl};
 pub(crate) use self::rank_device::RankDevice;
 pub(crate) use self::stream::{
-    Allocation, ContextGuard, Event, ResultMemory, Stream, cuda_error, ignore_captures,
+    Allocation, ContextGuard, Event, IgnoreCaptures, ResultMemory, Stream, cuda_error,
 };
 #[cfg(feature = "cli")]
 pub(crate) use self::{

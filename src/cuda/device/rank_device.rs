@@ -14,7 +14,7 @@ pub(crate) struct RankDevice {
     /// Every batch of this rank on this device runs on this stream, whatever its process set.
     pub stream: Stream,
     /// Takes the place of `stream` for a batch that is captured. It belongs to the capture until that ends.
-    pub capture_stream: Stream,
+    capture_stream: Stream,
     pub fusion_buffer: Allocation,
     module: sys::CUmodule,
     kernels: BTreeMap<&'static str, sys::CUfunction>,
@@ -59,6 +59,10 @@ impl RankDevice {
             this.kernels.insert(name, kernel.map_err(cuda_error)?);
         }
         Ok(this)
+    }
+
+    pub fn stream_for(&self, is_captured: bool) -> &Stream {
+        if is_captured { &self.capture_stream } else { &self.stream }
     }
 
     /// Makes this device the calling thread's current device, which NCCL needs.

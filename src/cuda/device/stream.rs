@@ -107,12 +107,27 @@ impl Drop for Event {
     }
 }
 
-/// Lets this thread use CUDA while another thread captures a graph. By default, even asking whether an event
-/// is done would break that capture.
-pub(crate) fn ignore_captures() -> Result<()> {
-    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the call exchanges one value.
-    unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().map_err(cuda_error)
+/// While this lives, the thread may use CUDA although another thread captures a graph. By default, even asking
+/// whether an event is done would break that capture.
+pub(crate) struct IgnoreCaptures(sys::CUstreamCaptureMode);
+
+impl IgnoreCaptures {
+    pub fn new() -> Self {
+        let mut this = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        this.exchange();
+        this
+    }
+
+    fn exchange(&mut self) {
+        // SAFETY: the call exchanges one value. It fails only for one that is not a mode.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
+}
+
+impl Drop for IgnoreCaptures {
+    fn drop(&mut self) {
+        self.exchange();
+    }
 }
 
 /// The address of a result, and the owner of its memory in the form that `Storage::Device` takes.

@@ -12,7 +12,7 @@ impl NcclThread {
     /// `devices` has the device of each rank of `comm`.
     pub fn create_comm(&mut self, comm: &NcclComm, devices: &[u16]) -> Result<()> {
         // Whatever comes after a batch that was launched ahead is decided after it. So this is for that batch.
-        if self.backend.ahead.begun() > self.backend.ahead.adopted() {
+        if self.shared.ahead.begun() > self.shared.ahead.adopted() {
             return Err(unlike_earlier_uses());
         }
         self.wait_until_idle()?;
@@ -48,7 +48,7 @@ impl NcclThread {
     /// NCCL would wait for the end of every graph that refers to the communicator, which may never come. So a
     /// communicator that has been captured stays until the process ends, with the kernels of its devices.
     pub fn destroy_comm(&mut self, id: NcclCommId) -> Result<()> {
-        self.backend.ahead.set_lane(None);
+        self.shared.ahead.set_lane(None);
         self.wait_until_idle()?;
         if self.gpus.captured.remove(&id) {
             self.gpus.comms.remove(&id).iter().flat_map(|it| it.iter()).for_each(LocalComm::leak);

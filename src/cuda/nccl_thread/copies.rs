@@ -35,7 +35,7 @@ impl NcclThread {
         pass.add(send.addresses()[0].input, memory.address(), memory.bytes);
 
         // As in `launch`, an engine that fails the job either stops this at the wait, or sees the flag.
-        self.backend.launches.is_launching.store(true, SeqCst);
+        self.shared.launches.is_launching.store(true, SeqCst);
         self.wait_until(|_| Ok(true))?;
         StreamSync::wait_for_inputs(std::slice::from_ref(&send), &device.stream)?;
         // SAFETY: both ranges are on this device. This thread frees the copy only when the device is
@@ -43,7 +43,7 @@ impl NcclThread {
         // caller's streams wait for this one.
         unsafe { device.launch(&pass, &device.stream) }?;
         let done = device.stream.record_event()?;
-        self.backend.launches.is_launching.store(false, SeqCst);
+        self.shared.launches.is_launching.store(false, SeqCst);
         self.wait_until(|_| done.is_done())
     }
 }

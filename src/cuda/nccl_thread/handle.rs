@@ -11,8 +11,9 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use proto::Rank;
 
 use super::messages::{FromNcclThread, ToNcclThread};
+use super::shared::Shared;
 use super::state::{GpuState, NcclThread, Received};
-use crate::cuda::Backend;
+use crate::cuda::device::IgnoreCaptures;
 use crate::error::{Result, error};
 use crate::telemetry::warn;
 use crate::transport::Notifier;
@@ -21,45 +22,46 @@ use crate::transport::Notifier;
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Dropping the handle aborts the remaining NCCL communicators and ends the thread.
-pub(crate) struct NcclThreadHandle {
+pub(in crate::cuda) struct NcclThreadHandle {
     /// `None` only while the handle is being dropped.
     sender: Option<Arc<Sender<ToNcclThread>>>,
     /// Dropping this wakes the watchdog.
     job: Option<Sender<Infallible>>,
     receiver: Receiver<FromNcclThread>,
-    backend: Arc<Backend>,
+    shared: Arc<Shared>,
 }
 
 impl NcclThreadHandle {
     /// The thread wakes the engine through `notifier` after each message that it sends.
     pub fn start(
-        backend: Arc<Backend>,
+        shared: Arc<Shared>,
         local_ranks: Range<Rank>,
         fusion_bytes: usize,
         notifier: Notifier,
     ) -> Result<Self> {
-        let nccl = backend.nccl().map_err(|why| error!(Device, "{why}"))?;
+        let nccl = *shared.nccl().map_err(|why| error!(Device, "{why}"))?;
         let (to_thread, receiver) = unbounded();
         let to_thread = Arc::new(to_thread);
-        backend.reclaimer.0.get_or_init(|| Arc::downgrade(&to_thread));
+        shared.reclaimer.0.get_or_init(|| Arc::downgrade(&to_thread));
         let (to_engine, from_thread) = unbounded();
         let (job, end_of_job) = bounded(0);
         let handle = Self {
             sender: Some(to_thread),
             job: Some(job),
             receiver: from_thread,
-            backend: backend.clone(),
+            shared: shared.clone(),
         };
         let send = Box::new(move |message| {
             let _ = to_engine.send(message);
             notifier.notify(true);
         });
         let body = move || {
+            let _mode = IgnoreCaptures::new();
             NcclThread {
                 nccl,
                 local_ranks,
                 fusion_bytes,
-                backend,
+                shared,
                 handles: Arc::default(),
                 receiver,
                 received: Received::default(),
@@ -87,7 +89,7 @@ impl NcclThreadHandle {
 
 impl Drop for NcclThreadHandle {
     fn drop(&mut self) {
-        self.backend.ahead.stop();
+        self.shared.ahead.stop();
         self.sender = None;
         self.job = None;
         let deadline = Instant::now() + STOP_TIMEOUT;
@@ -95,7 +97,7 @@ impl Drop for NcclThreadHandle {
         // A launch that is stuck may still queue kernels that use the callers' buffers. The buffers
         // must not go back to the callers before then, so this wait has no limit.
         let is_stuck =
-            || self.backend.launches.is_launching.load(SeqCst) || self.backend.ahead.is_launching();
+            || self.shared.launches.is_launching.load(SeqCst) || self.shared.ahead.is_launching();
         if is_stuck() {
             warn(
                 "the job has failed, but a launch is stuck in CUDA or NCCL. Its operations cannot \

@@ -20,7 +20,7 @@ impl NcclThread {
         if !scratch.is_empty() {
             self.received.to_drop.push(Box::new(scratch));
         }
-        let launched = launched?.map_or_else(|| self.backend.ahead.adopt(batch), Ok)?;
+        let launched = launched?.map_or_else(|| self.shared.ahead.adopt(batch), Ok)?;
         self.gpus.in_flight.push_back(InFlightBatch { task, comm, launched });
         (self.send)(FromNcclThread::Launched(task));
         Ok(())
@@ -34,14 +34,14 @@ impl NcclThread {
         operations: &LocalOperations,
         scratch: &mut Vec<Allocation>,
     ) -> Result<Option<Launched>> {
-        let (nccl, backend, comms) =
-            (self.nccl, self.backend.clone(), self.gpus.comms[&comm].clone());
+        let (nccl, shared, comms) =
+            (self.nccl, self.shared.clone(), self.gpus.comms[&comm].clone());
         let first = operations.values().next().map(|own| &own[0]);
-        let is_ahead = || first.is_some_and(|it| backend.ahead.has_launched(it));
+        let is_ahead = || first.is_some_and(|it| shared.ahead.has_launched(it));
         let can_mix = nccl.can_abort_several_busy_comms();
         self.wait_until(|this| {
             let may_follow = can_mix || this.gpus.in_flight.iter().all(|it| it.comm == comm);
-            Ok(is_ahead() || (may_follow && backend.launches.has_room()))
+            Ok(is_ahead() || (may_follow && shared.launches.has_room()))
         })?;
         if is_ahead() {
             return Ok(None);
@@ -55,7 +55,7 @@ impl NcclThread {
                 Part { comm: local, operations, addresses: Vec::new(), outputs: Vec::new() };
             for (item, operation) in batch.items.iter().zip(operations) {
                 let (outputs, addresses) =
-                    self.prepare_results((batch, item), (rank, stream), operation)?;
+                    self.prepare_results((batch, item), (rank, &local.device), operation)?;
                 part.outputs.push(outputs);
                 part.addresses.extend(addresses);
             }
@@ -67,7 +67,7 @@ impl NcclThread {
 
         // The flag is set before the wait below, which is the last check that the engine is still
         // there. So an engine that fails the job either stops this launch, or sees the flag and waits.
-        let launches = &backend.launches;
+        let launches = &shared.launches;
         let mut lock = None;
         launches.is_launching.store(true, SeqCst);
         self.gpus.current = Some(comm);
@@ -78,8 +78,11 @@ impl NcclThread {
         let mut launched = None;
         if let Some(lock) = lock.filter(|_| !is_ahead()) {
             self.gpus.captured.extend((batch.launch == LaunchMode::Captured).then_some(comm));
-            let is_lane = nccl.is_blocking && batch.contributors == batch.set;
-            backend.ahead.set_lane(is_lane.then(|| Lane { nccl, id: comm, comms: comms.clone() }));
+            // A local rank that is not in the communicator must not have its requests postponed.
+            let has_all_ranks =
+                batch.contributors == batch.set && comms.len() == self.local_ranks.len();
+            let is_lane = nccl.is_blocking && has_all_ranks;
+            shared.ahead.set_lane(is_lane.then(|| Lane { nccl, id: comm, comms: comms.clone() }));
             let wait_for_nccl = || self.wait_until(|this| this.is_ready(comm));
             launched = Some(launches.launch(&lock, nccl, batch, parts, wait_for_nccl)?);
         }

@@ -10,7 +10,6 @@ use crossbeam::channel::bounded;
 use super::messages::{FromNcclThread, Task};
 use super::state::{NcclThread, SPIN, engine_ended};
 use super::watchdog::{self, End};
-use crate::cuda::device::ignore_captures;
 use crate::error::{Error, Result, error};
 
 /// The buffers of ended batches are dropped whenever the devices happen to be idle. Once this many
@@ -21,9 +20,9 @@ const MAX_BYTES_TO_DROP: usize = 1 << 30;
 impl NcclThread {
     /// Returns when the engine has closed the channel and the devices are idle.
     pub fn run(mut self, end_of_job: &End) {
-        let (nccl, backend, handles) = (self.nccl, self.backend.clone(), self.handles.clone());
+        let (nccl, shared, handles) = (self.nccl, self.shared.clone(), self.handles.clone());
         let (tasks, end_of_tasks) = bounded(0);
-        let watch = || watchdog::run(nccl, &handles, &backend.ahead, end_of_job, &end_of_tasks);
+        let watch = || watchdog::run(nccl, &handles, &shared.ahead, end_of_job, &end_of_tasks);
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name("ringfuse-abort".into());
             let cause = match nccl.is_blocking.then(|| thread.spawn_scoped(scope, watch)) {
@@ -37,7 +36,7 @@ impl NcclThread {
             if !nccl.is_blocking {
                 self.abort_comms();
             }
-            backend.launches.is_launching.store(false, SeqCst);
+            shared.launches.is_launching.store(false, SeqCst);
             drop(tasks);
         });
         for end in self.gpus.devices.values().filter_map(|it| it.stream.record_event().ok()) {
@@ -45,13 +44,12 @@ impl NcclThread {
                 std::thread::sleep(Duration::from_micros(200));
             }
         }
-        backend.ahead.clear();
+        shared.ahead.clear();
     }
 
     /// Returns why it has stopped.
     fn run_tasks(&mut self) -> Error {
         let run = || -> Result<Infallible> {
-            ignore_captures()?;
             loop {
                 self.run_next_task()?;
             }

@@ -18,9 +18,10 @@ mod main_loop;
 mod messages;
 mod reclaimer;
 mod results;
+mod shared;
 mod state;
 mod watchdog;
 
 pub(super) use self::handle::NcclThreadHandle;
 pub(super) use self::messages::{FromNcclThread, Task, ToNcclThread};
-pub(super) use self::reclaimer::IdleReclaimer;
+pub(super) use self::shared::Shared;

@@ -5,18 +5,18 @@ use proto::{Batch, Item, Rank};
 use super::state::NcclThread;
 use crate::buffer::Output;
 use crate::collective::outputs_of;
-use crate::cuda::device::{Allocation, ResultMemory, Stream};
+use crate::cuda::device::{Allocation, RankDevice, ResultMemory, Stream};
 use crate::cuda::plan::Addresses;
 use crate::cuda::stream_sync::StreamSync;
 use crate::error::{Error, Result, error};
 
 impl NcclThread {
     /// Returns the shapes of an operation's results, and its addresses with every output filled in.
-    /// New memory is left with `operation`. It is ready for the kernels that `stream` gets next.
+    /// New memory is left with `operation`. It is ready for the kernels of the batch.
     pub fn prepare_results(
         &mut self,
         (batch, item): (&Batch, &Item),
-        (rank, stream): (Rank, &Stream),
+        (rank, device): (Rank, &RankDevice),
         operation: &StreamSync,
     ) -> Result<(Vec<Output>, Vec<Addresses>)> {
         let (outputs, mut addresses): (Vec<_>, _) =
@@ -28,7 +28,7 @@ impl NcclThread {
             let bytes = |&at: &usize| {
                 outputs[at].shape.iter().product::<usize>() * item.signature().1[at].dtype.size()
             };
-            let results = self.allocate(operation, missing.iter().map(bytes).collect(), stream)?;
+            let results = self.allocate(operation, missing.iter().map(bytes).collect(), device)?;
             for (index, (address, owner)) in missing.into_iter().zip(results) {
                 addresses[index].output = Some(address);
                 operation.keep_result(index, owner);
@@ -61,7 +61,7 @@ impl NcclThread {
         &mut self,
         operation: &StreamSync,
         sizes: Vec<usize>,
-        stream: &Stream,
+        device: &RankDevice,
     ) -> Result<Vec<ResultMemory>> {
         if let Some(caller) = &operation.allocator {
             // The allocator may wait for the batches in flight. They have been launched on all local
@@ -70,13 +70,20 @@ impl NcclThread {
             self.wait_until(|_| Ok(thread.is_finished()))?;
             let answer = thread.join().map_err(|_| error!(System, "the allocator has panicked"))?;
             if let Some(allocated) = answer? {
-                stream.wait(&allocated.is_unused)?;
+                device.stream_for(operation.is_captured).wait(&allocated.is_unused)?;
                 return Ok(allocated.results);
             }
         }
         self.wait_until_idle()?;
-        let reclaimer = self.backend.reclaimer.for_memory_on(stream);
+        let stream = &device.stream;
+        let reclaimer = self.shared.reclaimer.for_memory_on(stream);
         let allocate = |bytes| Allocation::for_result(stream, bytes, reclaimer.clone());
-        sizes.into_iter().map(allocate).collect()
+        let results = sizes.into_iter().map(allocate).collect();
+        if operation.is_captured {
+            // A graph cannot wait for an event from outside it.
+            let allocated = stream.record_event()?;
+            self.wait_until(|_| allocated.is_done())?;
+        }
+        results
     }
 }

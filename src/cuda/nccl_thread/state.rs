@@ -11,7 +11,7 @@ use crossbeam::channel::{Receiver, RecvTimeoutError};
 use proto::{NcclCommId, Rank};
 
 use super::messages::{FromNcclThread, Task, ToNcclThread};
-use crate::cuda::Backend;
+use super::shared::Shared;
 use crate::cuda::device::RankDevice;
 use crate::cuda::device::nccl_wrapper::{Handles, LocalComm, Nccl};
 use crate::cuda::launch::Launched;
@@ -26,7 +26,7 @@ pub(super) struct NcclThread {
     pub nccl: Nccl,
     pub local_ranks: Range<Rank>,
     pub fusion_bytes: usize,
-    pub backend: Arc<Backend>,
+    pub shared: Arc<Shared>,
     pub handles: Arc<Handles>,
     pub receiver: Receiver<ToNcclThread>,
     pub received: Received,
@@ -98,7 +98,7 @@ impl NcclThread {
         if self.received.to_drop.is_empty() && self.gpus.copies.is_empty() {
             return;
         }
-        let Some(_idle) = self.backend.ahead.ticket_if_all_adopted() else { return };
+        let Some(_idle) = self.shared.ahead.ticket_if_all_adopted() else { return };
         self.received.to_drop.clear();
         self.received.bytes_to_drop = 0;
         self.gpus.copies.retain(|copy| Arc::strong_count(copy) > 1);
@@ -133,7 +133,7 @@ impl NcclThread {
                 return Ok(());
             }
             match start.elapsed() {
-                waited if waited < SPIN || self.backend.launches.is_urgent.load(Relaxed) => {
+                waited if waited < SPIN || self.shared.launches.is_urgent.load(Relaxed) => {
                     std::thread::yield_now()
                 }
                 waited => sleep = (waited / 16).min(Duration::from_millis(1)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crossbeam::channel::{Receiver, RecvTimeoutError};
 
 use crate::cuda::ahead::Ahead;
-use crate::cuda::device::ignore_captures;
+use crate::cuda::device::IgnoreCaptures;
 use crate::cuda::device::nccl_wrapper::{Handles, Nccl};
 
 /// Nothing is sent on it. Its sender is dropped when something has ended.
@@ -19,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// end of the `job`.
 pub(super) fn run(nccl: Nccl, handles: &Handles, ahead: &Ahead, job: &End, tasks: &End) {
     let _ = job.recv();
-    let _ = ignore_captures();
+    let _mode = IgnoreCaptures::new();
     nccl.interrupt(handles, || match tasks.recv_timeout(POLL_INTERVAL) {
         Err(RecvTimeoutError::Timeout) => false,
         _ if ahead.is_launching() => {

@@ -48,11 +48,12 @@ impl EventLoop {
         self.warnings = WarningQueue::default();
         self.send_summary();
         let inbox = &self.shared.inbox;
-        inbox.fail(cause);
-        // An executor must not give memory back while a device can still begin to use it.
+        let unopened = inbox.fail(cause);
+        // No operation may give memory back while a device can still begin to use it.
         if let Some(mut devices) = self.devices.take_if(|devices| devices.begin_to_fail()) {
             devices.fail(inbox, cause);
         }
+        unopened.into_iter().for_each(|operation| inbox.finish(operation, Err(cause.clone())));
         self.executors.iter_mut().for_each(|executor| executor.fail(inbox, cause));
         if let Some(devices) = &mut self.devices {
             devices.fail(inbox, cause);

@@ -37,10 +37,10 @@ def start_checksum(tensors: list[Tensor]) -> tuple[int, Callable[[], int]]:
 
 
 def start_rough_checksum(on_gpu: list[Tensor]) -> Callable[[], int]:
-    """A checksum of the norms of dense tensors. It takes few kernels, and misses tiny changes."""
+    """A checksum of dense tensors' norms, in any order. It is quick, and misses tiny changes."""
     if torch.cuda.is_current_stream_capturing():
         return lambda: 0
-    return _start_digest(torch.stack(torch._foreach_norm(on_gpu)).double())
+    return _start_digest(torch.stack(torch._foreach_norm(on_gpu)).double().sort().values)
 
 
 def _start_digest(on_gpu: Tensor) -> Callable[[], int]:

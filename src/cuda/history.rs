@@ -12,7 +12,6 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use proto::{Batch, Descriptor, Divisor, Item, Kind, Name, RankArgs, Signature};
 
-use crate::cuda::stream_sync::StreamSync;
 use crate::engine::DeviceCall;
 
 /// How often in a row a call must have come in that way.
@@ -68,10 +67,10 @@ pub(super) struct History {
 
 impl History {
     /// Takes the rank's next call. `None` if that is not of a kind that can be launched ahead.
-    pub fn add(&mut self, call: &DeviceCall<'_>, operation: &StreamSync) -> Option<Arc<Repeat>> {
+    pub fn add(&mut self, call: &DeviceCall<'_>, has_all_outputs: bool) -> Option<Arc<Repeat>> {
         let address = Arc::as_ptr(call.descriptor).addr();
         let pair = [std::mem::replace(&mut self.latest, address), address];
-        if !is_predictable(call, operation) {
+        if !is_predictable(call, has_all_outputs) {
             return None;
         }
         if let Some(known) = self.calls.get(&pair).filter(|it| it.args == *call.args) {
@@ -92,9 +91,9 @@ impl History {
 }
 
 /// Whether the call matches by order, and this rank's kernels follow from its own arguments.
-fn is_predictable(call: &DeviceCall<'_>, operation: &StreamSync) -> bool {
+fn is_predictable(call: &DeviceCall<'_>, has_all_outputs: bool) -> bool {
     let Signature::Tensors { kind, .. } = &call.descriptor.signature else { return false };
-    let has_memory = kind.keeps_shape() || operation.has_all_outputs();
+    let has_memory = kind.keeps_shape() || has_all_outputs;
     let is_fit = match kind {
         // Under these options, the arithmetic depends on which ranks have joined.
         Kind::Allreduce(options) | Kind::Reducescatter(options) | Kind::Reduce { options, .. } => {
@@ -104,5 +103,5 @@ fn is_predictable(call: &DeviceCall<'_>, operation: &StreamSync) -> bool {
         Kind::Allgather | Kind::Alltoall => call.knows_rows,
         _ => false,
     };
-    call.descriptor.key.name == Name::Unnamed && has_memory && is_fit && !operation.is_captured
+    call.descriptor.key.name == Name::Unnamed && has_memory && is_fit
 }

@@ -4,16 +4,14 @@
 //! all the same, in the background, and the NCCL thread then *adopts* the batch in place of launching it.
 //! `docs/architecture.md` shows from these conditions that the batch has its place in the global order:
 //!
-//! 1. The call matches by order, and its [`history`] says that it repeats.
+//! 1. The call matches by order, and its [history](super::history) says that it repeats.
 //! 2. The member has nothing else that has yet to be launched. Each such thing holds a [`Ticket`].
 //! 3. The member's latest batch had the same NCCL communicator, which is called its *lane*.
-//! 4. Every local rank of the lane has made the call, and is waiting for it or belongs to this thread.
-
-mod history;
+//! 4. Every local rank is in the lane and has made the call, and is waiting for it or belongs to this thread.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
@@ -21,32 +19,22 @@ use parking_lot::Mutex;
 use proto::{Batch, Key, LaunchMode, NcclCommId, Rank};
 use smallvec::SmallVec;
 
-use self::history::History;
-pub(super) use self::history::Repeat;
 use super::device::ContextGuard;
 use super::device::nccl_wrapper::{LocalComm, Nccl};
+use super::history::{History, Repeat};
 use super::launch::{Launched, Launches, Part};
 use super::stream_sync::StreamSync;
+use super::ticket::{Ticket, Tickets};
 use crate::collective::outputs_of;
 use crate::engine::{Completion, DeviceCall, DeviceLaunch, DeviceOperands, Reply};
 use crate::error::{Error, Result, error};
-
-/// Stands for something that will get a place in the global order of the member's devices, and has not been
-/// launched yet: an operation, a join, or the end of an NCCL communicator.
-pub(crate) struct Ticket(Arc<AtomicUsize>);
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
-    }
-}
 
 /// A member has one. No method waits for a device or a peer while it holds the state's lock.
 #[derive(Default)]
 pub(super) struct Ahead {
     state: Mutex<State>,
-    /// It rises only under the state's lock.
-    tickets: Arc<AtomicUsize>,
+    /// They are given out only under the state's lock.
+    tickets: Tickets,
     adopted: AtomicU64,
 }
 
@@ -105,8 +93,7 @@ impl Ahead {
     }
 
     fn new_ticket(&self, _: &State) -> Ticket {
-        self.tickets.fetch_add(1, SeqCst);
-        Ticket(self.tickets.clone())
+        self.tickets.give_out()
     }
 
     /// How many batches callers have begun to launch.
@@ -144,7 +131,10 @@ impl Ahead {
         if let Some(earlier) = latest.take().filter(|it| !it.is_awaited) {
             earlier.repeat.forget();
         }
-        let Some(repeat) = history.add(call, &operation).filter(|_| may_go_ahead) else {
+        let Some(repeat) = history
+            .add(call, operation.has_all_outputs())
+            .filter(|_| may_go_ahead && !operation.is_captured)
+        else {
             return if operation.is_captured {
                 LaunchMode::Captured
             } else {
@@ -179,7 +169,7 @@ impl Ahead {
             return;
         };
         let Some(lock) = launches.lock.try_lock() else { return };
-        let Some(lane) = state.claim(&batch, self.tickets.load(SeqCst), &mut operations) else {
+        let Some(lane) = state.claim(&batch, self.tickets.count(), &mut operations) else {
             // These may be the last references, and no destructor of the program's may run under the locks.
             return drop((state, lock));
         };
