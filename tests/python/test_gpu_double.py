@@ -11,13 +11,32 @@ from launching import HERE, finish, run, start
 import ringfuse.torch as hvd
 
 
-def run_on_double(ranks, **variables):
+def variables_of_double():
     double = os.environ.get("TEST_GPU_DOUBLE") or pytest.skip("it needs TEST_GPU_DOUBLE")
     path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
     # PyTorch loads the real NCCL, which the loader would otherwise find by its name.
     nccl = f"{double}/libnccl.so.2"
-    variables.update(LD_LIBRARY_PATH=double, RINGFUSE_NCCL_LIBRARY=nccl, PYTHONPATH=path)
-    return run(2, ranks, **variables)
+    return {"LD_LIBRARY_PATH": double, "RINGFUSE_NCCL_LIBRARY": nccl, "PYTHONPATH": path}
+
+
+def run_on_double(ranks, **variables):
+    return run(2, ranks, **variables_of_double(), **variables)
+
+
+def test_pytorchs_fronts_train_on_tensors_that_pass_for_cuda_tensors():
+    cases = [
+        "dependent_calls",
+        "ddp",
+        "fsdp",
+        "optimizer",
+        "sharded_optimizer",
+        "uneven_epoch",
+        "gradients_that_begin_to_differ_are_reduced_or_reported",
+        "sharded_gradients_that_begin_to_differ_are_reported",
+    ]
+    script = [sys.executable, HERE / "cases_on_double.py", *cases]
+    command = [sys.executable, "-m", "ringfuse", "run", "-np", "2", *script]
+    assert finish(start(command, **variables_of_double())).count("all cases have passed") == 2
 
 
 def test_results_lie_in_the_callers_memory_and_the_job_closes_before_cuda_does():

@@ -29,6 +29,8 @@ pub static HOOK: Mutex<Option<extern "C" fn()>> = Mutex::new(None);
 /// - `stub`: the driver is the CUDA toolkit's stub.
 /// - `devices`: how many devices there are, if not 8.
 /// - `ignore waits`: streams do not wait for events.
+/// - `host tensors`: the program computes on the host. Any memory counts as a device's, and where a stream
+///   would wait for an event, the thread waits instead. That does not hold for ringfuse's own streams.
 /// - `driver version` and `nccl version`: the versions that the double reports, and behaves like.
 ///
 /// The counters are:

@@ -1,6 +1,7 @@
 //! The driver's functions for devices, streams, events and memory.
 
 use std::ffi::{c_char, c_void};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Instant;
 
@@ -130,6 +131,7 @@ functions! {
     }
     fn cuStreamCreateWithPriority(stream: Out<usize>, flags: u32, _priority: i32) {
         cuStreamCreate(stream, flags);
+        Stream::of(unsafe { stream.assume_init() }).has_priority.store(true, SeqCst);
     }
     fn cuStreamDestroy_v2(stream: usize) {
         Stream::destroy(stream);
@@ -146,6 +148,9 @@ functions! {
         }
         require(!Stream::of(stream).is_capturing(), "a capture waits for an event from outside it");
         if let Some(mark) = event.mark().filter(|mark| !mark.is_reached() && get("ignore waits") == 0) {
+            if get("host tensors") != 0 && !Stream::of(stream).has_priority.load(SeqCst) {
+                mark.wait("the host waits in place of a stream");
+            }
             Stream::of(stream).push(move || mark.wait("a stream waits for an event"));
         }
     }

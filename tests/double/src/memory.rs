@@ -5,7 +5,7 @@ use std::alloc::{Layout, alloc, dealloc};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 
-use crate::controls::{require, violation};
+use crate::controls::{get, require, violation};
 
 pub const POISON: u8 = 0xa5;
 /// This many bytes follow each allocation. They reveal a write past its end.
@@ -59,6 +59,9 @@ pub fn access(address: usize, len: usize, device: usize) -> &'static mut [u8] {
             require(owner == device, "memory of another device is used");
             unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len) }
         }
+        _ if get("host tensors") != 0 => unsafe {
+            std::slice::from_raw_parts_mut(address as *mut u8, len)
+        },
         _ => violation("memory is used that is not allocated, or has been freed"),
     }
 }

@@ -62,6 +62,8 @@ pub struct Stream {
     pub device: usize,
     /// Whether a non-blocking NCCL group still has to queue its kernel on this stream.
     pub is_reserved: AtomicBool,
+    /// Only ringfuse asks for a priority.
+    pub has_priority: AtomicBool,
     /// Its part in the graph that it is capturing, if it is.
     pub branch: Mutex<Option<Branch>>,
     kernels: Arc<AtomicUsize>,
@@ -77,8 +79,15 @@ impl Stream {
                 work();
             })
         });
-        let (is_reserved, branch, kernels) = Default::default();
-        Arc::new(Self { device: current_device(), is_reserved, branch, kernels, queue })
+        let (is_reserved, has_priority, branch, kernels) = Default::default();
+        Arc::new(Self {
+            device: current_device(),
+            is_reserved,
+            has_priority,
+            branch,
+            kernels,
+            queue,
+        })
     }
 
     pub fn create() -> usize {

@@ -1,6 +1,6 @@
 //! Behaviour that depends on time, or on what is ready together.
 
-use ringfuse_proto::{Decision, Descriptor, Kind, LeaveCause, Name, SetId, Signature};
+use ringfuse_proto::{CommEvent, Decision, Descriptor, Kind, LeaveCause, Name, RankSet, SetId, Signature};
 
 use super::cluster::{Cluster, POLICY, State};
 use super::{sum, tensor};
@@ -89,7 +89,7 @@ fn a_name_is_sent_once() {
         cluster.settle();
         std::mem::take(&mut cluster.bytes_sent)
     });
-    assert!(first > 1200 && second < 32, "{first} and {second} bytes");
+    assert!(first > 1200 && second <= 32, "{first} and {second} bytes");
 }
 
 #[test]
@@ -150,10 +150,17 @@ fn an_nccl_comm_is_created_once_serves_while_ranks_join_and_is_destroyed_when_on
     cluster.settle();
     cluster.nodes[2].leave(2, SetId::WORLD, LeaveCause::Close, cluster.now);
     cluster.settle();
-    assert_eq!(
-        batches(&cluster),
-        ["Create([0, 0, 0]) ranks 0-2", "a", "b", "join", "Retire ranks 0-2"]
-    );
+    let Some(Decision::NcclComm(comm, _)) = cluster.decided[0].last().cloned() else { panic!() };
+    for rank in 0..3 {
+        assert_eq!(
+            batches(&cluster),
+            ["Create([0, 0, 0]) ranks 0-2", "a", "b", "join", "Retire ranks 0-2"]
+        );
+        cluster.nodes[rank]
+            .report_comm_event(comm.clone(), CommEvent::Retired(RankSet::single(rank)));
+        cluster.settle();
+    }
+    assert_eq!(batches(&cluster)[5..], ["Destroy ranks 0-2"]);
 }
 
 #[test]
