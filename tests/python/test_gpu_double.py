@@ -1,4 +1,4 @@
-"""The native module's GPU path, on the test double of CUDA and NCCL. PyTorch cannot run on that."""
+"""The Python package's GPU path, on the test double of CUDA and NCCL."""
 
 import os
 import sys
