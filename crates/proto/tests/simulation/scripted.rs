@@ -1,6 +1,8 @@
 //! Behaviour that depends on time, or on what is ready together.
 
-use ringfuse_proto::{CommEvent, Decision, Descriptor, Kind, LeaveCause, Name, RankSet, SetId, Signature};
+use ringfuse_proto::{
+    CommEvent, Decision, Descriptor, Kind, LeaveCause, Name, RankSet, SetId, Signature,
+};
 
 use super::cluster::{Cluster, POLICY, State};
 use super::{sum, tensor};
