@@ -47,8 +47,8 @@ mod _native {
             OptimizerState, Period, Verification, active_reducers, agree_on_sharded_step,
         },
         torch::{
-            current_stream, lend_all_plain, lend_plain, mark_overwritten, plain_allgather,
-            plain_allreduce, plain_alltoall, plain_broadcast, plain_reducescatter, stage_plain,
+            lend_all_plain, lend_plain, mark_overwritten, plain_allgather, plain_allreduce,
+            plain_alltoall, plain_broadcast, plain_reducescatter, stage_plain, stream_for,
             unshare_gradient,
         },
         warnings::Warnings,

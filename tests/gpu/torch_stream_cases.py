@@ -161,6 +161,22 @@ def sharded_step_does_not_hold_the_host():
 
 
 @case
+def sharded_step_under_a_scaler_does_not_hold_the_host():
+    model, batch, scaler = new_model(), torch.ones(4, 64, device="cuda"), torch.amp.GradScaler()
+    fused = torch.optim.AdamW(model.parameters(), fused=True)
+    stepper = horovod().DistributedOptimizer(fused, shard=True)
+
+    def step():
+        stepper.zero_grad()
+        scaler.scale(model(batch).mean()).backward()
+        scaler.step(stepper)
+        scaler.update()
+
+    step()
+    assert_host_runs_ahead(step)
+
+
+@case
 def gradients_that_begin_to_differ_are_reduced_or_reported():
     hvd, model = horovod(), new_model()
     stepper = hvd.DistributedOptimizer(sgd(model), model.named_parameters())

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._native import current_stream
 from ._saving import confirm_before_saving
 
 
@@ -47,14 +45,6 @@ def wrap_current(device: int) -> Stream:
         stream = Stream(device, current.cuda_stream, torch._C._cuda_getCurrentRawStream)
     stream._stream, stream.device = current, current.device
     return stream
-
-
-def stream_for(tensors: Sequence[Tensor]) -> Stream | None:
-    """The engine takes one device in each call. That is the first GPU, or else the host."""
-    for tensor in tensors:
-        if getattr(tensor, "is_cuda", False):
-            return current_stream(tensor.get_device())
-    return None
 
 
 @functools.cache

@@ -14,9 +14,7 @@ use ringfuse::training::step::{GradientId, Layout, Receipt, Tensors, View};
 use crate::array::Array;
 use crate::call::Stream;
 use crate::error::Raised;
-use crate::torch::{
-    Torch, current_stream, is_shared, lend_with_storage, mark_overwritten, storage_of,
-};
+use crate::torch::{Torch, is_shared, lend_with_storage, mark_overwritten, storage_of, stream_of};
 
 type Tensor<'py> = Bound<'py, PyAny>;
 type Weak = Py<PyWeakrefReference>;
@@ -130,10 +128,7 @@ impl Gradient {
     }
 
     pub fn after_accumulation(&self, parameter: &Tensor<'_>) -> PyResult<()> {
-        let py = parameter.py();
-        let device: isize = parameter.call_method0(intern!(py, "get_device"))?.extract()?;
-        let is_on_gpu = device >= 0 && parameter.getattr(intern!(py, "is_cuda"))?.is_truthy()?;
-        let stream = is_on_gpu.then(|| current_stream(py, device.cast_unsigned())).transpose()?;
+        let stream = stream_of(parameter)?;
         let was_absent = {
             let mut notes = self.notes.lock();
             notes.stream = stream;

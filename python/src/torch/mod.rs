@@ -14,7 +14,7 @@ pub use self::calls::{
     plain_allgather, plain_allreduce, plain_alltoall, plain_broadcast, plain_reducescatter,
 };
 pub use self::sharing::{is_shared, unshare_gradient};
-pub use self::streams::current_stream;
+pub use self::streams::{current_stream, stream_for, stream_of};
 pub use self::tensor::{
     lend_all_plain, lend_plain, lend_with_storage, mark_overwritten, stage_plain, storage_of,
     tensor_of,

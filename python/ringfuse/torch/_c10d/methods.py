@@ -31,11 +31,12 @@ from ..._native import (
     ReduceOptions,
     Round,
     set_round_owed,
+    stream_for,
 )
 from ..._startup import error_in_flight
 from .._guard import guard, is_tracing, outside_graphs
 from .._sparse import start_sparse_allreduce
-from .._streams import Stream, stream_for
+from .._streams import Stream
 from .._tensors import Operand, Shape, Tensors, lend, lend_group, stage
 from .errors import ArgumentError, translated
 from .work import ENDED, Work

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
-from ..._native import CallOptions, Gathered, Handle, plain_allgather
+from ..._native import CallOptions, Gathered, Handle, plain_allgather, stream_for
 from .._guard import is_in_dynamo, is_tracing, scoped_name
-from .._streams import stream_for
 from .._tensors import Tensors, checked, from_engine, lend
 from . import operators
 from .allreduce import differentiable_allreduce
@@ -112,13 +111,15 @@ def start_allgather(
 
 def own_share(tensor: Tensor, process_set: ProcessSet) -> Tensor:
     """This rank's rows of the tensor, as a reducescatter divides them."""
-    return tensor[communicator(process_set).row_share(len(tensor))]
+    return tensor[communicator(process_set).row_share(tensor.shape[0])]
 
 
 @collective("allgather")
-def allgather_shares_(tensors: Tensors, name: str, process_set: ProcessSet) -> None:
-    """Gives each tensor the `own_share` that each rank has in its tensor."""
-    stream, shares = stream_for(tensors), [own_share(each, process_set) for each in tensors]
+def allgather_shares_(
+    shares: Tensors, tensors: Tensors, name: str, process_set: ProcessSet
+) -> None:
+    """Gives each tensor all ranks' shares. Each of `shares` is the `own_share` of its tensor."""
+    stream = stream_for(tensors)
     inputs, outputs = ([lend(it, stream) for it in each] for each in (shares, tensors))
     call = CallOptions(scoped_name("allgather", name), will_wait=stream is None, stream=stream)
     communicator(process_set).allgather(call, inputs, outputs).wait()

@@ -12,11 +12,10 @@ from torch import Tensor
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
 from ..._log import warn
-from ..._native import CallOptions, mark_overwritten, plain_allreduce
+from ..._native import CallOptions, mark_overwritten, plain_allreduce, stream_for
 from .._compression import Compression, Compressor
 from .._guard import is_in_dynamo, is_tracing, outside_graphs, scoped_name
 from .._sparse import start_sparse_allreduce
-from .._streams import stream_for
 from .._tensors import (
     NUMBERS,
     Tensors,

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
-from ..._native import CallOptions, Gathered, plain_alltoall
+from ..._native import CallOptions, Gathered, plain_alltoall, stream_for
 from .._guard import is_in_dynamo, is_tracing, scoped_name
-from .._streams import stream_for
 from .._tensors import Tensors, checked, from_engine, lend
 from . import operators
 from .rounds import collective

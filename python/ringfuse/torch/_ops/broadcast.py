@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set, world
-from ..._native import CallOptions, mark_overwritten, plain_broadcast
+from ..._native import CallOptions, mark_overwritten, plain_broadcast, stream_for
 from .._guard import is_tracing, scoped_name
-from .._streams import stream_for
 from .._tensors import Tensors, lend, snapshot
 from . import operators
 from .allreduce import differentiable_allreduce

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from ..._horovod.handles import Call, Traced, register
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
-from ..._native import CallOptions, Handle, plain_reducescatter
+from ..._native import CallOptions, Handle, plain_reducescatter, stream_for
 from .._compression import Compression, Compressor
 from .._guard import is_in_dynamo, is_tracing, scoped_name
-from .._streams import stream_for
 from .._tensors import Tensors, checked, lend
 from . import operators
 from .allgather import differentiable_allgather, own_share

@@ -10,13 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._horovod.process_sets import ProcessSet, communicator, global_process_set
-from ..._native import CallOptions, Handle, ReduceOp, ReduceOptions
+from ..._native import CallOptions, Handle, ReduceOp, ReduceOptions, stream_for
 from .._futures import complete, complete_aside, new_promise
 from .._guard import outside_graphs
 from .._ops.allgather import allgather
 from .._ops.rounds import collective
 from .._sparse import start_sparse_allreduce
-from .._streams import stream_for
 from .._tensors import lend
 
 # For the first parameter of each first bucket: a process set, its epoch, and the numbers that

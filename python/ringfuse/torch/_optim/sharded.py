@@ -150,7 +150,7 @@ class ShardedStepper(ReducingStepper):
         return _Step(
             options=[{**group, "params": None} for group in self.plain.param_groups],
             has_gradient=[grad is not None for grad in grads],
-            scaler={name: value.cpu() for name, value in given.items() if value is not None},
+            scaler={name: value for name, value in given.items() if value is not None},
         )
 
     @torch._disable_dynamo
@@ -163,7 +163,7 @@ class ShardedStepper(ReducingStepper):
         if root is not None:
             place = [each() for each in _recallable].index(self)
             states = [_without_shares(self.plain.state.get(each, {})) for each in self.parameters]
-            task = functools.partial(_take_part, self.key, place, step, states, root)
+            task = functools.partial(_take_part, self.key, place, _on_host(step), states, root)
             broadcast_object(task, root, RECALL_NAME)
         self.run(step, root, is_recalled=False)
 
@@ -190,25 +190,25 @@ class ShardedStepper(ReducingStepper):
             self._gather_state()
             return
         stepped = [each for each, has in zip(self.parameters, step.has_gradient) if has]
-        grads = {each: torch.empty_like(each) if is_recalled else each.grad for each in stepped}
+        grads: list[Any] = [torch.empty_like(it) if is_recalled else it.grad for it in stepped]
         if root is not None:
             # The active ranks may have clipped the gradients, or clamped or loaded the weights.
-            named = enumerate([*grads.values(), *map(Tensor.detach, stepped)])
+            named = enumerate([*grads, *map(Tensor.detach, stepped)])
             handles = [broadcast_async_(it, root, f"ringfuse.recall {at}") for at, it in named]
             for handle in handles:
                 synchronize(handle)
-        self._step_shares(step, grads)
+        weights = [_flat(each, each) for each in stepped]
+        shares = [own_share(each, self.process_set) for each in weights]
+        for parameter, grad, share in zip(stepped, grads, shares):
+            share.grad = self._share(grad, parameter)
+        self._step_shares(step, dict(zip(stepped, shares)))
         if stepped:
-            weights = [_flat(each, each) for each in stepped]
-            allgather_shares_(weights, "ringfuse.sharded weights", self.process_set)
+            allgather_shares_(shares, weights, "ringfuse.sharded weights", self.process_set)
 
-    def _step_shares(self, step: _Step, grads: dict[Tensor, Tensor]) -> None:
+    def _step_shares(self, step: _Step, shares: dict[Tensor, Tensor]) -> None:
         """Runs the class's own update on a copy of the optimizer whose parameters are shares."""
-        shares = {each: self._share(each, each) for each in grads}
-        state: Any = collections.defaultdict(dict)
-        for parameter, share in shares.items():
-            share.grad = self._share(grads[parameter], parameter)
-            state[share] = self._own_state(parameter)
+        own_states = {share: self._own_state(parameter) for parameter, share in shares.items()}
+        state = collections.defaultdict(dict, own_states)
         groups = [
             {**options, "params": [shares[each] for each in group["params"] if each in shares]}
             for options, group in zip(step.options, self.plain.param_groups)
@@ -238,8 +238,10 @@ class ShardedStepper(ReducingStepper):
         return own
 
     def _keep_state(self, parameter: Tensor, own: dict[str, Any]) -> None:
+        if not own:
+            return
+        state = self.plain.state[parameter]
         for key, value in own.items():
-            state = self.plain.state[parameter]
             old = state.get(key)
             if value is old or (isinstance(old, Share) and value is old.plain):
                 continue
@@ -257,7 +259,8 @@ class ShardedStepper(ReducingStepper):
                 wholes.append((state, key, whole, _flat(whole, parameter)))
         if wholes:
             flat = [each for *_, each in wholes]
-            allgather_shares_(flat, "ringfuse.sharded state", self.process_set)
+            shares = [own_share(each, self.process_set) for each in flat]
+            allgather_shares_(shares, flat, "ringfuse.sharded state", self.process_set)
         for state, key, whole, _ in wholes:
             state[key] = whole
 
@@ -272,6 +275,11 @@ def _take_part(
         raise program_error(f"rank {root} uses the {key}, which this rank does not have")
     stepper.adopt(states, root)
     stepper.run(step, root, is_recalled=True)
+
+
+def _on_host(step: _Step | None) -> _Step | None:
+    """This waits for the GPU, so it is only for a step that travels to a recalled rank."""
+    return step and step._replace(scaler={name: it.cpu() for name, it in step.scaler.items()})
 
 
 def _outline(state: dict[str, Any]) -> list[tuple[str, int | None]]:
