@@ -40,16 +40,16 @@ impl LocalEnd {
             || self.operation.end_of_batch().is_none_or(|end| end.is_done().unwrap_or(true))
     }
 
-    /// Makes whatever is queued on `stream` from now on wait.
+    /// Makes whatever is queued on `stream` from now on wait. During the operation's capture, the stream
+    /// thereby becomes part of that capture.
     pub fn order(&self, stream: &Arc<CudaStream>) -> Result<()> {
         let _context = ContextGuard::new();
-        let stream = Stream(stream.clone());
-        // Outside its capture, the end of a captured operation means nothing.
-        if self.is_captured() && !stream.is_capturing()? {
+        // After its capture, the end of a captured operation means nothing.
+        if self.operation.has_capture_ended()? {
             return Ok(());
         }
         let end = self.postponed.clone().or_else(|| self.operation.end_of_batch());
-        end.map_or(Ok(()), |end| stream.wait(&end))
+        end.map_or(Ok(()), |end| Stream(stream.clone()).wait(&end))
     }
 
     /// Makes later calls of [`order`](Self::order) also wait for what is on `stream` now, such as a copy of

@@ -131,6 +131,11 @@ impl StreamSync {
         Ok(this)
     }
 
+    /// It is false for an operation that was never captured.
+    pub fn has_capture_ended(&self) -> Result<bool> {
+        Ok(self.is_captured && !self.caller_streams[0].0.is_capturing()?)
+    }
+
     pub fn has_all_outputs(&self) -> bool {
         self.addresses.iter().all(|tensor| tensor.output.is_some())
     }

@@ -2,6 +2,7 @@
 
 use ringfuse::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use ringfuse::cuda::cudarc::driver::{CudaGraph, CudaSlice};
+use ringfuse::cuda::{LocalEnd, order_streams};
 use ringfuse::{Communicator, ErrorKind, ReduceOp, Result, UNNAMED};
 use rustix::process::{Signal, getpid, kill_process};
 use support::assert_mentions;
@@ -62,6 +63,31 @@ fn each_replay_runs_the_captured_calls_again_and_the_job_closes_while_the_graph_
                 (vec![turn + 2.0; 5], vec![turn + 2.0; 6])
             );
             assert!(rank == 0 || Gpu::load(&received) == [turn + 2.0; 3]);
+        }
+        comm.close()
+    })
+    .run_ok(2);
+}
+
+#[test]
+fn a_second_stream_that_waits_for_a_captured_call_is_captured_too_but_not_after_the_capture() {
+    Job::new(|| {
+        let (gpu, comm) = start()?;
+        let second = gpu.0.context().new_stream().unwrap();
+        let (values, mut copy) = (gpu.store(&[1.0_f32]), gpu.store(&[0.0_f32]));
+        let (graph, captured) = capture(&gpu, || {
+            let pending = comm.allreduce_async("x", values, ReduceOp::Sum);
+            let end = LocalEnd::of(&pending).unwrap();
+            let values = pending.wait_on_stream()?;
+            end.order(&second)?;
+            second.memcpy_dtod(&values, &mut copy).unwrap();
+            order_streams(&second, &gpu.0).map(|()| (values, end))
+        });
+        let (_values, end) = captured?;
+        end.order(&gpu.0.context().new_stream().unwrap())?;
+        for sum in [2.0, 4.0] {
+            graph.launch().unwrap();
+            assert_eq!(Gpu::load(&copy), [sum]);
         }
         comm.close()
     })

@@ -49,9 +49,11 @@ fn drop_confirmed(operations: &mut VecDeque<Unconfirmed>) {
 /// Waits until these operations have ended on all ranks, and raises the error of one that has failed.
 #[pyfunction]
 pub fn confirm(py: Python<'_>) -> PyResult<()> {
-    // A copy to the host would wait for the replays on the current stream too.
     let captured = Vec::from_iter(CAPTURED.lock().iter().map(|(_, stream)| stream.clone_ref(py)));
     for stream in captured {
+        // After a failure, a replay may never end.
+        check_replays()?;
+        // A copy to the host would wait for the replays on the current stream too.
         let current = stream.get().current(py)?;
         py.detach(|| wait_for_stream(&current)).map_err(exception)?;
     }
@@ -80,6 +82,10 @@ fn confirm_if(py: Python<'_>, matters: fn(&Unconfirmed) -> bool) -> PyResult<()>
         wait_until(py, Deadline::NEVER, || end.is_done(), |time| end.wait(time))?;
         end.outcome().transpose().map_err(exception)?;
     }
+    check_replays()
+}
+
+fn check_replays() -> PyResult<()> {
     let failure = CAPTURED.lock().iter().find_map(|(operation, _)| operation.failure_of_job());
     failure.map(exception).map_or(Ok(()), Err)
 }

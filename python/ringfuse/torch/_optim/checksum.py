@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -15,6 +16,8 @@ _COLUMNS = 1021
 # A tensor with fewer words than this costs less to copy than its own kernels cost to launch.
 _SHORT = 16 * _COLUMNS
 _WORDS = {1: torch.int8, 2: torch.int16}
+# Pinned tensors that were dropped during the capture of a CUDA graph.
+_dropped_in_capture: list[Tensor] = []
 
 
 def checksum(tensors: list[Tensor]) -> int:
@@ -54,7 +57,16 @@ def _start_digest(on_gpu: Tensor) -> Callable[[], int]:
         copied.synchronize()
         return Array(to_dlpack(sums)).digest()
 
+    weakref.finalize(wait, _free_pinned, sums).atexit = False  # type: ignore[misc]
     return wait
+
+
+def _free_pinned(tensor: Tensor) -> None:
+    """Freeing it records an event on its stream. PyTorch could not query one from a capture."""
+    if torch.cuda.is_current_stream_capturing():
+        _dropped_in_capture.append(tensor)
+    else:
+        _dropped_in_capture.clear()
 
 
 def words_of(tensor: Tensor) -> list[Tensor]:
