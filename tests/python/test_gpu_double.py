@@ -35,14 +35,12 @@ def test_pytorchs_fronts_train_on_tensors_that_pass_for_cuda_tensors():
         "sharded_gradients_that_begin_to_differ_are_reported",
     ]
     script = [sys.executable, HERE / "cases_on_double.py", *cases]
-    command = [sys.executable, "-m", "ringfuse", "run", "-np", "2", *script]
-    assert finish(start(command, **variables_of_double())).count("all cases have passed") == 2
+    assert run_on_double(script).count("all cases have passed") == 2
 
 
 def test_pytorchs_fronts_are_captured_in_a_graph():
     script = [sys.executable, HERE / "graph_on_double.py"]
-    command = [sys.executable, "-m", "ringfuse", "run", "-np", "2", *script]
-    assert finish(start(command, **variables_of_double())).count("all replays are right") == 2
+    assert run_on_double(script).count("all replays are right") == 2
 
 
 def test_results_lie_in_the_callers_memory_and_the_job_closes_before_cuda_does():

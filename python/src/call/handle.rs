@@ -464,20 +464,17 @@ impl Handle {
 
     /// For a background thread, before it works on the call's inputs.
     pub(super) fn use_own_stream(&self, py: Python<'_>) -> PyResult<()> {
-        self.options
-            .get()
-            .stream
-            .iter()
-            .try_for_each(|it| it.call_method0(py, "make_current").map(drop))
+        self.call_stream(py, "make_current")
     }
 
     /// For a background thread, before it waits for the call. The call's own stream must not be held up.
     pub(super) fn use_side_stream(&self, py: Python<'_>) -> PyResult<()> {
-        self.options
-            .get()
-            .stream
-            .iter()
-            .try_for_each(|it| it.call_method0(py, "make_side_current").map(drop))
+        self.call_stream(py, "make_side_current")
+    }
+
+    /// Does nothing for a call on the host.
+    fn call_stream(&self, py: Python<'_>, method: &str) -> PyResult<()> {
+        self.options.get().stream.iter().try_for_each(|it| it.call_method0(py, method).map(drop))
     }
 
     pub(super) fn is_reported(&self) -> bool {

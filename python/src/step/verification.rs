@@ -17,8 +17,9 @@ const REMEDIES: Remedies = Remedies {
                pass the optimizer and its scheduler to hvd.join_and_sync",
     weights: "Call hvd.broadcast_parameters before the first step and after one rank has loaded weights, \
               and hvd.join_and_sync, with any GradScaler, in place of hvd.join. Change .grad and not \
-              .grad.data, and call synchronize() after changing it differently on each rank. If the forward pass writes to the parameter, or the ranks' hardware rounds \
-              differently, give verify=False. Otherwise the hardware is faulty",
+              .grad.data, and call synchronize() after changing it differently on each rank. If the \
+              forward pass writes to the parameter, or the ranks' hardware rounds differently, give \
+              verify=False. Otherwise the hardware is faulty",
 };
 
 /// Its lock is never held while Python code runs.
