@@ -51,7 +51,7 @@ impl PreparedJob {
         let (settings, _) = Settings::resolve(config, &Environment::of_process())?;
         let timeout = group.timeout.unwrap_or(settings.start_timeout);
         let mut bootstrap = KeyValueBootstrap::connect(store, group.rank, group.size, timeout)?;
-        // Anyone who can reach a store may be able to read it, so a secret of the user's is safer.
+        // Anyone who can reach a store may be able to change it, so a secret of the user's is safer.
         let choices = UserChoices { use_coordinator: group.has_all_ranks, use_secret: true };
         Self::new(&settings, &mut bootstrap, choices)
     }

@@ -2,28 +2,34 @@
 
 use std::os::fd::OwnedFd;
 
+use link::Credential;
+
 use super::network;
 use crate::config::Settings;
 use crate::error::{Result, error};
 
+/// The scope of a secret in a job that is not elastic.
+pub(super) const RENDEZVOUS_SCOPE: &[u8] = b"rendezvous";
+
 pub(crate) enum RendezvousAddress {
     /// A Unix socket that is named after the job. All ranks are on this host.
     Host { job: String },
-    /// A TCP port. Each connection to it must prove that it knows `secret`.
+    /// A TCP port. Each connection to it must pass the handshake with `credential`.
     Network {
         /// Texts of the form `host:port`, of which at least one leads to rank 0.
         addresses: Vec<String>,
         /// Rank 0's listener, if rank 0 had to open it early in order to learn its port.
         listener: Option<OwnedFd>,
-        secret: Vec<u8>,
+        credential: Credential,
     },
 }
 
 impl RendezvousAddress {
     /// The address that the user has chosen. `list` has the form of `RINGFUSE_COORDINATOR`.
     pub fn of_coordinator(list: &str, settings: &Settings) -> Result<Self> {
-        let secret = secret(settings)?;
-        Ok(Self::Network { addresses: network::split_coordinator(list)?, listener: None, secret })
+        let credential = Credential::of_secret(&secret(settings)?, RENDEZVOUS_SCOPE);
+        let addresses = network::split_coordinator(list)?;
+        Ok(Self::Network { addresses, listener: None, credential })
     }
 }
 

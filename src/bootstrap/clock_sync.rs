@@ -19,7 +19,7 @@ const ROUND_TRIPS: usize = 4;
 /// time, several times. It keeps the answer of the quickest round trip, and assumes that the leader
 /// read its clock halfway through that round trip.
 pub(super) async fn job_start(
-    rendezvous: &Rendezvous,
+    rendezvous: &Rendezvous<'_>,
     layout: &Layout,
     me: MemberId,
 ) -> Result<(Instant, Duration)> {

@@ -5,7 +5,6 @@
 //!    shared-memory links. Data links over TCP are made later, when an algorithm needs them.
 //! 3. They agree on the start time of the job, which also shows that all of them are connected.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,8 +21,7 @@ use crate::config::{Settings, Transport};
 use crate::error::{Error, Result, error};
 use crate::sys::{Heap, Poller};
 use crate::transport::{
-    AuthListener, Credential, Identity, Link, Listener, Mesh, NetTransport, Notifier, Purpose,
-    Socket, TcpPeers, WakeSocket, dial,
+    Link, LinkId, Listener, Mesh, NetTransport, Network, Notifier, TcpPeers, WakeSocket,
 };
 
 /// Everything that an engine needs in order to talk to the other members.
@@ -39,8 +37,8 @@ pub(crate) struct Connections {
     pub control: Vec<(MemberId, Link)>,
     /// The data links of each of this member's ranks.
     pub meshes: Vec<Mesh>,
-    /// Whether some members of the job share no memory, and so are linked by TCP.
-    pub spans_hosts: bool,
+    /// It is `None` if all members of the job share memory.
+    pub tcp: Option<TcpPeers>,
     /// How many whole cores each rank on this machine has. It is 0 if ranks outnumber cores.
     pub cores_per_rank: usize,
     /// The start of the job, which is the same moment on all members.
@@ -53,15 +51,8 @@ pub(crate) struct Connections {
     pub job_id: String,
     /// Rank 0's stall warning time and stall timeout, which all members follow.
     pub stall_times: [Duration; 2],
-    pub held: HeldSockets,
-}
-
-/// Sockets that carry nothing, but that must stay open for as long as the member runs.
-pub(crate) struct HeldSockets {
-    /// See [`listen::claim_rank`].
-    _claim: Option<Listener>,
-    /// See [`Rendezvous::take_open_sockets`].
-    _rendezvous: Vec<Socket>,
+    /// It must stay open for as long as the member runs. See [`listen::claim_rank`].
+    pub claim: Option<Listener>,
 }
 
 /// Connects a member that serves `ranks` ranks. Blocks until all members are connected, or fails
@@ -96,12 +87,17 @@ pub(crate) fn connect(
         })
     };
     let start = unless(rendezvous.supervise(start), || cancelled.get().cloned());
-    block_on(&poller, start).map_err(link_error(me)).flatten().flatten().inspect_err(|cause| {
+    let outcome = block_on(&poller, start).map_err(link_error(me)).flatten().flatten();
+    if let Err(cause) = &outcome {
         rendezvous.abort(cause);
         if !is_elastic {
             let _ = block_on(&poller, rendezvous.refuse_late_ranks(cause));
         }
-    })
+    }
+    if !outcome.as_ref().is_ok_and(|connections| connections.tcp.is_some()) {
+        let _ = block_on(&poller, rendezvous.close());
+    }
+    outcome
 }
 
 /// Runs the three allgathers, after all members have reached the rendezvous.
@@ -109,17 +105,14 @@ async fn link_members(
     RendezvousConfig { rank: me, address, mpi, .. }: RendezvousConfig,
     ranks: usize,
     settings: &Settings,
-    rendezvous: &Rendezvous,
+    rendezvous: &Rendezvous<'_>,
     route: Route,
     claim: Option<Listener>,
 ) -> Result<Connections> {
     let poller = &rendezvous.poller;
     let failed = &link_error(me);
-    let (secret, route) = match (address, &settings.interface) {
-        (RendezvousAddress::Host { .. }, _) => (None, Ok(route)),
-        (RendezvousAddress::Network { secret, .. }, None) => (Some(secret), Ok(route)),
-        (RendezvousAddress::Network { secret, .. }, Some(name)) => (Some(secret), route.via(name)),
-    };
+    let is_over_tcp = matches!(address, RendezvousAddress::Network { .. });
+    let route = route.via(settings.interface.as_deref().filter(|_| is_over_tcp));
 
     let sockets = LocalSockets::bind(poller).map_err(failed)?;
     let info = MemberInfo::new(ranks, sockets.token, mpi.as_ref().err().cloned(), settings);
@@ -133,13 +126,11 @@ async fn link_members(
     let tokens: Vec<_> = members.iter().map(|member| member.token).collect();
     let host = find_host(&tokens[..me]).map_err(failed)?;
     let route = route?;
-    let may_need_tcp = members.len() > 1 && (secret.is_some() || sharing.len() < members.len());
-    let listener_count = if may_need_tcp { ranks } else { 0 };
-    let listeners = (0..listener_count).map(|_| route.listen(0, poller));
-    let (listeners, endpoints): (Vec<_>, Vec<_>) =
-        listeners.collect::<io::Result<_>>().map_err(failed)?;
+    let may_need_tcp = members.len() > 1 && (is_over_tcp || sharing.len() < members.len());
+    let network = may_need_tcp.then(|| rendezvous.start_network(route)).transpose()?;
+    let endpoint = network.as_ref().map(Network::endpoint);
     let (hosts, endpoints): (Vec<_>, Vec<_>) =
-        rendezvous.allgather((host, endpoints), false).await?.into_iter().unzip();
+        rendezvous.allgather((host, endpoint), false).await?.into_iter().unzip();
     let layout = Arc::new(member_info::layout(&members, &hosts, &sharing));
     let remote: RankSet = (0..size).filter(|&rank| layout.leader_of(rank) != 0).collect();
     let spans_hosts = !remote.is_empty();
@@ -148,47 +139,32 @@ async fn link_members(
         return Err(error!(Config, "RINGFUSE_TRANSPORT is shm, but {problem}"));
     }
 
-    // Member 0's token is new in each job and each generation, so this key is of no use in another.
-    let credential = Credential::new(&secret.unwrap_or_default()).within(&tokens[0].0);
     let own_ranks = layout.members()[me].ranks.clone();
-    let addresses: Vec<_> = endpoints.iter().flatten().map(|&at| route.resolve(at)).collect();
-    let tcp_peers = |(rank, listener)| TcpPeers {
-        acceptor: AuthListener::new(listener, credential.clone(), rank, size),
-        addresses: addresses.clone(),
-        credential: credential.clone(),
-        poller: poller.clone(),
-    };
-    let mut tcp: Vec<_> = if spans_hosts {
-        own_ranks.clone().zip(listeners).map(tcp_peers).collect()
-    } else {
-        drop(listeners);
-        Vec::new()
-    };
+    let tcp = network.filter(|_| spans_hosts).map(|network| TcpPeers {
+        network,
+        layout: layout.clone(),
+        me,
+        addresses: endpoints.iter().flatten().map(|&at| route.resolve(at)).collect(),
+    });
     let links = async {
         let mut links = sockets.share_memory(&layout, me, &tokens).await.map_err(failed)?;
-        if let Some(tcp) = tcp.first_mut()
-            && layout.members()[me].leader == me
-        {
-            links.control.extend(link_leaders(&layout, me, tcp).await?);
+        if let Some(tcp) = tcp.as_ref().filter(|_| layout.members()[me].leader == me) {
+            links.control.extend(link_leaders(tcp).await?);
         }
         Ok(links)
     };
     let links = rendezvous.or_first_cause(links.await).await?;
     let (job_start, round_trip) = clock_sync::job_start(rendezvous, &layout, me).await?;
 
-    let networks: Vec<_> = match mpi {
+    let transport = match mpi {
         Ok(start) if spans_hosts && network_transport == Transport::Mpi => {
             let mpi = start(layout.clone(), links.notifier.clone()).map_err(failed)?;
-            (0..ranks).map(|_| NetTransport::External(mpi.clone())).collect()
+            Some(NetTransport::External(mpi))
         }
-        _ => tcp.into_iter().map(NetTransport::Tcp).collect(),
+        _ => tcp.clone().map(NetTransport::Tcp),
     };
-    let mut networks = networks.into_iter();
-    let mesh = |(rank, links)| {
-        let layout = layout.clone();
-        let describe = Box::new(move |rank| layout.describe_rank(rank));
-        Mesh::new(rank, links, networks.next(), round_trip, describe)
-    };
+    let mesh =
+        |(rank, links)| Mesh::new(rank, links, transport.clone(), round_trip, layout.clone());
     Ok(Connections {
         meshes: own_ranks.zip(links.data).map(mesh).collect(),
         layout,
@@ -197,7 +173,7 @@ async fn link_members(
         wake_socket: links.notifier.sender.clone(),
         notifier: links.notifier,
         control: links.control,
-        spans_hosts,
+        tcp,
         cores_per_rank: member_info::cores_per_rank(&members, me),
         job_start,
         heap: links.heap,
@@ -206,35 +182,27 @@ async fn link_members(
             [..8]
             .to_owned(),
         stall_times: members[0].stall_times,
-        held: HeldSockets { _claim: claim, _rendezvous: rendezvous.take_open_sockets() },
+        claim,
     })
 }
 
-/// Makes this leader's control links to the leaders of other hosts. It dials its parent in the
-/// control tree, and accepts a connection from each child that is a leader.
+/// Makes this leader's control links to the leaders of other hosts: to its parent in the control tree,
+/// and to each child that is a leader.
 async fn link_leaders(
-    layout: &Layout,
-    me: MemberId,
-    tcp: &mut TcpPeers,
+    tcp @ &TcpPeers { ref layout, me, .. }: &TcpPeers,
 ) -> Result<Vec<(MemberId, Link)>> {
+    let children = layout.children(me).filter(|&child| layout.members()[child].leader == child);
     let mut links = Vec::new();
-    if let Some(parent) = layout.parent(me) {
-        let to = layout.members()[parent].ranks.start;
-        let identity = Identity { from: me, to, purpose: Purpose::Control };
-        let socket = dial(tcp.addresses[to], &tcp.poller, &tcp.credential, identity).await;
-        let socket = socket.map_err(|why| {
-            let [ours, theirs] = [me, parent].map(|member| layout.describe(member));
-            error!(Startup, "{ours} cannot connect to {theirs} at {}: {why}", tcp.addresses[to])
-        })?;
-        links.push((parent, Link::Socket(socket)));
-    }
-    let mut awaited: BTreeSet<MemberId> =
-        layout.children(me).filter(|&child| layout.members()[child].leader == child).collect();
-    while !awaited.is_empty() {
-        let (identity, socket) = tcp.acceptor.accept().await.map_err(link_error(me))?;
-        if identity.purpose == Purpose::Control && awaited.remove(&identity.from) {
-            links.push((identity.from, Link::Socket(socket)));
+    for member in layout.parent(me).into_iter().chain(children) {
+        let failed = |why| {
+            let [ours, theirs] = [me, member].map(|member| layout.describe(member));
+            error!(Startup, "{ours} cannot connect to {theirs}: {why}")
+        };
+        let link = tcp.open(LinkId::Control(me.max(member)), member).await.map_err(failed)?;
+        if let Link::Tcp(link) = &link {
+            link.connected().await.map_err(failed)?;
         }
+        links.push((member, link));
     }
     Ok(links)
 }

@@ -3,21 +3,26 @@
 //! [`find_rank_0`] takes three steps:
 //!
 //! 1. Rank 0 names the job, binds a Unix socket of that name, and broadcasts the name.
-//! 2. Each rank says whether it can reach that socket, and so is on rank 0's host.
+//! 2. Each rank says whether it can reach that socket, and so is on rank 0's host. It adds a new
+//!    public key.
 //! 3. Rank 0 broadcasts the [`Contact`]. It opens a port only if some rank is on another host.
+//!
+//! No secret passes through the bootstrap. At its port, rank 0 admits the public keys of the second step.
 //!
 //! If rank 0 fails, it broadcasts its error, so that the other ranks do not wait for it.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{self, UnixListener};
 
+use link::{Credential, KeyPair, PublicKey};
 use proto::Rank;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::address::RendezvousAddress;
+use super::address::{RENDEZVOUS_SCOPE, RendezvousAddress};
 use super::network;
 use crate::config::Settings;
 use crate::error::{Error, Result, error};
@@ -25,7 +30,7 @@ use crate::sys::{self, unix};
 
 /// The size of a broadcast. In hexadecimal, it must fit in one of PMI's lines of 1,024 bytes.
 const MESSAGE_BYTES: usize = 400;
-/// How much of a message is left for an error's text, or for addresses beside the secret.
+/// How much of a message is left for an error's text, or for addresses beside a public key.
 const CONTENT_BYTES: usize = MESSAGE_BYTES - 48;
 
 /// Carries a few bytes between the ranks of a job that has not started yet. All ranks make the same
@@ -54,17 +59,19 @@ pub trait Bootstrap {
 pub(crate) struct UserChoices {
     /// Whether `RINGFUSE_COORDINATOR`, if it is set, is the address of this job's rank 0.
     pub use_coordinator: bool,
-    /// Whether `RINGFUSE_SECRET`, if it is set, takes the place of a new secret. Then no secret
-    /// passes through the bootstrap.
+    /// Whether `RINGFUSE_SECRET`, if it is set, takes the place of the public keys. The job is then
+    /// safe even from someone who can change the bootstrap's bytes.
     pub use_secret: bool,
 }
 
-/// What a rank says in the second step.
+/// What a rank says in the second step, before its public key.
 enum Answer {
     Here,
     Elsewhere,
     Failed,
 }
+
+const ANSWER_BYTES: usize = 1 + size_of::<PublicKey>();
 
 /// How the other ranks reach rank 0.
 #[derive(Serialize, Deserialize)]
@@ -73,8 +80,8 @@ enum Contact {
     SameHost,
     /// At `RINGFUSE_COORDINATOR`.
     Coordinator,
-    /// At a port that rank 0 has opened. Without a new secret, the ranks use `RINGFUSE_SECRET`.
-    Port { addresses: Vec<SocketAddr>, new_secret: Option<[u8; 32]> },
+    /// At a port that rank 0 has opened. Without its public key, the ranks use `RINGFUSE_SECRET`.
+    Port { addresses: Vec<SocketAddr>, key: Option<PublicKey> },
 }
 
 /// Returns a new name for the job, and rank 0's address. All ranks must call this together.
@@ -91,8 +98,15 @@ pub(crate) fn find_rank_0<B: Bootstrap>(
         Ok(job)
     })?;
 
+    let keys = KeyPair::generate().map_err(|why| error!(System, "{why}"))?;
     let own = if is_on_rank_0s_host(&job) { Answer::Here } else { Answer::Elsewhere };
-    let answers = bootstrap.gather(&[own as u8])?;
+    let answers = bootstrap.gather(&[&[own as u8], &keys.public[..]].concat())?;
+    let (answers, dialers): (Vec<_>, BTreeSet<_>) = answers
+        .as_chunks::<ANSWER_BYTES>()
+        .0
+        .iter()
+        .map(|&[answer, key @ ..]| (answer, key))
+        .unzip();
     let spans_hosts = answers.contains(&(Answer::Elsewhere as u8));
     drop(probe);
 
@@ -103,14 +117,19 @@ pub(crate) fn find_rank_0<B: Bootstrap>(
         } else if choices.use_coordinator && settings.coordinator.is_some() {
             Ok(Contact::Coordinator)
         } else if spans_hosts {
-            let (socket, contact) = open_port(settings, choices)?;
+            let (socket, addresses) = open_port(settings)?;
             listener = Some(socket);
-            Ok(contact)
+            let uses_secret = choices.use_secret && settings.secret.is_some();
+            Ok(Contact::Port { addresses, key: (!uses_secret).then_some(keys.public) })
         } else {
             Ok(Contact::SameHost)
         }
     })?;
-    let address = contact.into_address(&job, listener, settings)?;
+    let credential = |acceptor| match bootstrap.rank() {
+        0 => Credential::Acceptor { own: keys, dialers: dialers.into() },
+        _ => Credential::Dialer { own: keys, acceptor },
+    };
+    let address = contact.into_address(&job, listener, credential, settings)?;
     Ok((job, address))
 }
 
@@ -119,7 +138,7 @@ pub(crate) fn find_rank_0<B: Bootstrap>(
 pub(crate) fn fail_together<B: Bootstrap>(bootstrap: &mut B, error: Error) -> B::Error {
     // These calls end in errors too, which would only hide the cause.
     if from_rank_0::<String, _>(bootstrap, || Err(error.clone())).is_ok()
-        && bootstrap.gather(&[Answer::Failed as u8]).is_ok()
+        && bootstrap.gather(&[Answer::Failed as u8; ANSWER_BYTES]).is_ok()
     {
         let _ = bootstrap.broadcast(&[0; MESSAGE_BYTES]);
     }
@@ -138,25 +157,22 @@ fn is_on_rank_0s_host(job: &str) -> bool {
     }
 }
 
-fn open_port(settings: &Settings, choices: UserChoices) -> Result<(OwnedFd, Contact)> {
+fn open_port(settings: &Settings) -> Result<(OwnedFd, Vec<SocketAddr>)> {
     let (listener, mut addresses) = network::listen_on_all(settings.interface.as_deref())?;
     // The likeliest addresses come first.
     while postcard::to_slice(&addresses, &mut [0; CONTENT_BYTES]).is_err() {
         addresses.pop();
     }
-    let new_secret = if choices.use_secret && settings.secret.is_some() {
-        None
-    } else {
-        Some(sys::random().map_err(|why| error!(System, "cannot make a secret: {why}"))?)
-    };
-    Ok((listener, Contact::Port { addresses, new_secret }))
+    Ok((listener, addresses))
 }
 
 impl Contact {
+    /// `credential_for` returns this rank's credential, given rank 0's public key.
     fn into_address(
         self,
         job: &str,
         listener: Option<OwnedFd>,
+        credential_for: impl FnOnce(PublicKey) -> Credential,
         settings: &Settings,
     ) -> Result<RendezvousAddress> {
         let unset = |name| error!(Config, "{name} is set on rank 0, but not on every rank");
@@ -167,14 +183,14 @@ impl Contact {
                 None => Err(unset("RINGFUSE_COORDINATOR")),
             },
             Self::Port { addresses, .. } if addresses.is_empty() => Err(unreadable_message()),
-            Self::Port { addresses, new_secret } => {
-                let secret = match (new_secret, &settings.secret) {
-                    (Some(new), _) => new.into(),
-                    (None, Some(own)) => own.0.clone().into(),
+            Self::Port { addresses, key } => {
+                let credential = match (key, &settings.secret) {
+                    (Some(key), _) => credential_for(key),
+                    (None, Some(own)) => Credential::of_secret(own.0.as_bytes(), RENDEZVOUS_SCOPE),
                     (None, None) => return Err(unset("RINGFUSE_SECRET")),
                 };
                 let addresses = addresses.iter().map(ToString::to_string).collect();
-                Ok(RendezvousAddress::Network { addresses, listener, secret })
+                Ok(RendezvousAddress::Network { addresses, listener, credential })
             }
         }
     }

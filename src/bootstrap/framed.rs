@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::transport::Socket;
+use crate::transport::Link;
 
 /// What a rank sends in place of a message when it gives up. It becomes the receiver's error.
 #[derive(Serialize, Deserialize)]
@@ -36,7 +36,7 @@ impl Frame {
 
 /// No method blocks. The owner calls [`progress`](Self::progress) whenever the socket may be ready.
 pub(crate) struct FramedConn {
-    pub socket: Socket,
+    link: Link,
     /// The other end, as error messages name it.
     pub who: String,
     /// The start of a frame that has not arrived in full.
@@ -45,31 +45,45 @@ pub(crate) struct FramedConn {
     output: VecDeque<Frame>,
     /// How many bytes of the first frame in `output` have been written.
     written: usize,
-    /// How long nothing has arrived. The owner adds to it, and any byte that arrives resets it.
+    /// How long nothing has arrived, by the calls of [`note_silence`](Self::note_silence).
     pub silent_for: Duration,
+    /// The part of that time since the link was last interrupted.
+    pub unresponsive_for: Duration,
     /// Why the other end has given up, if it has said so.
     pub failure: Option<Error>,
-    pub is_closed: bool,
+    /// Why nothing more can be read.
+    pub end: Option<io::Error>,
 }
 
 impl FramedConn {
-    pub fn new(socket: Socket, who: String) -> Self {
+    pub fn new(link: Link, who: String) -> Self {
         Self {
-            socket,
+            link,
             who,
             input: Vec::new(),
             messages: VecDeque::new(),
             output: VecDeque::new(),
             written: 0,
             silent_for: Duration::ZERO,
+            unresponsive_for: Duration::ZERO,
             failure: None,
-            is_closed: false,
+            end: None,
         }
     }
 
     pub fn send(&mut self, frame: Frame) {
         self.output.push_back(frame);
         self.flush();
+    }
+
+    /// Says that so much time has passed. Any byte that arrives ends the silence.
+    pub fn note_silence(&mut self, passed: Duration) {
+        self.silent_for += passed;
+        self.unresponsive_for = if self.link.is_interrupted() {
+            Duration::ZERO
+        } else {
+            self.unresponsive_for + passed
+        };
     }
 
     pub fn send_heartbeat(&mut self) {
@@ -110,12 +124,18 @@ impl FramedConn {
     /// Writes and reads as much as the socket allows without blocking.
     pub fn progress(&mut self) {
         self.flush();
-        self.is_closed = self.is_closed || self.fill().is_err();
+        if !self.is_closed() {
+            self.end = self.fill().err();
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.end.is_some()
     }
 
     fn flush(&mut self) {
         while let Some(Frame(bytes)) = self.output.front() {
-            match self.socket.write(&[IoSlice::new(&bytes[self.written..])]) {
+            match self.link.write(&[IoSlice::new(&bytes[self.written..])], true) {
                 Ok(0) => return,
                 Ok(count) if self.written + count < bytes.len() => self.written += count,
                 // A write error is ignored. Reading reports the broken connection, but only after
@@ -130,8 +150,9 @@ impl FramedConn {
 
     fn fill(&mut self) -> io::Result<()> {
         let mut bytes = [0; 4096];
-        while let count @ 1.. = self.socket.read(&mut [IoSliceMut::new(&mut bytes)])? {
+        while let count @ 1.. = self.link.read(&mut [IoSliceMut::new(&mut bytes)])? {
             self.silent_for = Duration::ZERO;
+            self.unresponsive_for = Duration::ZERO;
             self.input.extend_from_slice(&bytes[..count]);
             let mut rest = &self.input[..];
             let too_long = |_| io::ErrorKind::InvalidData;

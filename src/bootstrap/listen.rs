@@ -1,4 +1,8 @@
-//! Opens the connections of the rendezvous: rank 0 listens, and each other rank dials it.
+//! Opens the links of the rendezvous: rank 0 listens, and each other rank dials it.
+//!
+//! Over TCP, rank 0 answers a rank that passes the handshake with a [`Welcome`], and hangs up. The rank
+//! then opens a link at the port of rank 0's [`Network`]. Unlike the port of the rendezvous, that port
+//! stays open, so the link can be made again if it breaks.
 
 use std::io::{self, ErrorKind};
 use std::net::ToSocketAddrs;
@@ -6,29 +10,44 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use link::Credential;
 use proto::Rank;
+use serde::{Deserialize, Serialize};
 
 use super::network::{Route, check_coordinator};
 use super::wait::{Deadline, sleep};
 use super::{RendezvousAddress, RendezvousConfig};
 use crate::error::{Error, Result, error};
 use crate::sys::{Poller, unix};
-use crate::transport::{AuthListener, Credential, Identity, Listener, Purpose, Socket, dial};
+use crate::transport::{
+    AuthListener, Endpoint, Link, Listener, Network, Socket, dial, is_wrong_key,
+};
+
+/// Rank 0 makes this key for each job and each generation. All TCP links of the job use it.
+pub(super) type JobKey = [u8; 32];
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub key: JobKey,
+    pub endpoint: Endpoint,
+}
 
 /// The socket on which rank 0 waits for the other ranks.
 pub(super) enum RendezvousListener {
     /// Accepts only processes of the same user.
     Unix(Listener),
-    /// Accepts only connections that prove that they know the secret.
-    Tcp(AuthListener),
+    Tcp(AuthListener<()>, Welcome, Network),
 }
 
 impl RendezvousListener {
-    /// Starts to listen for a job of `size` ranks. Also returns rank 0's route.
+    /// Starts to listen for a job of `size` ranks. Also returns rank 0's route. If the rendezvous is
+    /// over TCP, `start_network` is called with that route.
     pub fn open(
         address: &mut RendezvousAddress,
         size: usize,
+        key: JobKey,
         poller: &Arc<Poller>,
+        start_network: impl FnOnce(Route) -> Result<Network>,
     ) -> Result<(Self, Route)> {
         match address {
             RendezvousAddress::Host { job } => match Listener::unix(&unix::address(job), poller) {
@@ -38,7 +57,7 @@ impl RendezvousListener {
                 }
                 Err(why) => Err(error!(Startup, "rank 0 cannot listen on a local socket: {why}")),
             },
-            RendezvousAddress::Network { addresses, listener, secret } => {
+            RendezvousAddress::Network { addresses, listener, credential } => {
                 let address = &addresses[0];
                 let route = Route::of_coordinator(&addresses[0]);
                 let listener = match listener.take() {
@@ -47,20 +66,41 @@ impl RendezvousListener {
                 };
                 let listener = listener
                     .map_err(|why| error!(Startup, "rank 0 cannot listen for {address}: {why}"))?;
-                Ok((
-                    Self::Tcp(AuthListener::new(listener, Credential::new(secret), 0, size)),
-                    route,
-                ))
+                let listener = AuthListener::new(listener, credential.clone(), size);
+                let network = start_network(route)?;
+                let welcome = Welcome { key, endpoint: network.endpoint() };
+                Ok((Self::Tcp(listener, welcome, network), route))
             }
         }
     }
 
-    pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Socket>> {
+    pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Link>> {
         match self {
-            Self::Unix(listener) => poll_same_user(listener),
-            Self::Tcp(acceptor) => acceptor.poll_accept(context).map_ok(|(_, socket)| socket),
+            Self::Unix(listener) => poll_same_user(listener).map_ok(Link::Socket),
+            Self::Tcp(listener, welcome, network) => {
+                while let Poll::Ready(((), accepted)) = listener.poll_accept(context)? {
+                    accepted.reply(welcome);
+                }
+                network
+                    .take_arrival()
+                    .map_or(Poll::Pending, |link| Poll::Ready(Ok(Link::Tcp(link))))
+            }
         }
     }
+}
+
+impl Drop for RendezvousListener {
+    fn drop(&mut self) {
+        if let Self::Tcp(.., network) = self {
+            network.refuse_arrivals();
+        }
+    }
+}
+
+/// What dialling rank 0 gives.
+pub(super) enum Dialled {
+    OnThisHost(Socket),
+    OverTcp(Welcome, Route),
 }
 
 /// Accepts the next connection from a process of this user, and closes those of other users.
@@ -79,29 +119,34 @@ pub(super) async fn dial_rank_0(
     address: &RendezvousAddress,
     poller: &Arc<Poller>,
     deadline: Deadline,
-) -> Result<(Socket, Route)> {
+) -> Result<Dialled> {
     // How long one TCP address may take to answer. It doubles with each attempt.
     let mut timeout = Duration::from_secs(2);
+    let mut failure = None;
     loop {
         let attempt = match address {
             RendezvousAddress::Host { job } => dial_on_this_host(job, poller),
-            RendezvousAddress::Network { addresses, secret, .. } => {
-                dial_any(rank, addresses, secret, poller, timeout.min(deadline.remaining())).await
+            RendezvousAddress::Network { addresses, credential, .. } => {
+                dial_any(rank, addresses, credential, poller, timeout.min(deadline.remaining()))
+                    .await
             }
         };
         match attempt {
-            Ok(connection) => return Ok(connection),
+            Ok(dialled) => return Ok(dialled),
             Err(DialError::Refused(error)) => return Err(error),
             Err(DialError::Unreachable(why)) if deadline.has_passed() => {
+                // The deadline has cut the last attempt short, so the one before says more.
+                let why = failure.unwrap_or(why);
                 return Err(error!(
                     Startup,
                     "rank {rank} did not reach rank 0 within RINGFUSE_START_TIMEOUT: {why}. Either \
-                     rank 0 is not running, or the job has started with another process as this \
-                     rank"
+                     rank 0 is not running, or it runs another version of ringfuse, or the job has \
+                     started with another process as this rank"
                 ));
             }
-            Err(DialError::Unreachable(_)) => sleep(Duration::from_millis(1)).await,
+            Err(DialError::Unreachable(why)) => failure = Some(why),
         }
+        sleep(Duration::from_millis(1)).await;
         timeout = (timeout * 2).min(Duration::from_secs(20));
     }
 }
@@ -113,9 +158,9 @@ enum DialError {
     Refused(Error),
 }
 
-fn dial_on_this_host(job: &str, poller: &Arc<Poller>) -> Result<(Socket, Route), DialError> {
+fn dial_on_this_host(job: &str, poller: &Arc<Poller>) -> Result<Dialled, DialError> {
     match Socket::connect_unix(&unix::address(job), poller) {
-        Ok(socket) => Ok((socket, Route::LOOPBACK)),
+        Ok(socket) => Ok(Dialled::OnThisHost(socket)),
         Err(why) => Err(DialError::Unreachable(format!(
             "no process of this host is rank 0 of {job:?} ({why}). Ranks on several hosts, or in \
              several pods, need the same RINGFUSE_SECRET, and either MASTER_ADDR or \
@@ -128,15 +173,10 @@ fn dial_on_this_host(job: &str, poller: &Arc<Poller>) -> Result<(Socket, Route),
 async fn dial_any(
     rank: Rank,
     addresses: &[String],
-    secret: &[u8],
+    credential: &Credential,
     poller: &Arc<Poller>,
     timeout: Duration,
-) -> Result<(Socket, Route), DialError> {
-    let credential = Credential::new(secret);
-    let identity = Identity { from: rank, to: 0, purpose: Purpose::Rendezvous };
-    // An error with an OS code comes from the kernel, for example from a firewall.
-    let is_wrong_secret =
-        |why: &io::Error| why.kind() == ErrorKind::PermissionDenied && why.raw_os_error().is_none();
+) -> Result<Dialled, DialError> {
     let mut failures = Vec::new();
     for address in addresses {
         let targets = match address.to_socket_addrs() {
@@ -147,15 +187,16 @@ async fn dial_any(
             }
         };
         for target in targets {
-            let socket =
-                Deadline::after(timeout).bound(dial(target, poller, &credential, identity));
-            let socket = socket.await.unwrap_or_else(|| Err(ErrorKind::TimedOut.into()));
-            match socket.and_then(|socket| Ok((socket.local_address()?.ip(), socket))) {
-                Ok((own, socket)) => {
-                    return Ok((socket, Route::of_connection(address, target.ip(), own)));
+            let dialling = dial(target, poller.clone(), credential.clone(), ());
+            let outcome = Deadline::after(timeout).bound(dialling).await;
+            let outcome = outcome.unwrap_or_else(|| Err(ErrorKind::TimedOut.into()));
+            match outcome.and_then(|(socket, _, welcome)| Ok((socket.local_address()?, welcome))) {
+                Ok((own, welcome)) => {
+                    let route = Route::of_connection(address, target.ip(), own.ip());
+                    return Ok(Dialled::OverTcp(welcome, route));
                 }
                 // Of several addresses, one may lead to another job and the next one to ours.
-                Err(why) if is_wrong_secret(&why) && addresses.len() == 1 => {
+                Err(why) if is_wrong_key(&why) && addresses.len() == 1 => {
                     let problem = format!("the coordinator at {address} refused rank {rank}");
                     let error = error!(Config, "{problem}: {why}. Check RINGFUSE_SECRET");
                     return Err(DialError::Refused(error));

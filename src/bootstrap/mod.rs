@@ -26,7 +26,7 @@ mod store;
 pub(crate) mod wait;
 
 pub(crate) use address::{RendezvousAddress, secret};
-pub(crate) use connect::{Connections, HeldSockets, connect};
+pub(crate) use connect::{Connections, connect};
 pub use find_rank_0::Bootstrap;
 pub(crate) use find_rank_0::{UserChoices, fail_together, find_rank_0};
 pub(crate) use key_value::KeyValueBootstrap;

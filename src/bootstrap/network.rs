@@ -5,20 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::error::{Result, error};
 use crate::sys::Poller;
-use crate::transport::{Listener, bind_tcp};
-
-/// Where a member accepts TCP links.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Endpoint {
-    /// It is `None` for a member on rank 0's host. Each other member then uses the address at which
-    /// it has reached rank 0.
-    ip: Option<IpAddr>,
-    port: u16,
-}
+use crate::transport::{Endpoint, Listener, bind_tcp};
 
 /// The two ends of this member's path to rank 0. Other members reach this member on the same
 /// interface that leads it to rank 0.
@@ -60,11 +49,14 @@ impl Route {
         Self { coordinator, own }
     }
 
-    /// Moves this end to the named interface. It prefers an address of the coordinator's IP
+    /// Moves this end to the interface, if one is named. It prefers an address of the coordinator's IP
     /// version.
-    pub fn via(self, interface: &str) -> Result<Self> {
+    pub fn via(self, interface: Option<&str>) -> Result<Self> {
+        if interface.is_none() {
+            return Ok(self);
+        }
         let is_other_version = |ip: &IpAddr| ip.is_ipv4() != self.coordinator.is_ipv4();
-        let own = addresses(Some(interface))?.into_iter().min_by_key(is_other_version);
+        let own = addresses(interface)?.into_iter().min_by_key(is_other_version);
         Ok(Self { own, ..self })
     }
 
@@ -95,9 +87,10 @@ impl Route {
         }
     }
 
-    /// Returns the address at which this member reaches `endpoint`.
+    /// Returns the address at which this member reaches `endpoint`. Only a member on rank 0's host listens
+    /// on all interfaces.
     pub fn resolve(self, endpoint: Endpoint) -> SocketAddr {
-        (endpoint.ip.unwrap_or(self.coordinator), endpoint.port).into()
+        endpoint.on(self.coordinator)
     }
 }
 

@@ -78,11 +78,15 @@ fn a_slurm_step_of_one_task_gives_way_to_any_job_inside_it() {
 
 #[test]
 fn with_a_secret_rank_0_listens_beside_pytorchs_master() {
-    let coordinator =
-        |variables| match address(&["RANK=1 WORLD_SIZE=2 RINGFUSE_SECRET=s", variables]).unwrap() {
-            RendezvousAddress::Network { addresses, .. } => addresses.join(","),
-            RendezvousAddress::Host { .. } => "this host".to_owned(),
-        };
+    let coordinator = |variables| match address(&[
+        "RANK=1 WORLD_SIZE=2 RINGFUSE_SECRET=0123456789abcdef",
+        variables,
+    ])
+    .unwrap()
+    {
+        RendezvousAddress::Network { addresses, .. } => addresses.join(","),
+        RendezvousAddress::Host { .. } => "this host".to_owned(),
+    };
     assert_eq!(coordinator("MASTER_ADDR=a"), "a:29600");
     assert_eq!(coordinator("MASTER_ADDR=fd00::1 MASTER_PORT=65535"), "[fd00::1]:65435");
     assert_eq!(coordinator("MASTER_ADDR=a MASTER_PORT=23456 LOCAL_WORLD_SIZE=1"), "a:23556");
@@ -114,9 +118,15 @@ fn what_is_missing_is_named_and_never_means_rank_0_of_1() {
         (&[HOROVODRUN, "HOROVOD_ELASTIC=1"], "Replace horovodrun with `ringfuse run`"),
         (&["HOROVOD_RANK=0 HOROVOD_SIZE=2"], "Replace horovodrun with `ringfuse run`"),
         (&[TORCHRUN, "RINGFUSE_COORDINATOR=a:1"], "RINGFUSE_SECRET is not"),
-        (&[TORCHRUN, "RINGFUSE_COORDINATOR=node-a RINGFUSE_SECRET=s"], "expected host:port"),
-        (&[TORCHRUN, "RINGFUSE_COORDINATOR=tcp://a:1 RINGFUSE_SECRET=s"], "expected host:port"),
-        (&["RINGFUSE_COORDINATOR=a:1 RINGFUSE_SECRET=s"], "no launcher"),
+        (
+            &[TORCHRUN, "RINGFUSE_COORDINATOR=node-a RINGFUSE_SECRET=0123456789abcdef"],
+            "expected host:port",
+        ),
+        (
+            &[TORCHRUN, "RINGFUSE_COORDINATOR=tcp://a:1 RINGFUSE_SECRET=0123456789abcdef"],
+            "expected host:port",
+        ),
+        (&["RINGFUSE_COORDINATOR=a:1 RINGFUSE_SECRET=0123456789abcdef"], "no launcher"),
         (&["RINGFUSE_RANK=0"], "must be set together"),
         (&["RINGFUSE_RANK=0 RINGFUSE_SIZE=2"], "set RINGFUSE_JOB"),
         (&["RINGFUSE_RANK=2 RINGFUSE_SIZE=2"], "out of range"),

@@ -36,10 +36,7 @@ impl Context<'_> {
 
     /// Makes the missing links to `peers`, which are participants' indices. Each of those peers
     /// must ask for a link to this participant too.
-    pub(super) async fn connect(
-        &mut self,
-        peers: impl Iterator<Item = usize> + Clone,
-    ) -> Result<()> {
+    pub(super) async fn connect(&mut self, peers: impl Iterator<Item = usize>) -> Result<()> {
         self.mesh.connect(peers.map(|peer| self.topology.ranks[peer])).await
     }
 

@@ -96,6 +96,7 @@ pub struct Config {
     coordinator: Option<String>,
     interface: Option<String>,
     secret: Option<Secret>,
+    encryption: Option<bool>,
     rank: Option<usize>,
     size: Option<usize>,
     job: Option<String>,
@@ -182,10 +183,17 @@ impl Config {
         Self { interface: Some(name.into()), ..self }
     }
 
-    /// A long random text that is the same on all ranks. Each TCP connection must prove that it
-    /// knows the secret. The secret itself is never sent.
+    /// A random text of at least 16 characters that is the same on all ranks. Only a process that knows
+    /// it is admitted to the job. The secret itself is never sent.
     pub fn secret(self, secret: impl Into<String>) -> Self {
         Self { secret: Some(Secret(secret.into())), ..self }
+    }
+
+    /// Whether tensors and control messages between hosts are encrypted. The
+    /// default is on. With it off, damage is still detected and repaired, but anyone on the network can
+    /// read or change them. It must be the same on all ranks.
+    pub fn encryption(self, is_on: bool) -> Self {
+        Self { encryption: Some(is_on), ..self }
     }
 
     /// This process's rank, for a job that no known launcher starts. Such a job also needs a

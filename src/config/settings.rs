@@ -12,6 +12,8 @@ use crate::error::{Result, error};
 use crate::telemetry::{StackSource, warn};
 
 const PREFIX: &str = "RINGFUSE_";
+/// The shortest secret. Whoever has seen a handshake can test guesses without asking the job.
+const SECRET_CHARACTERS: usize = 16;
 
 /// The settings in force. [`Config`] says what each one means.
 #[derive(Clone, Debug)]
@@ -27,6 +29,7 @@ pub(crate) struct Settings {
     pub coordinator: Option<String>,
     pub interface: Option<String>,
     pub secret: Option<Secret>,
+    pub encryption: bool,
     pub rank: Option<usize>,
     pub size: Option<usize>,
     pub job: Option<String>,
@@ -79,6 +82,7 @@ impl Settings {
             coordinator: vars.get("COORDINATOR", config.coordinator, text)?,
             interface: vars.get("INTERFACE", config.interface, text)?,
             secret: vars.get("SECRET", config.secret, |value| text(value).map(Secret))?,
+            encryption: vars.get("ENCRYPTION", config.encryption, parse_switch)?.unwrap_or(true),
             rank: vars.get("RANK", config.rank, parse_count)?,
             size: vars.get("SIZE", config.size, parse_count)?,
             job: vars.get("JOB", config.job, text)?,
@@ -96,18 +100,34 @@ impl Settings {
         if settings.min_ranks == Some(0) {
             return Err(error!(Config, "{PREFIX}MIN_RANKS is 0, and a job needs at least 1 rank"));
         }
+        if let Some(secret) = &settings.secret
+            && secret.0.chars().count() < SECRET_CHARACTERS
+        {
+            return Err(error!(
+                Config,
+                "{PREFIX}SECRET has fewer than {SECRET_CHARACTERS} characters, and so could be guessed. \
+                 Use a random text, such as the output of `openssl rand -hex 32`"
+            ));
+        }
         Ok((settings, vars.unknown()))
+    }
+
+    /// How long a link between hosts may be interrupted. Without a peer timeout, a link that never comes
+    /// back must still end the job.
+    pub fn link_timeout(&self) -> Duration {
+        if self.peer_timeout == Duration::MAX { self.stall_timeout } else { self.peer_timeout }
     }
 
     /// Returns the variable and the value of each setting. The secret's value is not shown.
     pub fn list(&self) -> Vec<(String, String)> {
         let or_unset = |value: Option<String>| value.unwrap_or_else(|| "unset".to_owned());
+        let switch = |is_on| if is_on { "on" } else { "off" }.to_owned();
         let path =
             |path: &Option<PathBuf>| or_unset(path.as_ref().map(|path| path.display().to_string()));
         [
             ("TRANSPORT", self.transport.to_string()),
             ("FUSION_THRESHOLD", self.fusion_threshold.to_string()),
-            ("PLANS", if self.plans { "on" } else { "off" }.to_owned()),
+            ("PLANS", switch(self.plans)),
             ("SEND_BUFFER", self.send_buffer.to_string()),
             ("PEER_TIMEOUT", show_time(self.peer_timeout)),
             ("START_TIMEOUT", show_time(self.start_timeout)),
@@ -115,6 +135,7 @@ impl Settings {
             ("STALL_TIMEOUT", show_time(self.stall_timeout)),
             ("COORDINATOR", or_unset(self.coordinator.clone())),
             ("SECRET", or_unset(self.secret.as_ref().map(|_| "set".to_owned()))),
+            ("ENCRYPTION", switch(self.encryption)),
             ("INTERFACE", or_unset(self.interface.clone())),
             ("JOB", or_unset(self.job.clone())),
             ("MIN_RANKS", or_unset(self.min_ranks.map(|ranks| ranks.to_string()))),
@@ -127,7 +148,7 @@ impl Settings {
 
     /// Returns those entries of [`list`](Self::list) that must be the same on all ranks.
     pub fn shared(&self) -> Vec<(String, String)> {
-        let shared = ["TRANSPORT", "FUSION_THRESHOLD", "PEER_TIMEOUT", "MIN_RANKS"];
+        let shared = ["TRANSPORT", "FUSION_THRESHOLD", "PEER_TIMEOUT", "ENCRYPTION", "MIN_RANKS"];
         self.list()
             .into_iter()
             .filter(|(name, _)| shared.contains(&&name[PREFIX.len()..]))

@@ -89,8 +89,17 @@ fn unknown_variables_get_a_warning() {
 }
 
 #[test]
+fn a_short_secret_is_refused_and_not_shown() {
+    let variable = resolve(&Config::new(), &[("RINGFUSE_SECRET", "hunter2hunter2!")]);
+    for error in [variable, resolve(&Config::new().secret(""), &[])].map(Result::unwrap_err) {
+        let text = error.to_string();
+        assert!(text.contains("fewer than 16 characters") && !text.contains("hunter2"), "{text}");
+    }
+}
+
+#[test]
 fn the_secret_is_never_shown() {
-    let config = Config::new().secret("hunter2");
+    let config = Config::new().secret("hunter2, and some more");
     assert!(!format!("{config:?} {:?}", resolve(&config, &[])).contains("hunter2"));
 }
 

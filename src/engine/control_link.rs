@@ -1,7 +1,6 @@
 //! The link to this member's parent or to one of its children, as a stream of control messages.
 
-use std::io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{ErrorKind, IoSlice, IoSliceMut};
 
 use proto::{Decoder, Encoder, Message};
 
@@ -13,8 +12,8 @@ pub(super) enum Incoming {
     Message(Message),
     Invalid(String),
     Closed,
-    /// The kernel has given up on the connection, which by default takes it about 15 minutes.
-    Lost,
+    /// The link has been interrupted for too long.
+    Down,
 }
 
 #[derive(Default)]
@@ -34,11 +33,6 @@ pub(super) struct ControlLink {
 
 impl ControlLink {
     pub fn new(link: Link) -> Self {
-        // If this link gets stuck, the other end misses the heartbeats and reports that. This end must
-        // keep reading to get the report.
-        if let Link::Socket(socket) = &link {
-            socket.ignore_reachability();
-        }
         Self { link: Some(link), ..Self::default() }
     }
 
@@ -54,11 +48,7 @@ impl ControlLink {
                     self.filled += count;
                     self.decode(&mut handle).err().map(Incoming::Invalid)
                 }
-                Err(why)
-                    if matches!(why.kind(), TimedOut | HostUnreachable | NetworkUnreachable) =>
-                {
-                    Some(Incoming::Lost)
-                }
+                Err(why) if why.kind() == ErrorKind::TimedOut => Some(Incoming::Down),
                 Err(_) => Some(Incoming::Closed),
             };
             if let Some(fault) = fault {
@@ -106,5 +96,14 @@ impl ControlLink {
 
     pub fn is_flushed(&self) -> bool {
         self.written == self.output.len()
+    }
+
+    /// See [`Link::finish`].
+    pub fn finish(&mut self) -> bool {
+        self.is_flushed() && self.link.as_mut().is_none_or(Link::finish)
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::is_interrupted)
     }
 }

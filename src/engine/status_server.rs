@@ -12,7 +12,7 @@ use crate::sys::Poller;
 use crate::telemetry::status::{
     JobDescription, StatusAddress, StatusReply, StatusRequest, VERSION,
 };
-use crate::transport::Listener;
+use crate::transport::{Link, Listener};
 
 /// A further connection replaces the oldest, so that commands which were stopped use up no descriptors.
 const CLIENTS: usize = 16;
@@ -47,12 +47,12 @@ impl StatusServer {
             if self.clients.len() == CLIENTS {
                 self.clients.remove(0);
             }
-            self.clients.push((FramedConn::new(socket, String::new()), None));
+            self.clients.push((FramedConn::new(Link::Socket(socket), String::new()), None));
         }
         for (client, query) in &mut self.clients {
             client.progress();
             if let Some(Ok(StatusRequest { wants_stacks })) = client.take()
-                && !client.is_closed
+                && !client.is_closed()
             {
                 let words: Vec<_> =
                     std::env::args_os().map(|word| word.display().to_string()).collect();
@@ -68,7 +68,7 @@ impl StatusServer {
                 );
             }
         }
-        self.clients.retain(|(client, _)| !client.is_closed);
+        self.clients.retain(|(client, _)| !client.is_closed());
     }
 
     /// Sends a member's answer to the command that has made the query.

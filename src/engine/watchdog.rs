@@ -7,8 +7,6 @@ use proto::{Layout, Node, Policy};
 
 use super::executor::Executor;
 use crate::error::{Result, error};
-use crate::sys::Poller;
-use crate::transport::UNREACHABLE;
 
 pub(super) struct Watchdog {
     layout: Arc<Layout>,
@@ -19,8 +17,9 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     pub fn new(layout: Arc<Layout>, policy: Policy) -> Self {
-        // A frozen peer stops a batch too. The peer timeout must come first, because it names that peer.
-        let least = policy.peer_timeout.checked_add(Duration::from_secs(3)).unwrap_or_default();
+        // A frozen peer or a broken link stops a batch too. Their errors must come first, because they name
+        // that peer.
+        let least = policy.peer_timeout.checked_add(Duration::from_secs(5)).unwrap_or_default();
         let [warning_time, timeout] =
             [policy.stall_warning, policy.stall_timeout].map(|it| it.max(least));
         Self { layout, warning_time, timeout, has_warned: false }
@@ -30,17 +29,9 @@ impl Watchdog {
     pub fn check(
         &mut self,
         executors: &mut [Executor],
-        poller: &Poller,
         node: &mut Node,
         now: Duration,
     ) -> Result<()> {
-        if let Some(ends) = poller.find_unreachable(now) {
-            let [ours, theirs] = ends.map(|rank| self.layout.describe_rank(rank));
-            return Err(error!(
-                PeerLost,
-                "{ours} has lost its connection to {theirs}: {UNREACHABLE}"
-            ));
-        }
         let standstills =
             executors.iter_mut().filter_map(|it| Some((it.rank, it.standstill(now)?)));
         let longest = standstills.max_by_key(|(_, (_, time))| *time);

@@ -1,5 +1,5 @@
 //! Sets up the rendezvous through MPI. MPI tells each process its rank, and carries rank 0's
-//! address and a new secret to the other ranks. So a job on several hosts needs no settings.
+//! address and public key to the other ranks. So a job on several hosts needs no settings.
 
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Root};

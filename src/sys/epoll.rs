@@ -26,29 +26,23 @@ pub(crate) struct Readiness {
     pub is_unreachable: AtomicBool,
 }
 
-#[derive(Default)]
-struct TcpConnection {
-    /// The time since which the other host has not answered.
-    unanswered_since: Option<Duration>,
-    /// For a data link, the ranks at this end and at the other.
-    ends: Option<[usize; 2]>,
-}
-
 /// An edge-triggered epoll instance that holds all sockets of one member.
 pub(crate) struct Poller {
     epoll: OwnedFd,
     /// The key is the descriptor, so a new socket replaces the entry of a closed one with its
     /// number.
     sockets: Mutex<HashMap<RawFd, Arc<Readiness>>>,
-    connections: Mutex<HashMap<RawFd, TcpConnection>>,
-    /// How long a host may fail to answer before it counts as unreachable.
-    pub peer_timeout: Duration,
+    /// For each TCP connection, the time since which the other host has not answered.
+    connections: Mutex<HashMap<RawFd, Option<Duration>>>,
+    /// How long a host may fail to answer before a connection is given up.
+    patience: Duration,
 }
 
 impl Poller {
     pub fn new(peer_timeout: Duration) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        Ok(Self { epoll, sockets: Mutex::default(), connections: Mutex::default(), peer_timeout })
+        let patience = Duration::from_secs(1).min(peer_timeout / 4);
+        Ok(Self { epoll, sockets: Mutex::default(), connections: Mutex::default(), patience })
     }
 
     /// Watches `socket` until it is closed: for reading and, if `writes` is true, for writing.
@@ -70,8 +64,8 @@ impl Poller {
     }
 
     /// Includes a registered TCP socket in [`find_unreachable`](Self::find_unreachable).
-    pub fn monitor_reachability(&self, socket: impl AsFd, ends: Option<[usize; 2]>) {
-        self.connections.lock().entry(socket.as_fd().as_raw_fd()).or_default().ends = ends;
+    pub fn monitor_reachability(&self, socket: impl AsFd) {
+        self.connections.lock().insert(socket.as_fd().as_raw_fd(), None);
     }
 
     /// Leaves a socket out of [`find_unreachable`](Self::find_unreachable).
@@ -79,29 +73,21 @@ impl Poller {
         self.connections.lock().remove(&socket.as_fd().as_raw_fd());
     }
 
-    /// Marks the connections on which the other host's kernel has not answered for the peer
-    /// timeout. The next call on such a socket fails. But a rank that has written its data makes no
-    /// further call, so this also returns the ends of a data link whose data is stuck.
+    /// Marks the connections on which the other host's kernel has stopped answering. The next call on
+    /// such a socket fails, and its owner dials again. The kernel would instead repeat its packets less
+    /// and less often, and notice the end of an outage only long afterwards.
     ///
-    /// `TCP_USER_TIMEOUT` cannot replace this. It would also end the connection to a healthy peer
-    /// that is merely not reading, although that peer's kernel still answers.
-    pub fn find_unreachable(&self, now: Duration) -> Option<[usize; 2]> {
-        let mut stuck = None;
-        for (&socket, TcpConnection { unanswered_since: since, ends }) in
-            &mut *self.connections.lock()
-        {
-            // `tcp_info` starts with the state, the congestion state, and these two counts.
-            let info = super::socket_option::<[u8; 4]>(socket, libc::IPPROTO_TCP, libc::TCP_INFO);
-            let [_, _, retransmissions, probes] = info.unwrap_or_default();
-            *since = (retransmissions > 0 || probes > 0).then(|| since.unwrap_or(now));
-            if since.is_some_and(|since| now - since > self.peer_timeout)
+    /// `TCP_USER_TIMEOUT` cannot replace this. It would also end the connection to a peer that is
+    /// merely not reading, although that peer's kernel still answers.
+    pub fn find_unreachable(&self, now: Duration) {
+        for (&socket, since) in &mut *self.connections.lock() {
+            *since = super::tcp::is_unanswered(socket).then(|| since.unwrap_or(now));
+            if since.is_some_and(|since| now - since >= self.patience)
                 && let Some(readiness) = self.sockets.lock().get(&socket)
             {
                 readiness.is_unreachable.store(true, Relaxed);
-                stuck = stuck.or(ends.filter(|_| retransmissions > 0));
             }
         }
-        stuck
     }
 
     /// Waits at most `timeout` for an event on any socket, and updates the sockets' flags. Returns

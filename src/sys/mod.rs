@@ -12,6 +12,7 @@ pub(crate) mod exit;
 pub(crate) mod fork;
 mod heap;
 mod memory;
+pub(crate) mod tcp;
 pub(crate) mod unix;
 
 pub(crate) use allocation::unfilled_vec;

@@ -3,36 +3,44 @@
 //! A link to another host is made when an algorithm first needs it. So in a job that runs only ring
 //! algorithms, each rank has two such links, however large the job is.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use proto::Rank;
+use proto::{Layout, MemberId, Rank};
 
-use super::{
-    AuthListener, Credential, ExternalTransport, Identity, Link, Purpose, ShmLink, Step, dial,
-    drive,
-};
+use super::{ExternalTransport, Link, LinkId, Network, Peer, ShmLink, Step, drive};
 use crate::error::{Error, Result, error};
-use crate::sys::Poller;
 
 /// For each rank of the job, the link to that rank, if the link has been made.
 pub(crate) type Links = Vec<Option<Link>>;
 
-/// Names a rank in an error message: `rank 3 (node-b, pid 4711)`.
-type Describe = Box<dyn Fn(Rank) -> String + Send + Sync>;
-
-/// What one rank needs in order to make TCP links to the others.
+/// What a member needs in order to make TCP links to the others.
+#[derive(Clone)]
 pub(crate) struct TcpPeers {
-    pub acceptor: AuthListener,
-    /// Where each rank of the job listens.
-    pub addresses: Vec<SocketAddr>,
-    pub credential: Credential,
-    pub poller: Arc<Poller>,
+    pub network: Network,
+    pub layout: Arc<Layout>,
+    pub me: MemberId,
+    /// Where each member of the job listens.
+    pub addresses: Arc<[SocketAddr]>,
+}
+
+impl TcpPeers {
+    /// Opens the link `id` to `member`, which must open it too.
+    pub async fn open(&self, id: LinkId, member: MemberId) -> io::Result<Link> {
+        let peer = Peer { member, address: self.addresses[member] };
+        let members = self.layout.members();
+        if members[member].host == members[self.me].host {
+            self.network.open_within_host(id, peer).await
+        } else {
+            Ok(Link::Tcp(self.network.open(id, peer)))
+        }
+    }
 }
 
 /// What carries data between hosts.
+#[derive(Clone)]
 pub(crate) enum NetTransport {
     Tcp(TcpPeers),
     External(Arc<dyn ExternalTransport>),
@@ -45,7 +53,7 @@ pub(crate) struct Mesh {
     network: Option<NetTransport>,
     /// Roughly the longest round trip between two hosts. All ranks of the job have the same value.
     pub round_trip: Duration,
-    describe: Describe,
+    layout: Arc<Layout>,
     /// The ranks to which there is a [`Link::External`].
     external_peers: Vec<Rank>,
 }
@@ -57,56 +65,34 @@ impl Mesh {
         links: Links,
         network: Option<NetTransport>,
         round_trip: Duration,
-        describe: Describe,
+        layout: Arc<Layout>,
     ) -> Self {
-        Self { me, links, network, round_trip, describe, external_peers: Vec::new() }
+        Self { me, links, network, round_trip, layout, external_peers: Vec::new() }
     }
 
     /// Makes those links to `peers` that do not exist yet. Each peer must ask for this rank too.
     ///
-    /// This cannot deadlock. The higher rank of each pair dials, and a rank finishes dialling
-    /// before it accepts. So a rank that dials waits only for lower ranks, and the lowest waits for
-    /// none.
-    pub async fn connect(&mut self, peers: impl Iterator<Item = Rank> + Clone) -> Result<()> {
-        let &mut Self { me, ref mut links, ref mut network, ref describe, .. } = self;
-        let tcp = match network {
-            None => return Ok(()),
-            Some(NetTransport::Tcp(tcp)) => tcp,
-            Some(NetTransport::External(transport)) => {
-                for peer in peers.filter(|&peer| peer != me) {
-                    links[peer].get_or_insert_with(|| {
-                        self.external_peers.push(peer);
-                        Link::External(transport.clone().link(me, peer))
-                    });
+    /// This cannot deadlock. It waits only for the TCP link from a higher rank of this host, and the
+    /// highest rank waits for none.
+    pub async fn connect(&mut self, peers: impl Iterator<Item = Rank>) -> Result<()> {
+        let me = self.me;
+        for peer in peers.filter(|&peer| peer != me) {
+            self.links[peer] = Some(match (&self.links[peer], &self.network) {
+                (Some(_), _) | (_, None) => continue,
+                (None, Some(NetTransport::Tcp(tcp))) => {
+                    let id = LinkId::Data([me.min(peer), me.max(peer)]);
+                    let link = tcp.open(id, self.layout.member_of(peer));
+                    // This future is large and rare, and would be part of the future of every batch.
+                    match Box::pin(link).await {
+                        Ok(link) => link,
+                        Err(why) => return Err(self.broken(peer, &why)),
+                    }
                 }
-                return Ok(());
-            }
-        };
-        for peer in peers.clone().filter(|&peer| peer < me) {
-            if links[peer].is_none() {
-                let identity = Identity { from: me, to: peer, purpose: Purpose::Data };
-                let address = tcp.addresses[peer];
-                let socket = dial(address, &tcp.poller, &tcp.credential, identity).await;
-                let socket = socket.map_err(|why| {
-                    let [ours, theirs] = [me, peer].map(describe);
-                    error!(PeerLost, "{ours} cannot connect to {theirs} at {address}: {why}")
-                })?;
-                tcp.poller.monitor_reachability(&socket, Some([me, peer]));
-                links[peer] = Some(Link::Socket(socket));
-            }
-        }
-        let failed = |why| error!(System, "{} cannot accept a connection: {why}", describe(me));
-        for peer in peers.filter(|&peer| peer > me) {
-            while links[peer].is_none() {
-                let (dialer, socket) = tcp.acceptor.accept().await.map_err(failed)?;
-                // The dialer need not be one of `peers`. It may already be running a later batch.
-                if dialer.purpose == Purpose::Data
-                    && let Some(link) = links.get_mut(dialer.from)
-                {
-                    tcp.poller.monitor_reachability(&socket, Some([me, dialer.from]));
-                    link.get_or_insert(Link::Socket(socket));
+                (None, Some(NetTransport::External(transport))) => {
+                    self.external_peers.push(peer);
+                    Link::External(transport.clone().link(me, peer))
                 }
-            }
+            });
         }
         Ok(())
     }
@@ -148,14 +134,10 @@ impl Mesh {
         self.links[peer] = Some(Link::Shm(link));
     }
 
-    /// Waits until every byte that was written will arrive without further help from this process.
-    /// Only an external transport can make this wait.
+    /// Waits until an external transport has taken every byte that was written.
     pub async fn flush(&mut self) -> Result<()> {
         drive(|| {
-            let is_flushed = |&peer: &Rank| match &mut self.links[peer] {
-                Some(Link::External(link)) => link.is_flushed(),
-                _ => true,
-            };
+            let is_flushed = |&peer: &Rank| self.links[peer].as_mut().is_none_or(Link::finish);
             Ok(Step::new(self.external_peers.iter().all(is_flushed), false))
         })
         .await
@@ -166,7 +148,10 @@ impl Mesh {
     }
 
     fn broken(&self, peer: Rank, why: &io::Error) -> Error {
-        let [ours, theirs] = [self.me, peer].map(&self.describe);
-        error!(PeerLost, "{ours} has lost its connection to {theirs}: {why}")
+        let [ours, theirs] = [self.me, peer].map(|rank| self.layout.describe_rank(rank));
+        match why.kind() {
+            ErrorKind::TimedOut => error!(PeerLost, "{} ({why})", proto::link_down(&ours, &theirs)),
+            _ => error!(PeerLost, "{theirs} has ended, or refuses the link from {ours} ({why})"),
+        }
     }
 }

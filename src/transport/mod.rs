@@ -10,11 +10,12 @@ mod shm;
 mod step;
 mod tcp;
 
-pub(crate) use proto::auth::{Credential, Identity, Purpose};
-
 pub(crate) use self::external::{ExternalLink, ExternalTransport};
 pub(crate) use self::link::Link;
 pub(crate) use self::mesh::{Links, Mesh, NetTransport, TcpPeers};
 pub(crate) use self::shm::{GatherSlots, Notifier, Segment, ShmLink, WakeSocket};
 pub(crate) use self::step::{FuturePoller, Polled, Step, drive, yield_now};
-pub(crate) use self::tcp::{AuthListener, Listener, Socket, UNREACHABLE, bind_tcp, dial};
+pub(crate) use self::tcp::{
+    AuthListener, Endpoint, LinkId, Listener, Network, Peer, Socket, TcpLink, bind_tcp, dial,
+    is_wrong_key,
+};

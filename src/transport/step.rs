@@ -87,12 +87,17 @@ impl FuturePoller {
         Self { waker: moved.clone().into(), moved }
     }
 
-    pub fn poll<F: Future + ?Sized>(&self, future: Pin<&mut F>) -> Polled<F::Output> {
+    /// Calls `work` with a context, and returns its result and whether it has woken that context.
+    pub fn run<T>(&self, work: impl FnOnce(&mut Context<'_>) -> T) -> (T, bool) {
         self.moved.0.store(false, Relaxed);
-        match future.poll(&mut Context::from_waker(&self.waker)) {
-            Poll::Ready(output) => Polled::Ready(output),
-            Poll::Pending if self.moved.0.load(Relaxed) => Polled::Moved,
-            Poll::Pending => Polled::Blocked,
+        (work(&mut Context::from_waker(&self.waker)), self.moved.0.load(Relaxed))
+    }
+
+    pub fn poll<F: Future + ?Sized>(&self, future: Pin<&mut F>) -> Polled<F::Output> {
+        match self.run(|context| future.poll(context)) {
+            (Poll::Ready(output), _) => Polled::Ready(output),
+            (Poll::Pending, true) => Polled::Moved,
+            (Poll::Pending, false) => Polled::Blocked,
         }
     }
 }

@@ -3,6 +3,7 @@
 
 use rustix::process::Signal;
 use support::assert_mentions;
+use support::faults::{Faults, FaultyHosts};
 use support::hosts::Hosts;
 use support::program::rank_program;
 
@@ -46,7 +47,7 @@ fn a_restarted_coordinator_finds_the_job_at_another_address_and_a_wrong_secret_i
     ranks[1].expect("rank 0 of 2 goes on");
     ranks[0] = job.start(0);
     assert!(step_in(&ranks[0].expect("rank 0 of 3 goes on")) >= committed);
-    job = job.set("RINGFUSE_SECRET", "another");
+    job = job.set("RINGFUSE_SECRET", "another job's secret");
     assert_mentions(job.start(1).expect("error: "), &["RINGFUSE_SECRET"]);
     job.finish(&mut ranks);
 }
@@ -92,4 +93,24 @@ fn newcomers_carry_a_job_on_alone_only_if_one_of_them_gets_a_seed_address() {
             assert_mentions(ranks[1].expect("error: "), &["has lost all of its initial ranks"]);
         }
     }
+}
+
+/// The faults hit the founding of the job, the admission of a newcomer and the vote after a death.
+#[test]
+fn faults_of_the_network_cost_no_member_and_do_not_hide_a_death() {
+    let program = rank_program(|| train());
+    let faults = Faults { flips: 300, resets: 60, outages: 4 };
+    let Some(network) = FaultyHosts::new(3, faults, fastrand::u64(..)) else { return };
+    let job = Job::new(&program, 3, 2).on(&network.hosts, &[0, 1, 2]);
+    let mut ranks = job.start_all();
+    let mut restarts = 0;
+    while !network.have_all_happened() {
+        ranks[2].signal(Signal::KILL);
+        ranks[2] = job.start(2);
+        ranks[2].expect("rank 2 of 3 goes on");
+        ranks[1].expect("rank 1 of 3 goes on");
+        restarts += 1;
+    }
+    job.finish(&mut ranks);
+    assert_eq!(ranks[0].output().matches("of 3 goes on").count(), 1 + restarts);
 }

@@ -125,7 +125,7 @@ impl<'a> Job<'a> {
         let seeds: Vec<_> = (0..=*last).map(|host| format!("10.77.0.{}:29500", host + 1)).collect();
         Self { hosts: Some((hosts, placement.into())), ..self }
             .set("RINGFUSE_COORDINATOR", &seeds.join(", "))
-            .set("RINGFUSE_SECRET", "a test's secret")
+            .set("RINGFUSE_SECRET", support::SECRET)
     }
 
     pub fn start(&self, rank: usize) -> Running {

@@ -97,10 +97,47 @@ fn ranks_on_two_hosts_start_again_and_again() {
     let store = Store::default();
     let results = on_ranks(3, move |rank| {
         hosts.enter(rank % 2);
-        let configs = [Config::new(), Config::new().secret("the user's"), Config::new()];
+        let configs = [Config::new(), Config::new().secret("the user's own secret"), Config::new()];
         configs.map(|config| start(&store, &config, group(rank, 3, DEADLINE)).unwrap())
     });
     assert_eq!(results, vec![[[0, 1, 0]; 3]; 3]);
+}
+
+/// A copy of a store that ignores all writes, except that it answers a nonce as rank 0 has done.
+struct Snapshot(HashMap<String, Vec<u8>>);
+
+impl KeyValueStore for Snapshot {
+    type Error = Error;
+
+    fn set(&self, _: &str, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let is_answer = |key: &str| key.contains("answer to");
+        let mut entries = self.0.iter();
+        let entry = entries.find(|(known, _)| *known == key || is_answer(known) && is_answer(key));
+        Ok(entry.map(|(_, value)| value.clone()))
+    }
+}
+
+#[test]
+fn all_that_is_in_the_store_does_not_admit_a_process() {
+    let Some(hosts) = Hosts::new(2) else { return };
+    let store = Store::default();
+    let hosts_seen = on_ranks(2, move |rank| {
+        hosts.enter(rank);
+        let (config, group) = (Config::new(), group(rank, 2, DEADLINE));
+        let job = PreparedJob::through_store(&config, &store, group).unwrap();
+        if rank == 1 {
+            let snapshot = Snapshot(store.0.lock().unwrap().clone());
+            let stranger = PreparedJob::through_store(&config, &snapshot, group).unwrap();
+            let error = stranger.connect(&Config::new().start_timeout(Duration::from_secs(2)));
+            assert_mentions(error.unwrap_err(), &["belongs to another job"]);
+        }
+        job.connect(&config).unwrap().host_of(1)
+    });
+    assert_eq!(hosts_seen, [Some(1); 2]);
 }
 
 #[test]
@@ -121,7 +158,7 @@ fn a_job_on_one_host_opens_no_port() {
 fn only_a_group_of_all_ranks_uses_the_coordinator() {
     let store = Store::default();
     let results = on_ranks(2, move |rank| {
-        let config = Config::new().coordinator("not an address").secret("s");
+        let config = Config::new().coordinator("not an address").secret(support::SECRET);
         let whole = group(rank, 2, DEADLINE);
         let part = StoreGroup { has_all_ranks: false, ..whole };
         (start(&store, &config, whole), start(&store, &config, part))
@@ -138,7 +175,7 @@ fn a_secret_of_the_users_stays_out_of_the_store() {
     let store = Store::default();
     let results = on_ranks(2, move |rank| {
         hosts.enter(rank);
-        let config = if rank == 0 { Config::new().secret("s") } else { Config::new() };
+        let config = if rank == 0 { Config::new().secret(support::SECRET) } else { Config::new() };
         PreparedJob::through_store(&config, &store, group(rank, 2, DEADLINE)).err()
     });
     assert_eq!(results[0], None);

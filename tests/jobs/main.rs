@@ -9,6 +9,7 @@ mod failures;
 mod handles;
 mod join;
 mod key_value_stores;
+mod links;
 mod network;
 mod outputs;
 mod plans;

@@ -29,7 +29,10 @@ fn ipv6_alone_is_enough_and_ranks_start_in_any_order() {
     hosts.use_ipv6_only();
     within_deadline(move || {
         for (address, placement) in [("[fd00::1]:29500", [0, 1, 1]), ("[::1]:29500", [0, 0, 0])] {
-            let config = Config::new().coordinator(address).secret("s").transport(Transport::Tcp);
+            let config = Config::new()
+                .coordinator(address)
+                .secret(support::SECRET)
+                .transport(Transport::Tcp);
             let rank = &|rank: usize| {
                 // The thread that waits for an operation dials the data links, so it must stay on
                 // the rank's host.
@@ -69,8 +72,8 @@ fn a_job_on_one_host_listens_on_no_external_interface() {
 fn bad_connections(address: (&str, u16)) -> Vec<TcpStream> {
     let connect = || TcpStream::connect(address).unwrap();
     drop(connect());
-    // The second message is as long as a handshake's answer, so it counts as a wrong secret.
-    for bytes in [&[0xff; 4][..], &[1; 57], b"GET / HTTP/1.1\r\n\r\n", &[0xff; 10_000]] {
+    // The second message is as long as the first one of a handshake.
+    for bytes in [&[0xff; 4][..], &[1; 129], b"GET / HTTP/1.1\r\n\r\n", &[0xff; 10_000]] {
         connect().write_all(bytes).unwrap();
     }
     (0..200).map(|_| connect()).collect()
@@ -81,16 +84,17 @@ fn connections_without_the_secret_are_dropped_at_every_port_and_the_job_goes_on(
     let Some(hosts) = Hosts::new(3) else { return };
     within_deadline(move || {
         let (config, placement) =
-            (Config::new().coordinator("10.77.0.1:29500").secret("s"), [0, 1]);
+            (Config::new().coordinator("10.77.0.1:29500").secret(support::SECRET), [0, 1]);
         let (mut silent, comms) = std::thread::scope(|scope| {
             let first = scope.spawn(|| start(&hosts, &config, &placement, 0).unwrap());
             while hosts.listeners(0).is_empty() {}
             let silent = hosts.on(2, || bad_connections(("10.77.0.1", 29500)));
-            // Rank 0 drops the oldest connection to make room, and has sent it only the challenge.
+            // Rank 0 drops the oldest connection to make room, and has sent it nothing.
             let mut received = Vec::new();
             silent[0].set_read_timeout(Some(DEADLINE)).unwrap();
-            assert_eq!((&silent[0]).read_to_end(&mut received).unwrap(), 24);
-            let error = start(&hosts, &config.clone().secret("guess"), &[0, 2], 1).unwrap_err();
+            assert_eq!((&silent[0]).read_to_end(&mut received).unwrap(), 0);
+            let error = start(&hosts, &config.clone().secret("another job's secret"), &[0, 2], 1)
+                .unwrap_err();
             assert_mentions(error, &["refused rank 1", "RINGFUSE_SECRET"]);
             let second = start(&hosts, &config, &placement, 1).unwrap();
             (silent, [first.join().unwrap(), second])
@@ -155,7 +159,7 @@ fn lost_large_packets_fail_all_ranks_with_both_ends_and_a_hint_at_the_mtu() {
             assert_eq!(
                 (error.kind(), error.to_string().matches(", pid ").count()),
                 (ErrorKind::PeerLost, 2),
-                "{error}"
+                "{lossy} {len}: {error}"
             );
             assert_mentions(error, &[&format!("rank {lossy} ("), "MTU"]);
         }
@@ -183,24 +187,24 @@ fn a_stuck_control_link_is_not_reported_as_a_crash() {
             })
         });
     for error in results.into_iter().map(Result::unwrap_err) {
-        assert_mentions(error, &["unresponsive", "rank 0 (", "rank 1 (", "MTU"]);
+        assert_mentions(error, &["rank 0 (", "rank 1 (", "RINGFUSE_PEER_TIMEOUT", "MTU"]);
     }
 }
 
 #[test]
-fn a_control_link_that_the_kernel_gives_up_is_not_reported_as_a_crash() {
+fn without_a_peer_timeout_a_rank_that_is_cut_off_from_rank_0_ends_at_the_stall_timeout() {
     let Some(hosts) = Hosts::new(2).filter(Hosts::can_be_cut).map(Arc::new) else { return };
-    // The kernel of host 0 now gives up after 3 s.
-    hosts.on(0, || std::fs::write("/proc/sys/net/ipv4/tcp_retries2", "3").unwrap());
-    let (network, config) = (hosts.clone(), Config::new().peer_timeout(Duration::MAX));
+    let (network, ready) = (hosts.clone(), Barrier::new(2));
+    let config = Config::new().peer_timeout(Duration::MAX).stall_timeout(Duration::from_secs(2));
     let results = job_on_hosts(&hosts, config, vec![0, 1], move |comm| {
-        if comm.rank() == 1 {
-            network.lose_large_packets(1);
+        if ready.wait().is_leader() {
+            network.cut(1, &[0]);
         }
-        (0..).try_for_each(|_| comm.allreduce("x", &mut [1.0_f32; 300], ReduceOp::Sum))
+        ready.wait();
+        sum(&comm)
     });
-    for (result, what) in results.into_iter().zip(["has lost its connection", "s of silence"]) {
-        assert_mentions(result.unwrap_err(), &[what, "rank 0 (", "rank 1 (", "MTU"]);
+    for (result, other) in results.into_iter().zip(["rank 1 (", "rank 0 ("]) {
+        assert_mentions(result.unwrap_err(), &[other]);
     }
 }
 

@@ -93,16 +93,21 @@ fn a_coordinator_admits_only_ranks_with_its_secret() {
     hosts.enter(0);
     for address in ["127.0.0.1:29500", "localhost:29500", "[::1]:29500"] {
         for transport in [Transport::Auto, Transport::Tcp] {
-            let config =
-                Config::new().size(3).coordinator(address).secret("s").transport(transport);
+            let config = Config::new()
+                .size(3)
+                .coordinator(address)
+                .secret(support::SECRET)
+                .transport(transport);
             let results = start((0..3).map(|rank| config.clone().rank(rank)).collect());
             assert_eq!(results, vec![Ok(vec![0, 1, 2]); 3]);
         }
     }
     let config =
         Config::new().size(2).coordinator("127.0.0.1:29500").start_timeout(Duration::from_secs(3));
-    let errors =
-        errors(vec![config.clone().rank(0).secret("right"), config.rank(1).secret("wrong")]);
+    let errors = errors(vec![
+        config.clone().rank(0).secret(support::SECRET),
+        config.rank(1).secret("another job's secret"),
+    ]);
     assert_mentions(&errors[0], &["rank 1 of 2 did not start"]);
     assert_mentions(&errors[1], &["refused rank 1", "RINGFUSE_SECRET"]);
 }

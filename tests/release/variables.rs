@@ -21,7 +21,7 @@ const SETTINGS: &[(&str, &str, &str)] = &[
     ("RINGFUSE_STALL_WARNING", "500ms", "500ms"),
     ("RINGFUSE_STALL_TIMEOUT", "never", "never"),
     ("RINGFUSE_COORDINATOR", "127.0.0.1:29500", "127.0.0.1:29500"),
-    ("RINGFUSE_SECRET", "text", "set"),
+    ("RINGFUSE_SECRET", support::SECRET, "set"),
     ("RINGFUSE_INTERFACE", "lo", "lo"),
     ("RINGFUSE_JOB", "name", "name"),
     ("RINGFUSE_MIN_RANKS", "7", "7"),

@@ -1,21 +1,25 @@
 //! Several hosts on one machine, for tests of what crosses a network.
 //!
 //! Each host is a network namespace. A bridge in one more namespace connects the hosts, as a switch
-//! would. The namespaces have no names, so the kernel removes them when the test ends.
+//! would, or else a [`wire`] does. The namespaces have no names, so the kernel removes them when the test ends.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
 
 use ringfuse::{Communicator, Config};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use super::skip::skip;
+use super::wire::{self, Packet};
 
 /// Hosts that are numbered from 0. The open files keep their namespaces alive.
 pub struct Hosts {
     hosts: Vec<File>,
-    _switch: File,
+    /// The switch's namespace, or the devices of the wire.
+    _network: Arc<Vec<File>>,
 }
 
 impl Hosts {
@@ -24,8 +28,37 @@ impl Hosts {
     /// If this process may not make network namespaces, it reports a [`skip`] and returns `None`.
     #[track_caller]
     pub fn new(count: usize) -> Option<Self> {
+        Self::try_to(move || Self::build(count))
+    }
+
+    /// Like [`new`](Self::new), but only those packets arrive for which `passes` returns true.
+    #[track_caller]
+    pub fn on_wire(
+        count: usize,
+        passes: impl FnMut(&mut Packet) -> bool + Send + 'static,
+    ) -> Option<Self> {
+        Self::try_to(move || {
+            let (mut hosts, mut devices) = (Vec::new(), Vec::new());
+            for host in 0..count {
+                hosts.push(enter_new_namespace()?);
+                devices.push(wire::make_device()?);
+                ip("link set lo up")?;
+                ip("link set eth0 up mtu 9000")?;
+                ip(&format!("address add 10.77.0.{}/24 dev eth0", host + 1))?;
+            }
+            let devices = Arc::new(devices);
+            let this = Self { hosts, _network: devices.clone() };
+            std::thread::spawn(move || {
+                wire::relay(&devices, Duration::ZERO, passes, || Arc::strong_count(&devices) > 1)
+            });
+            Ok(this)
+        })
+    }
+
+    #[track_caller]
+    fn try_to(build: impl FnOnce() -> std::io::Result<Self> + Send + 'static) -> Option<Self> {
         // Making a namespace moves the calling thread into it, so another thread does that.
-        let hosts = std::thread::spawn(move || Self::build(count)).join().unwrap();
+        let hosts = std::thread::spawn(build).join().unwrap();
         if let Err(why) = &hosts {
             skip(format!("several hosts need network namespaces, and so root and iproute2: {why}"));
         }
@@ -50,7 +83,7 @@ impl Hosts {
             enter(&switch);
             ip(&format!("link set port{host} master switch up"))?;
         }
-        Ok(Self { hosts, _switch: switch })
+        Ok(Self { hosts, _network: Arc::new(vec![switch]) })
     }
 
     /// Runs `work` on a new thread that is on `host`.
@@ -154,8 +187,7 @@ impl Hosts {
         body: impl Fn(Communicator) -> ringfuse::Result<T> + Sync,
     ) -> Vec<ringfuse::Result<T>> {
         let coordinator = format!("10.77.0.{}:29500", placement[0] + 1);
-        let config =
-            config.size(placement.len()).coordinator(coordinator).secret("a test's secret");
+        let config = config.size(placement.len()).coordinator(coordinator).secret(super::SECRET);
         let rank = &|rank: usize| {
             self.enter(placement[rank]);
             config.clone().rank(rank).launch(1, &body).map(|mut results| results.remove(0))

@@ -18,7 +18,6 @@
 //! are reliable and ordered, so all ranks see the decisions in one order, the *global order*.
 #![forbid(unsafe_code)]
 
-pub mod auth;
 mod back_pressure;
 mod codec;
 mod coordinator;
@@ -76,7 +75,7 @@ pub use self::report::{
     Activity, CoordinatorReport, Purpose, Query, QueryId, RankReport, Report, Usage,
     WaitingOperation,
 };
-pub use self::silence::{NETWORK_FAULT, closed_after_silence};
+pub use self::silence::{NETWORK_FAULT, closed_after_silence, link_down};
 pub use self::stall::{Diagnosis, RankReports, Stall, long_wait};
 pub use self::tensor_name::TensorName;
 pub use self::trace::{Negotiation, Trace};

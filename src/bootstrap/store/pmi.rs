@@ -100,8 +100,7 @@ impl Client {
         round.sources.map(get).collect()
     }
 
-    /// Sends one line, and returns the answer, which must be a success of the `expected` kind. An
-    /// error quotes neither line, because both may hold the secret.
+    /// Sends one line, and returns the answer, which must be a success of the `expected` kind.
     fn request(&mut self, line: &str, expected: &str, deadline: Deadline) -> io::Result<String> {
         let socket = self.launcher.get_ref();
         socket.set_read_timeout(Some(deadline.remaining().max(Duration::from_millis(1))))?;

@@ -15,7 +15,7 @@ use crate::sys::{self, Poller, unix};
 use crate::telemetry::status::{
     JobDescription, StatusAddress, StatusReply, StatusRequest, VERSION,
 };
-use crate::transport::Socket;
+use crate::transport::{Link, Socket};
 
 /// A rank that has not answered after this time counts as silent. Taking stacks may take longer.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(700);
@@ -65,7 +65,8 @@ pub fn ask(wanted: &str, wants_stacks: bool) -> Result<Vec<Job>> {
         if let Some(socket) = socket
             && job.version == VERSION
         {
-            let connection = job.connections.push_mut(FramedConn::new(socket, String::new()));
+            let connection =
+                job.connections.push_mut(FramedConn::new(Link::Socket(socket), String::new()));
             connection.send(Frame::of(&StatusRequest { wants_stacks }));
         }
     }
@@ -110,6 +111,6 @@ impl Job {
     fn is_complete(&self) -> bool {
         let is_known = |rank| self.reports.contains_key(&rank) || self.has_exited(rank);
         self.layout.as_ref().is_some_and(|layout| (0..layout.size()).all(is_known))
-            || self.connections.iter().all(|connection| connection.is_closed)
+            || self.connections.iter().all(|connection| connection.is_closed())
     }
 }

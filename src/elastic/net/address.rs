@@ -6,12 +6,14 @@ use std::os::unix::net;
 use std::sync::Arc;
 use std::time::Duration;
 
+use link::Credential;
+
 use crate::bootstrap::network::{self, Route};
 use crate::bootstrap::wait::Deadline;
 use crate::elastic::consensus::PeerId;
 use crate::error::Result;
 use crate::sys::{Poller, unix};
-use crate::transport::{Credential, Identity, Purpose, Socket, dial};
+use crate::transport::{Link, dial};
 
 /// How long one address gets to answer. If it does not, the next message for it dials it again.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -60,13 +62,12 @@ pub(super) async fn dial_any(
     targets: Vec<SocketAddr>,
     credential: Credential,
     poller: Arc<Poller>,
-) -> Result<Socket, Vec<io::Error>> {
-    let identity = Identity { from: 0, to: 0, purpose: Purpose::Rendezvous };
+) -> Result<Link, Vec<io::Error>> {
     let mut failures = Vec::new();
     for target in targets {
-        let dialling = dial(target, &poller, &credential, identity);
+        let dialling = dial(target, poller.clone(), credential.clone(), ());
         match Deadline::after(DIAL_TIMEOUT).bound(dialling).await {
-            Some(Ok(socket)) => return Ok(socket),
+            Some(Ok((socket, session, ()))) => return Ok(Link::single(socket, session)),
             Some(Err(why)) => failures.push(why),
             None => failures.push(ErrorKind::TimedOut.into()),
         }

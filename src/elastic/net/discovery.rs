@@ -4,6 +4,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
+use link::Credential;
 use proto::{Rank, limits};
 
 use crate::bootstrap::launcher::{self, Placement};
@@ -121,7 +122,7 @@ impl Discovery {
             Seeds::Network { secret, .. } => RendezvousAddress::Network {
                 addresses: first.addresses.iter().map(with_port).collect(),
                 listener: None,
-                secret: [secret, job.as_bytes()].concat(),
+                credential: Credential::of_secret(secret, job.as_bytes()),
             },
         };
         let no_mpi = Err("the job is elastic".to_owned());

@@ -14,7 +14,7 @@ use crate::bootstrap::framed::FramedConn;
 use crate::bootstrap::listen::poll_same_user;
 use crate::elastic::consensus::{Event, PeerId};
 use crate::sys::unix;
-use crate::transport::{AuthListener, Listener, Socket};
+use crate::transport::{AuthListener, Link, Listener, Socket};
 
 /// How often a process whose connections have closed is probed. A probe wakes a living process,
 /// which might probe back, so without this limit the two could keep each other busy.
@@ -23,7 +23,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub(super) struct Inbound {
     pub local_listeners: Vec<Listener>,
-    pub tcp_listeners: Vec<AuthListener>,
+    pub tcp_listeners: Vec<AuthListener<()>>,
     /// Local connections on which the state file has not arrived yet.
     awaiting_file: Vec<Socket>,
     /// Each connection has the id of its sender, if the sender is on this host.
@@ -40,7 +40,7 @@ impl Inbound {
         self.connections.retain_mut(|(_, connection)| {
             connection.progress();
             events.extend(std::iter::from_fn(|| connection.take()).flatten().map(Event::Message));
-            !connection.is_closed
+            !connection.is_closed()
         });
         if now >= self.next_probe {
             self.next_probe = now + PROBE_INTERVAL;
@@ -56,8 +56,10 @@ impl Inbound {
     /// Errors are ignored: a connection that cannot be accepted counts as a lost message.
     fn accept(&mut self, context: &mut Context<'_>) {
         for listener in &mut self.tcp_listeners {
-            while let Poll::Ready(Ok((_, socket))) = listener.poll_accept(context) {
-                self.connections.push((None, FramedConn::new(socket, String::new())));
+            while let Poll::Ready(Ok(((), accepted))) = listener.poll_accept(context) {
+                let Some((socket, session)) = accepted.reply(&()) else { continue };
+                let link = Link::single(socket, session);
+                self.connections.push((None, FramedConn::new(link, String::new())));
             }
         }
         for listener in &self.local_listeners {
@@ -68,7 +70,8 @@ impl Inbound {
         for (socket, file) in StateFile::receive_from(&mut self.awaiting_file) {
             if let Ok(owner) = file.owner() {
                 self.state_files.insert(owner, file);
-                self.connections.push((Some(owner), FramedConn::new(socket, String::new())));
+                self.connections
+                    .push((Some(owner), FramedConn::new(Link::Socket(socket), String::new())));
             }
         }
     }

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use link::Credential;
 use proto::limits::ELASTIC_LOCAL_RANKS;
 
 use super::address::{self, is_refused};
@@ -28,7 +29,7 @@ use crate::elastic::consensus::{
 };
 use crate::error::{Result, error};
 use crate::sys::{self, Poller, unix};
-use crate::transport::{AuthListener, Credential, Listener, Socket};
+use crate::transport::{AuthListener, Link, Listener, Socket, is_wrong_key};
 
 /// How many messages may wait for a process that does not read them.
 const BACKLOG: usize = 4;
@@ -45,17 +46,17 @@ impl Target {
     /// id, so a process that has since taken over the peer's port cannot pass for the peer.
     fn credential(self, secret: &[u8]) -> Credential {
         match self {
-            Self::Peer(id) => Credential::new(secret).within(&id.0.to_le_bytes()),
-            Self::Seed(_) => Credential::new(secret).within(b"seed"),
+            Self::Peer(id) => Credential::of_secret(secret, &id.0.to_le_bytes()),
+            Self::Seed(_) => Credential::of_secret(secret, b"seed"),
         }
     }
 
-    fn accept_on(self, listener: Listener, secret: &[u8]) -> AuthListener {
-        AuthListener::new(listener, self.credential(secret), 0, ELASTIC_LOCAL_RANKS)
+    fn accept_on(self, listener: Listener, secret: &[u8]) -> AuthListener<()> {
+        AuthListener::new(listener, self.credential(secret), ELASTIC_LOCAL_RANKS)
     }
 }
 
-type Dial = Pin<Box<dyn Future<Output = Result<Socket, Vec<io::Error>>>>>;
+type Dial = Pin<Box<dyn Future<Output = Result<Link, Vec<io::Error>>>>>;
 
 pub(crate) struct PeerNet {
     pub me: Peer,
@@ -200,7 +201,7 @@ impl PeerNet {
         self.poller.find_unreachable(now);
         self.poll_dials(context);
         self.outbound.values_mut().for_each(FramedConn::progress);
-        self.outbound.retain(|_, connection| !connection.is_closed);
+        self.outbound.retain(|_, connection| !connection.is_closed());
         self.events.drain(..).chain(self.inbound.poll(context, now).into_iter().map(Ok)).collect()
     }
 
@@ -242,7 +243,7 @@ impl PeerNet {
                 return Err(ErrorKind::PermissionDenied.into());
             }
             unix::send_file(&socket, self.state_file.0.as_fd())?;
-            self.outbound.insert(target, FramedConn::new(socket, String::new()));
+            self.outbound.insert(target, FramedConn::new(Link::Socket(socket), String::new()));
         }
         Ok(())
     }
@@ -270,17 +271,16 @@ impl PeerNet {
         self.dials.retain(|&target, (dial, frame)| {
             let Poll::Ready(outcome) = dial.as_mut().poll(context) else { return true };
             match (outcome, target) {
-                (Ok(socket), _) => {
-                    let mut connection = FramedConn::new(socket, String::new());
+                (Ok(link), _) => {
+                    let mut connection = FramedConn::new(link, String::new());
                     connection.send(frame.clone());
                     self.outbound.insert(target, connection);
                 }
                 (Err(failures), Target::Peer(id)) => {
-                    let is_gone =
-                        failures.iter().all(|why| is_refused(why) || is_wrong_secret(why));
+                    let is_gone = failures.iter().all(|why| is_refused(why) || is_wrong_key(why));
                     self.events.extend(is_gone.then_some(Ok(Event::Unreachable(id))));
                 }
-                (Err(failures), Target::Seed(index)) if failures.iter().any(is_wrong_secret) => {
+                (Err(failures), Target::Seed(index)) if failures.iter().any(is_wrong_key) => {
                     self.events.push(Err(error!(
                         Config,
                         "the process that listens at {} has another secret, or is not part of an \
@@ -298,9 +298,4 @@ impl PeerNet {
             false
         });
     }
-}
-
-/// The handshake reports a wrong secret as `PermissionDenied`, with no error number from the kernel.
-fn is_wrong_secret(why: &io::Error) -> bool {
-    why.kind() == ErrorKind::PermissionDenied && why.raw_os_error().is_none()
 }

@@ -47,7 +47,7 @@ impl Driven for EventLoop {
     }
 
     fn until_tick(&self) -> Duration {
-        self.clock.until_tick()
+        self.clock.until_tick().min(self.longest_network_sleep())
     }
 
     fn begin(&mut self, role: Role) {
@@ -57,7 +57,7 @@ impl Driven for EventLoop {
         }
         self.is_caller_driving = true;
         // Every TCP segment is news. On one host, no wake-up comes until this caller sleeps.
-        self.must_suspend_background = self.spans_hosts;
+        self.must_suspend_background = self.network.is_some();
         self.backoff.avoid_busy_cpu(&self.shared.notifier);
     }
 

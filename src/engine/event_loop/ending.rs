@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use sync::Ended;
 
 use super::EventLoop;
+use crate::engine::control_link::ControlLink;
 use crate::error::Error;
 use crate::telemetry::{LauncherReport, WarningQueue};
 
@@ -25,11 +26,17 @@ impl EventLoop {
         // The message with the cause may be queued behind others on a full link.
         self.transmit();
         let deadline = Instant::now() + ABORT_FLUSH_TIME;
-        while !self.is_flushed() && Instant::now() < deadline {
+        while !self.finish_control() && Instant::now() < deadline {
             self.poll_sockets(Duration::from_millis(1));
+            self.serve_network();
             self.transmit();
         }
         self.fail(&cause)
+    }
+
+    /// Asks all neighbours to acknowledge their messages, and returns whether they have.
+    fn finish_control(&mut self) -> bool {
+        self.control.iter_mut().map(ControlLink::finish).filter(|is_done| !is_done).count() == 0
     }
 
     fn send_summary(&self) {

@@ -3,6 +3,7 @@
 
 mod driven;
 mod ending;
+mod network;
 mod room;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use proto::{
 };
 use sync::Ended;
 
+use self::network::ServedNetwork;
 use super::backoff::Backoff;
 use super::clock::Clock;
 use super::command::Command;
@@ -32,13 +34,13 @@ use super::timeline_recorder::{SharedTimeline, TimelineRecorder};
 use super::unnegotiated::{UnnegotiatedCall, UnnegotiatedPath};
 use super::watchdog::Watchdog;
 use super::{DeviceBackend, SetState};
-use crate::bootstrap::{Connections, HeldSockets};
+use crate::bootstrap::Connections;
 use crate::collective::HostBackend;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{BackgroundPoller, Poller};
 use crate::telemetry::{Stats, WarningQueue};
-use crate::transport::{Notifier, WakeSocket};
+use crate::transport::{Listener, Notifier, WakeSocket};
 
 /// A data link usually breaks because some rank has failed, perhaps a third one. The link's error is
 /// deferred for this long, so that the control links can bring the first cause. Two members may notice
@@ -65,6 +67,9 @@ pub(super) struct SharedState {
 pub(super) struct EventLoop {
     shared: Arc<SharedState>,
     node: Node,
+    /// `None` if all members share memory. Sockets then bring only wake-ups and deaths, so a pass need
+    /// not poll them.
+    network: Option<ServedNetwork>,
     /// In the order of the node's neighbours.
     control: Vec<ControlLink>,
     /// One for each of this member's ranks, in order.
@@ -83,9 +88,8 @@ pub(super) struct EventLoop {
     clock: Clock,
     backoff: Backoff,
     first_rank: Rank,
-    _held: HeldSockets,
-    /// In a job on one host, sockets bring only wake-ups and deaths, so a pass need not poll them.
-    spans_hosts: bool,
+    /// See [`Connections::claim`].
+    _claim: Option<Listener>,
     /// Whether a driving caller has made the background thread sleep through news.
     is_background_suspended: bool,
     must_suspend_background: bool,
@@ -112,7 +116,7 @@ impl EventLoop {
             let host = HostBackend::new(layout.clone(), rank, mesh, heap.clone());
             Executor::new(rank, host, metrics, settings.send_buffer)
         };
-        let has_slot_gather = !connections.spans_hosts && layout.members().len() == layout.size();
+        let has_slot_gather = connections.tcp.is_none() && layout.members().len() == layout.size();
         let node = Node::new(layout.clone(), me, policy);
         control.sort_by_key(|(member, _)| *member);
         assert!(node.neighbours().eq(control.iter().map(|(member, _)| *member)));
@@ -124,6 +128,7 @@ impl EventLoop {
         };
         Self {
             node,
+            network: connections.tcp.map(ServedNetwork::new),
             watchdog: Watchdog::new(layout.clone(), policy),
             reporter: Reporter::new(settings.stack_source, send),
             status: StatusServer::new(
@@ -148,8 +153,7 @@ impl EventLoop {
             clock: Clock::new(policy.tick()),
             backoff: Backoff::new(connections.cores_per_rank),
             first_rank: ranks.start,
-            _held: connections.held,
-            spans_hosts: connections.spans_hosts,
+            _claim: connections.claim,
             is_background_suspended: false,
             must_suspend_background: false,
             is_caller_driving: false,
@@ -184,7 +188,7 @@ impl EventLoop {
     /// One pass of the loop. Returns whether it found any work.
     fn pass(&mut self) -> Result<bool, Ended> {
         let (now, is_tick_due) = self.clock.read();
-        if self.spans_hosts || is_tick_due {
+        if self.network.is_some() || is_tick_due {
             self.poll_sockets(Duration::ZERO);
         }
         // Messages come first, because requests that piled up while this member slept are older than
@@ -213,7 +217,11 @@ impl EventLoop {
             has_requests: self.executors.iter().any(Executor::has_requests),
         });
         self.recorder.collect(&mut self.executors, &mut self.node);
-        if self.active_ranks.is_empty() && self.is_idle() && !devices.is_needed {
+        if self.active_ranks.is_empty()
+            && self.is_idle()
+            && !devices.is_needed
+            && self.finish_network()
+        {
             self.node.retire();
         }
         self.transmit();
@@ -233,7 +241,7 @@ impl EventLoop {
             let devices = self.devices.as_deref_mut().map(|devices| devices as _);
             moved |= self.executors[index].copy_sends(&self.shared.inbox, devices);
         }
-        Ok(moved)
+        Ok(moved | self.serve_network())
     }
 
     /// Reads the control links. Returns whether anything has come that more may soon follow, which is
@@ -252,7 +260,7 @@ impl EventLoop {
                     Incoming::Message(message) => self.node.handle_message(index, message, now),
                     Incoming::Invalid(why) => self.node.handle_bad_message(index, &why),
                     Incoming::Closed => self.node.handle_link_closed(index, now),
-                    Incoming::Lost => self.node.handle_link_lost(index),
+                    Incoming::Down => self.node.handle_link_down(index),
                 }
             });
         }
@@ -319,11 +327,12 @@ impl EventLoop {
             }
         }
         self.check_room(now);
+        self.tick_network(now);
         self.node.handle_tick(now);
         for overdue in self.executors.iter().filter_map(|it| it.overdue(now)) {
             self.node.report_overdue(overdue.into(), now);
         }
-        let result = self.watchdog.check(&mut self.executors, &self.poller, &mut self.node, now);
+        let result = self.watchdog.check(&mut self.executors, &mut self.node, now);
         self.handle_result(result.map(|()| false), now);
     }
 

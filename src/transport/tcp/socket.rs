@@ -15,16 +15,15 @@ use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType, sendmsg, sockopt,
 };
 
-use crate::sys::{Poller, Readiness, fork, unix};
+use crate::sys::{self, Poller, Readiness, fork, unix};
 use crate::transport::{Step, drive};
 
 /// The most buffers that one vectored call takes (`IOV_MAX`).
 const PARTS: usize = 1024;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Why a connection has failed on which the other host has long acknowledged nothing.
-pub(crate) const UNREACHABLE: &str = "packets between them have been lost for RINGFUSE_PEER_TIMEOUT. Check \
-    the route and the firewall. If only large packets are lost, check that the MTU is the same along the way";
+/// See [`Socket::keep_little_unsent`].
+const UNSENT_BYTES: i32 = 32 << 10;
 
 pub(crate) struct Socket {
     descriptor: OwnedFd,
@@ -44,14 +43,11 @@ impl Socket {
             // that affects only an idle data link.
             sockopt::set_socket_keepalive(&descriptor, true)?;
             sockopt::set_tcp_keepidle(&descriptor, Duration::from_secs(1))?;
-            // The kernel gives up after at most 127 probes, which must outlast the peer timeout.
-            let interval = (poller.peer_timeout.as_secs() / 100 + 1).min(i16::MAX as u64);
-            sockopt::set_tcp_keepintvl(&descriptor, Duration::from_secs(interval))?;
-            sockopt::set_tcp_keepcnt(&descriptor, 127)?;
+            sockopt::set_tcp_keepintvl(&descriptor, Duration::from_secs(1))?;
         }
         let readiness = poller.register(&descriptor, true)?;
         if is_tcp && !sockopt::socket_acceptconn(&descriptor)? {
-            poller.monitor_reachability(&descriptor, None);
+            poller.monitor_reachability(&descriptor);
         }
         fork::close_in_children(descriptor.as_raw_fd(), true);
         Ok(Self { readiness, descriptor, poller: poller.clone(), is_tcp })
@@ -77,7 +73,26 @@ impl Socket {
         Ok(rustix::net::getsockname(self)?.try_into()?)
     }
 
-    /// Exempts this socket from the peer timeout. The kernel's own timeout still applies.
+    pub fn peer_address(&self) -> io::Result<SocketAddr> {
+        Ok(rustix::net::getpeername(self)?.ok_or(ErrorKind::NotConnected)?.try_into()?)
+    }
+
+    /// Whether [`connect`](Self::connect) has succeeded or failed by now.
+    pub fn has_finished_connecting(&self) -> bool {
+        self.readiness.writable.load(Relaxed) || self.has_hung_up()
+    }
+
+    /// The shortest round trip that the kernel has seen on this connection.
+    pub fn round_trip(&self) -> Duration {
+        sys::tcp::shortest_round_trip(self.descriptor.as_raw_fd())
+    }
+
+    /// Makes the socket count as full as soon as a little data waits for the congestion window.
+    pub fn keep_little_unsent(&self) {
+        sys::tcp::limit_unsent(self.as_fd(), UNSENT_BYTES);
+    }
+
+    /// Exempts this socket from [`Poller::find_unreachable`].
     pub fn ignore_reachability(&self) {
         self.poller.ignore_reachability(self);
     }
@@ -139,7 +154,7 @@ impl Socket {
         call: impl FnMut() -> rustix::io::Result<T>,
     ) -> io::Result<Option<T>> {
         if self.readiness.is_unreachable.load(Relaxed) {
-            return Err(io::Error::new(ErrorKind::TimedOut, UNREACHABLE));
+            return Err(io::Error::new(ErrorKind::TimedOut, "the other host does not answer"));
         }
         if !ready.load(Relaxed) && !self.has_hung_up() {
             return Ok(None);
@@ -152,6 +167,21 @@ impl Socket {
             }
             Err(errno) => Err(errno.into()),
         }
+    }
+}
+
+impl link::Pipe for Socket {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        Socket::read(self, &mut [IoSliceMut::new(bytes)])
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Socket::write(self, &[IoSlice::new(bytes)])
+    }
+
+    fn reset(self) {
+        // This cannot fail on an open socket.
+        let _ = sockopt::set_socket_linger(&self, Some(Duration::ZERO));
     }
 }
 
@@ -188,6 +218,10 @@ impl Listener {
 
     pub fn address(&self) -> io::Result<SocketAddr> {
         self.0.local_address()
+    }
+
+    pub fn poller(&self) -> &Arc<Poller> {
+        &self.0.poller
     }
 
     /// Returns the next connection, if one is waiting.

@@ -118,7 +118,8 @@ fn a_process_of_another_run_is_refused_and_the_job_goes_on() {
     let Some(hosts) = Hosts::new(1) else { return };
     hosts.enter(0);
     let start = |rank, job| {
-        let place = [("RINGFUSE_COORDINATOR", "127.0.0.1:29500"), ("RINGFUSE_SECRET", "s")];
+        let place =
+            [("RINGFUSE_COORDINATOR", "127.0.0.1:29500"), ("RINGFUSE_SECRET", support::SECRET)];
         Running::rank(&program, rank, 2, &[place[0], place[1], ("RINGFUSE_JOB", job)])
     };
     let (mut first, mut stale) = (start(0, "today"), start(1, "yesterday"));

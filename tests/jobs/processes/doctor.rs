@@ -6,7 +6,8 @@ use super::program::{RINGFUSE, finish, ringfuse};
 
 #[test]
 fn doctor_shows_the_machine_and_the_settings_but_not_the_secret() {
-    let settings = [("RINGFUSE_SECRET", "hunter2"), ("RINGFUSE_PEER_TIMEOUT", "90 S")];
+    let settings =
+        [("RINGFUSE_SECRET", "hunter2, and some more"), ("RINGFUSE_PEER_TIMEOUT", "90 S")];
     let outcome = finish(ringfuse(&["doctor"]).envs(settings));
     let topics =
         ["MPI", "CUDA", "NCCL", "vector instructions", "shared memory", "lo (127.0.0.1)", "1m 30s"];

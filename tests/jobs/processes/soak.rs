@@ -107,7 +107,7 @@ fn job(program: &[String], hosts: Option<&Hosts>, seed: u64) -> (Fault, Option<D
     let settings = [
         ("RINGFUSE_JOB", &job[..]),
         ("RINGFUSE_COORDINATOR", &coordinator),
-        ("RINGFUSE_SECRET", "a test's secret"),
+        ("RINGFUSE_SECRET", support::SECRET),
         ("RINGFUSE_TRANSPORT", ["auto", "auto", "tcp"][rng.usize(..3)]),
         ("RINGFUSE_PEER_TIMEOUT", &timeout),
         ("RINGFUSE_START_TIMEOUT", if moment.is_some() { "1min" } else { "5s" }),

@@ -58,7 +58,7 @@ fn each_host_finds_the_hung_rank_and_the_slow_one_and_then_a_frozen_one() {
     let Some(hosts) = Hosts::new(2) else { return };
     let settings = [
         ("RINGFUSE_COORDINATOR", "10.77.0.1:29500"),
-        ("RINGFUSE_SECRET", "a test's secret"),
+        ("RINGFUSE_SECRET", support::SECRET),
         ("RINGFUSE_STALL_WARNING", "3s"),
         ("RINGFUSE_PEER_TIMEOUT", "never"),
     ];

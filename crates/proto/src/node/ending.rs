@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::{Event, Neighbour, Node, PARENT, Phase};
-use crate::{Failure, MemberId, Message, NETWORK_FAULT, closed_after_silence, failure};
+use crate::{Failure, MemberId, Message, NETWORK_FAULT, closed_after_silence, failure, link_down};
 
 impl Node {
     /// Says that this member's ranks have all left the job, and that their operations have ended.
@@ -51,15 +51,17 @@ impl Node {
         });
     }
 
-    /// Says that the kernel has given up on the link, because its packets do not arrive.
-    pub fn handle_link_lost(&mut self, link: usize) {
+    /// Says that the link is being made again. The neighbour's silence does not count meanwhile.
+    pub fn handle_link_interrupted(&mut self, link: usize, now: Duration) {
+        self.neighbours[link].last_interrupted = now;
+    }
+
+    /// Says that the link has been interrupted for too long.
+    pub fn handle_link_down(&mut self, link: usize) {
         if std::mem::take(&mut self.neighbours[link].open) {
             let [ours, theirs] =
                 [self.me, self.neighbours[link].member].map(|it| self.layout.describe(it));
-            self.abort(failure!(
-                PeerLost,
-                "{ours} has lost its connection to {theirs}: the network between them {NETWORK_FAULT}"
-            ));
+            self.abort(failure!(PeerLost, "{}", link_down(&ours, &theirs)));
         }
     }
 
@@ -76,7 +78,8 @@ impl Node {
     /// The job's failure, if a neighbour has sent nothing for the peer timeout.
     pub(super) fn silent_neighbour(&self, now: Duration) -> Option<Failure> {
         let timeout = self.policy.peer_timeout;
-        let is_silent = |it: &&Neighbour| it.open && now - it.last_heard > timeout;
+        let is_silent =
+            |it: &&Neighbour| it.open && now - it.last_heard.max(it.last_interrupted) > timeout;
         let member = self.neighbours.iter().find(is_silent)?.member;
         let who = self.layout.describe(member);
         let network = self.network_hint(member);

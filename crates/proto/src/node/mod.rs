@@ -70,6 +70,7 @@ struct Neighbour {
     /// For a child, all ranks that are reached through it. Empty for the parent.
     subtree: RankSet,
     last_heard: Duration,
+    last_interrupted: Duration,
     open: bool,
     /// The child has been told to stop recording, and has not confirmed that yet.
     has_traces_to_send: bool,
@@ -116,6 +117,7 @@ impl Node {
             own: ranks_of(member),
             subtree,
             last_heard: Duration::ZERO,
+            last_interrupted: Duration::ZERO,
             open: true,
             has_traces_to_send: false,
         };

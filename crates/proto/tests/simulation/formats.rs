@@ -36,11 +36,6 @@ proptest! {
         let decoded = checks::decoder(&stream);
         prop_assert!(!damage.is_empty() || decoded == messages);
     }
-
-    #[test]
-    fn a_handshake_with_any_damage_is_refused(bytes in vec(prop_oneof![50 => Just(0), 1 => any::<u8>()], 0..200)) {
-        checks::handshake(&bytes);
-    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Fuzzes what reads bytes from the network: the decoder of control messages, and the handshake.
+//! Fuzzes the decoder of control messages.
 //!
 //!     cargo fuzz run --sanitizer none wire -- -max_total_time=600
 #![no_main]
@@ -6,9 +6,8 @@
 mod wire_checks;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match bytes.split_first() {
-    Some((0, rest)) => wire_checks::handshake(rest),
     // Random lengths seldom fit, so these get frames around their parts.
-    Some((1..128, rest)) => {
+    Some((..128, rest)) => {
         let frame = |body: &[u8]| [&(body.len() as u32).to_le_bytes(), body].concat();
         let frames = rest.split(|&byte| byte == 0xfe).flat_map(frame);
         wire_checks::decoder(&bytes[..1].iter().copied().chain(frames).collect::<Vec<_>>());
