@@ -185,7 +185,8 @@ pub(crate) fn detect(settings: &Settings, environment: &Environment) -> Result<O
     let has_inner_job = environment.get("SLURM_STEP_NUM_TASKS") == Some("1")
         && (has("RANK") && has_several("WORLD_SIZE")
             || has_several("HOROVOD_SIZE")
-            || has_several("PMI_SIZE"));
+            || has_several("PMI_SIZE")
+            || environment.get("PMIX_NAMESPACE").is_some_and(|it| !it.starts_with("slurm.")));
 
     if has("TORCHELASTIC_RUN_ID") && has("WORLD_SIZE") {
         torchrun()
@@ -195,6 +196,11 @@ pub(crate) fn detect(settings: &Settings, environment: &Environment) -> Result<O
         let job = job_name(&["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
         let local = number("OMPI_COMM_WORLD_LOCAL_SIZE")?;
         place(Launcher::OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", local, job)
+    } else if has("MPI_LOCALNRANKS") && has("PMI_ID") && !has_several("PMI_SIZE") {
+        // With `-pmi-port`, Hydra tells the job's size only through MPI. Any `PMI_SIZE` and `PMI_FD`
+        // are those of a Slurm step around it.
+        let placed = place(Launcher::Pmi, "PMI_ID", "PMI_SIZE", None, job_name(&["PMI_PORT"]))?;
+        Ok(placed.map(|placement| Placement { size: None, store: None, ..placement }))
     } else if has("MPI_LOCALNRANKS") && has("PMI_SIZE") {
         // Hydra gives the job no name. But one proxy process serves all of a job's ranks on a host,
         // through the socket `PMI_FD`, so the proxy's pid can serve as the name.

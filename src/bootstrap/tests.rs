@@ -77,6 +77,20 @@ fn a_slurm_step_of_one_task_gives_way_to_any_job_inside_it() {
 }
 
 #[test]
+fn a_launcher_that_tells_no_size_is_not_taken_for_the_slurm_step_around_it() {
+    let step = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+    let hydra_with_port = "PMI_ID=2 PMI_PORT=a:1 MPI_LOCALNRANKS=3";
+    let inner = Some((Launcher::Pmi, 2, None, true));
+    assert_eq!(place(&[hydra_with_port]), inner);
+    assert_eq!(place(&[SRUN, hydra_with_port]), inner);
+    assert_eq!(place(&[SRUN, step, hydra_with_port]), inner);
+    assert_eq!(place(&[SRUN, step, "PMI_RANK=0 PMI_SIZE=1", hydra_with_port]), inner);
+    assert_eq!(place(&[SRUN, step, "PMIX_RANK=2 PMIX_NAMESPACE=prterun-a-1@1"]), inner);
+    let alone = Some((Launcher::Slurm { pmi: true }, 0, Some(1), true));
+    assert_eq!(place(&[SRUN, step, "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.12.0"]), alone);
+}
+
+#[test]
 fn with_a_secret_rank_0_listens_beside_pytorchs_master() {
     let coordinator = |variables| match address(&[
         "RANK=1 WORLD_SIZE=2 RINGFUSE_SECRET=0123456789abcdef",
