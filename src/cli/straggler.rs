@@ -1,6 +1,6 @@
 //! Finds the *straggler*: the rank for which the others wait much longer than for any other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use proto::{Rank, Usage};
@@ -18,22 +18,23 @@ pub enum Finding {
 
 /// For each rank, how long the others have waited for it, on average. Zeros are left out.
 pub fn mean_waits(usages: &[(Rank, &Usage)]) -> BTreeMap<Rank, Duration> {
+    let count_others = count_others(usages);
     let mut waits = BTreeMap::<_, Duration>::new();
     for (waiter, usage) in usages {
         for (late, time) in usage.waited_for.iter().filter(|(late, _)| late != waiter) {
-            *waits.entry(*late).or_default() += *time / (usages.len() as u32 - 1).max(1);
+            *waits.entry(*late).or_default() += *time / count_others(*late);
         }
     }
     waits
 }
 
 pub fn find(usages: &[(Rank, &Usage)]) -> Finding {
+    let count_others = count_others(usages);
     let mut shares = BTreeMap::<Rank, f64>::new();
     for (waiter, usage) in usages {
         for &(late, time) in &usage.waited_for {
             // Negotiation takes time even for the rank that comes last. That part of a wait is not its fault.
-            let weight =
-                if late == *waiter { -1.0 } else { 1.0 / (usages.len() - 1).max(1) as f64 };
+            let weight = if late == *waiter { -1.0 } else { 1.0 / f64::from(count_others(late)) };
             *shares.entry(late).or_default() += weight * share(time, usage);
         }
     }
@@ -56,6 +57,13 @@ pub fn find(usages: &[(Rank, &Usage)]) -> Finding {
         _ if mean >= NOTICEABLE => Finding::Uneven(mean),
         _ => Finding::Balanced,
     }
+}
+
+/// Gives the number of `usages` that are not a given rank's own. A rank that has been killed or is
+/// silent has none, but the others may have waited for it.
+fn count_others(usages: &[(Rank, &Usage)]) -> impl Fn(Rank) -> u32 {
+    let ranks: BTreeSet<_> = usages.iter().map(|(rank, _)| *rank).collect();
+    move |rank| (ranks.len() - usize::from(ranks.contains(&rank))) as u32
 }
 
 /// The share of the period of `usage` that `time` makes up.
@@ -98,5 +106,23 @@ pub fn show_time(time: Duration) -> String {
     } else {
         let decimals = if count < 10.0 { 1 } else { 0 };
         format!("{count:.decimals$} {unit}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_for_a_rank_is_the_same_whether_or_not_that_rank_has_reported() {
+        let (period, wait) = (Duration::from_secs(10), Duration::from_secs(9));
+        let late = Usage { period, ..Usage::default() };
+        let waiter = Usage { waited_for: vec![(2, wait)], ..late.clone() };
+        let all = [(0, &waiter), (1, &waiter), (2, &late)];
+        for usages in [&all[..], &all[..2], &all[..1]] {
+            assert_eq!(mean_waits(usages), [(2, wait)].into());
+            let finding = find(usages).describe(|rank| rank.to_string(), None);
+            assert!(finding.ends_with("for it during 90% of their time"), "{finding}");
+        }
     }
 }

@@ -91,7 +91,8 @@ impl Stats {
         waited_for.truncate(REPORTED_WAITS);
         let &Self { operations, bytes, elapsed, wait_time, transfer_time, .. } = self;
         Usage {
-            period: elapsed,
+            // A wait is counted before its operation ends, and that operation may never end.
+            period: elapsed.max(wait_time + transfer_time),
             operations,
             bytes,
             waiting: wait_time,
@@ -183,5 +184,20 @@ impl Stats {
             transfer_time: self.transfer_time.saturating_sub(earlier.transfer_time),
             waited_for: waits.map(|(now, then)| now.saturating_sub(*then)).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_period_of_a_report_includes_the_wait_for_an_operation_that_has_not_ended() {
+        let [second, minute] = [1, 60].map(Duration::from_secs);
+        let mut stats = Stats::new(2);
+        stats.add_batch(1, 8, second);
+        stats.set_elapsed(second);
+        stats.add_wait(Some(1), minute);
+        assert_eq!(stats.usage(0).period, second + minute);
     }
 }

@@ -98,3 +98,20 @@ fn a_rank_that_polls_a_receive_from_the_hung_rank_is_not_blamed() {
         finish(ringfuse(&["run", "-n", "3"]).args(&program).env("RINGFUSE_STALL_TIMEOUT", "2s"));
     assert_mentions(outcome.stderr, &["ringfuse: rank 2 hung"]);
 }
+
+#[test]
+fn a_report_does_not_call_a_finished_send_a_receive() {
+    let program = rank_program(|| {
+        let comm = ringfuse::init()?;
+        comm.barrier()?;
+        match comm.rank() {
+            0 => comm.send(&[1_u8], 1, 7)?,
+            1 => drop(comm.receive(&mut [0_u8], Some(0), 7)?),
+            _ => {}
+        }
+        comm.allreduce(&comm.rank().to_string(), &mut [1], ReduceOp::Sum)
+    });
+    let mut job = Running::start(ringfuse(&["run", "-n", "3"]).args(&program));
+    let parting = job.expect("The ranks parted");
+    assert_mentions(parting, &["rank 0 went on to transfer from rank 0 to rank 1 with tag 7"]);
+}

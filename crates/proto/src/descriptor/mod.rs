@@ -224,6 +224,8 @@ impl Descriptor {
             (Name::Unnamed, Signature::Tensors { tensors, .. }) if !tensors.is_empty() => {
                 format!("{self} of {}", tensors[0])
             }
+            // Once a send is matched, the sender too knows it by the descriptor of the receive.
+            (Name::Receive(envelope), _) => format!("transfer {envelope}"),
             _ => self.to_string(),
         }
     }
