@@ -203,6 +203,10 @@ impl Job {
     fn set_work_done(&self, is_done: bool) {
         self.elastic().inspect(|job| job.set_work_done(is_done));
     }
+
+    fn report_lost_state(&self) {
+        self.elastic().inspect(|job| job.report_lost_state());
+    }
 }
 
 /// Decides for one call of a function that `elastic.run` has decorated whether to make another attempt.

@@ -159,7 +159,8 @@ pub(super) fn connect(rendezvous: RendezvousConfig, settings: &Settings) -> Resu
 pub(super) fn warn_if_meant_to_be_elastic(settings: &Settings) {
     if settings.min_ranks.is_some() {
         warn(
-            "RINGFUSE_MIN_RANKS is ignored: a job is elastic only if it starts with `elastic::init`",
+            "RINGFUSE_MIN_RANKS (--min-ranks) is ignored, and the loss of any rank ends this job. A job is \
+             elastic only if it starts with `hvd.init()` in Python or `elastic::init` in Rust",
         );
     }
 }

@@ -247,6 +247,7 @@ impl Attempt<'_> {
         let (root, &[origin, _, len, made_in, made_at, has_dropped, roots_caller]) =
             newest.expect("there is a rank");
         if origin == NO_STATE {
+            self.job.report_lost_state();
             return Err(error!(Startup, "every rank that held the job's state has been lost"));
         } else if commit.origin == NO_STATE && caller != roots_caller {
             return Err(error!(

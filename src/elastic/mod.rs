@@ -76,6 +76,7 @@ impl Config {
         let (mut settings, environment) = Settings::of_process(self)?;
         settings.min_ranks.get_or_insert(1);
         let launcher = LauncherClient::of(&settings);
+        launcher.send(LauncherReport::Elastic);
         let discovery = Discovery::new(&settings, &environment)?;
         discovery.allow_open_files()?;
         let membership = MembershipHandle::start(discovery, settings)?;
@@ -162,6 +163,12 @@ impl Job {
     pub fn set_work_done(&self, is_done: bool) {
         self.launcher.send(LauncherReport::WorkDone(is_done));
         self.membership.shared.send(Command::SetWorkDone(is_done));
+    }
+
+    /// Reports that all members are newcomers, so that none has the job's state. `ringfuse run` then
+    /// kills them and starts the job anew, so that the program can resume from a checkpoint.
+    pub fn report_lost_state(&self) {
+        self.launcher.send(LauncherReport::StateLost);
     }
 }
 

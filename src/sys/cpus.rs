@@ -8,6 +8,19 @@ pub(crate) fn allowed() -> Vec<u16> {
     (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u16).collect()
 }
 
+/// How many cores this process can keep busy, given its affinity and its cgroup's quota. The hardware
+/// threads of a core count once.
+#[cfg(feature = "cli")]
+pub(crate) fn cores() -> usize {
+    let core_of = |cpu: u16| {
+        let siblings = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+        std::fs::read_to_string(siblings).unwrap_or_else(|_| cpu.to_string())
+    };
+    let cores: std::collections::HashSet<_> = allowed().into_iter().map(core_of).collect();
+    let most = std::thread::available_parallelism().map_or(1, usize::from);
+    if cores.is_empty() { most } else { cores.len().min(most) }
+}
+
 /// Lets the calling thread run anywhere. The kernel still keeps it within its cgroup's processors.
 pub(crate) fn unpin() {
     let mut all = CpuSet::new();

@@ -38,6 +38,10 @@ pub(crate) enum LauncherReport {
     Resumed,
     /// How the ranks of this process have spent their time in the job with this id, which has ended.
     Summary(String, Vec<(Rank, Usage)>),
+    /// This process is looking for its elastic job, so other ranks can be replaced while it runs.
+    Elastic,
+    /// All members of the elastic job are newcomers, so none has the job's state.
+    StateLost,
 }
 
 impl LauncherReport {

@@ -102,15 +102,52 @@ fn the_launcher_restarts_ranks_within_its_limit_and_fails_only_if_the_job_fails(
         ("--min-np 2", "kill", 0, "it is not replaced", "ends with 2"),
         ("--min-ranks 2 --max-restarts 1", "kill", 0, "it starts again", "ends with"),
         ("--min-ranks 2 --max-restarts 1", "freeze", 0, "it starts again", "ends with 3"),
-        ("--min-ranks 1 --max-restarts 9", "mismatch", 1, "but rank 1 sent", ""),
+        ("--min-ranks 1 --max-restarts 3", "mismatch", 1, "but rank 1 sent", ""),
         ("--min-ranks 1 --max-restarts 9", "late", 101, "saving has failed", "ends with 3"),
         ("--min-ranks 4", "", 1, "more than the 3 ranks", ""),
-        ("--max-restarts 1", "", 2, "--min-ranks", ""),
     ] {
         let outcome = run(&format!("-np 3 {options}"), &program, variant);
         assert_eq!(outcome.code, Some(code), "{variant}: {outcome:?}");
         assert_mentions(&outcome.stderr, &[phrase]);
         assert_mentions(&outcome.stdout, &[ends]);
+    }
+}
+
+/// Rank 1 is killed and replaced. Then rank 0, which alone has the state, is killed too: while the
+/// newcomer waits, or when it has been admitted but has not got the state yet.
+#[test]
+fn a_job_that_has_only_newcomers_left_starts_again_from_its_checkpoint() {
+    let program = rank_program(|| {
+        let (job, variant) = (ringfuse::elastic::init()?, std::env::var("TEST_VARIANT").unwrap());
+        let checkpoint = std::env::var("TEST_CHECKPOINT").unwrap();
+        let mut state = std::fs::read_to_string(&checkpoint).unwrap();
+        if job.is_founder() && state.is_empty() {
+            // Both have now read the empty checkpoint, even if rank 1's death fails the barrier.
+            let _ = job.communicator().barrier();
+            if job.communicator().rank() == 0 {
+                std::fs::write(&checkpoint, "step 7").unwrap();
+                while !job.has_newcomers() {
+                    std::thread::yield_now();
+                }
+                if variant == "admitted" {
+                    job.regroup()?;
+                }
+            }
+            kill_process(getpid(), Signal::KILL).unwrap();
+        }
+        let ran = job.run(&mut state, |attempt, state| {
+            println!("{} ranks resume at {state}", attempt.communicator().size());
+            Ok(())
+        });
+        ran.map_err(unbox)
+    });
+    for variant in ["waiting", "admitted"] {
+        let checkpoint = tempfile::NamedTempFile::new().unwrap();
+        let path = checkpoint.path().display();
+        let options = format!("-n 2 --min-ranks 1 --max-restarts 1 -x TEST_CHECKPOINT={path}");
+        let outcome = run(&options, &program, variant);
+        assert_mentions(&outcome.assert_success().stdout, &["2 ranks resume at step 7"]);
+        assert_mentions(&outcome.stderr, &["all ranks start again"]);
     }
 }
 

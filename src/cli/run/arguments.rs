@@ -27,7 +27,6 @@ const OUTPUT: &str = "Output";
 #[command(after_help = "The other flags of horovodrun are accepted too. --help lists them.")]
 #[command(after_long_help = horovod_flags::help())]
 #[command(group(ArgGroup::new("host_source").args(["hosts", "hostfile", "host_discovery_script"])))]
-#[command(group(ArgGroup::new("elastic").args(["min_ranks", "host_discovery_script"]).multiple(true)))]
 pub struct Arguments {
     /// How many ranks to start (also -np). They fill the hosts' slots in order, and the default is all
     /// slots
@@ -38,6 +37,10 @@ pub struct Arguments {
     /// `never`. The default is 10 minutes after a signal, a minute after a failure, and 3 seconds for a rank that has hung until the stall timeout
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub grace: Option<Duration>,
+    /// How many restarts may follow failures. A restart ends all ranks and starts them again, but in an
+    /// elastic job it replaces only the rank that has failed [default: 0, or no limit with --cooldown]
+    #[arg(long, value_name = "COUNT")]
+    pub max_restarts: Option<u32>,
     /// Set a variable for all ranks, or pass on one that is otherwise kept from other hosts
     #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
     pub variables: Vec<OsString>,
@@ -79,10 +82,6 @@ pub struct Arguments {
     /// A command that prints the hosts which the job may use, as in a host file. It is run once a second
     #[arg(long, value_name = "COMMAND", help_heading = ELASTIC)]
     pub host_discovery_script: Option<OsString>,
-    /// How many times, over the whole job, a rank that has failed is started again [default: 0, or
-    /// no limit with --cooldown]
-    #[arg(long, value_name = "COUNT", requires = "elastic", help_heading = ELASTIC)]
-    pub max_restarts: Option<u32>,
     /// After a failure, start no rank on that host for MIN. Each further failure doubles the time, up
     /// to MAX
     #[arg(long, visible_alias = "blacklist-cooldown-range", num_args = 2, value_names = ["MIN", "MAX"], action = ArgAction::Set, value_parser = parse_seconds, help_heading = ELASTIC)]

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::Seek;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::clock::Deadline;
 use super::host_list::{self, ListedHost};
 use crate::cli::error::Result;
 use crate::cli::text_file;
@@ -25,18 +26,18 @@ pub struct DiscoveryScript {
     /// The process of the current run, and the file to which it prints.
     running: Option<(Pid, File)>,
     /// When the current run is killed, or else when the next one starts.
-    due_at: Instant,
+    due_at: Deadline,
     outcome: Option<Result<Vec<ListedHost>>>,
 }
 
 impl DiscoveryScript {
     pub fn new(command: OsString) -> Self {
-        Self { command, running: None, due_at: Instant::now(), outcome: None }
+        Self { command, running: None, due_at: Deadline::after(Duration::ZERO), outcome: None }
     }
 
     /// Starts a run if one is due, and returns the outcome of a run that has ended.
     pub fn poll(&mut self) -> Option<Result<Vec<ListedHost>, String>> {
-        if Instant::now() >= self.due_at {
+        if self.due_at.has_passed() {
             match &self.running {
                 // The process has not been reaped, so its id cannot belong to another group.
                 Some((pid, _)) => _ = kill_process_group(*pid, Signal::KILL),
@@ -51,7 +52,7 @@ impl DiscoveryScript {
     pub fn on_child_exit(&mut self, pid: Pid, status: ExitStatus) {
         let Some((_, mut output)) = self.running.take_if(|(own, _)| *own == pid) else { return };
         let mut read = || {
-            if Instant::now() >= self.due_at {
+            if self.due_at.has_passed() {
                 return Err(format!("it has not ended within {TIME_LIMIT:?}").into());
             } else if !status.success() {
                 return Err(status.to_string().into());
@@ -69,12 +70,12 @@ impl DiscoveryScript {
         let mut command = Command::new("/bin/sh");
         command.arg("-c").arg(&self.command).stdin(Stdio::null()).stdout(output.try_clone()?);
         self.running = Some((Pid::from_child(&command.process_group(0).spawn()?), output));
-        self.due_at = Instant::now() + TIME_LIMIT;
+        self.due_at = Deadline::after(TIME_LIMIT);
         Ok(())
     }
 
     fn end_run(&mut self, outcome: Result<Vec<ListedHost>>) {
         self.outcome = Some(outcome);
-        self.due_at = Instant::now() + INTERVAL;
+        self.due_at = Deadline::after(INTERVAL);
     }
 }

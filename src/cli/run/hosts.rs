@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use proto::Rank;
 
 use super::addresses::{self, HostNetwork};
+use super::clock::Deadline;
 use super::host_list::ListedHost;
 use super::variables::Position;
 
@@ -25,7 +26,7 @@ pub struct Host {
     pub listed_slots: usize,
     pub slots: Vec<Slot>,
     /// No rank starts on the host before this moment.
-    cools_until: Instant,
+    cools_until: Deadline,
     cooldowns: u32,
 }
 
@@ -50,7 +51,7 @@ pub enum SlotState {
     Free,
     Running,
     /// The slot is no longer listed, and its rank has been told to exit. It is killed at this time.
-    Leaving(Option<Instant>),
+    Leaving(Deadline),
     /// The slot's rank has ended and is not replaced.
     Retired,
 }
@@ -72,7 +73,7 @@ impl Host {
     }
 
     pub fn is_cooling_down(&self) -> bool {
-        Instant::now() < self.cools_until
+        !self.cools_until.has_passed()
     }
 
     /// Starts a cool-down and returns its length, which doubles each time from the first of `range`
@@ -84,7 +85,7 @@ impl Host {
         }
         let time = least.saturating_mul(2_u32.saturating_pow(self.cooldowns)).min(most);
         self.cooldowns += 1;
-        self.cools_until = Instant::now() + time.min(Duration::from_secs(u32::MAX.into()));
+        self.cools_until = Deadline::after(time);
         Some(time)
     }
 }
@@ -128,7 +129,7 @@ impl Hosts {
                     state: HostState::Down,
                     listed_slots: 0,
                     slots: Vec::new(),
-                    cools_until: Instant::now(),
+                    cools_until: Deadline::after(Duration::ZERO),
                     cooldowns: 0,
                 });
                 self.all.len() - 1

@@ -8,14 +8,17 @@ use std::thread::JoinHandle;
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use rustix::process::Pid;
 
+use super::clock;
 use super::hosts::{Host, HostId};
 use super::local_ranks::{LocalRanks, OpenOutput};
+use super::logins::{Logins, MAX_TRIES};
 use super::messages::{Command, Event, Setup};
 use super::ssh::{Connection, RemoteShell};
 use crate::cli::error::Result;
 
 pub struct Links {
     remote_shell: RemoteShell,
+    logins: Logins,
     connections: BTreeMap<HostId, Connection>,
     sender: Sender<(HostId, Event)>,
     /// The events of the other hosts.
@@ -33,9 +36,9 @@ impl Links {
                 .then(|| Box::new(format.open(rank, stream)) as Box<dyn Write + Send>)
         });
         let local = LocalRanks::new(local_setup, open_output, None)?;
-        let connections = BTreeMap::new();
+        let (logins, connections) = Default::default();
         let (sender, remote_events) = unbounded();
-        Ok(Self { remote_shell, connections, sender, remote_events, local_id: None, local })
+        Ok(Self { remote_shell, logins, connections, sender, remote_events, local_id: None, local })
     }
 
     /// The host answers with the event `Ready` or `Closed`.
@@ -44,10 +47,17 @@ impl Links {
             self.local_id = Some(id);
             return self.local.open();
         }
-        let sender = self.sender.clone();
-        match self.remote_shell.connect(&host.name, move |event| drop(sender.send((id, event)))) {
-            Ok(connection) => _ = self.connections.insert(id, connection),
-            Err(why) => drop(self.sender.send((id, Event::Closed(why.to_string())))),
+        self.logins.request(id, &host.name, clock::now());
+    }
+
+    /// Starts the logins whose turn has come.
+    pub fn start_logins(&mut self) {
+        for (id, host) in self.logins.poll(clock::now()) {
+            let sender = self.sender.clone();
+            match self.remote_shell.connect(&host, move |event| drop(sender.send((id, event)))) {
+                Ok(connection) => _ = self.connections.insert(id, connection),
+                Err(why) => drop(self.sender.send((id, Event::Closed(why.to_string())))),
+            }
         }
     }
 
@@ -82,10 +92,31 @@ impl Links {
         });
         let local = local.into_iter().filter_map(|event| Some((self.local_id?, event)));
         let events: Vec<_> = local.chain(self.remote_events.try_iter()).collect();
-        for (id, _) in events.iter().filter(|(_, event)| matches!(event, Event::Closed(_))) {
-            self.connections.remove(id);
+        events.into_iter().filter_map(|(id, event)| Some((id, self.follow(id, event)?))).collect()
+    }
+
+    /// Keeps the logins and the connections up to date. Returns the event that the supervisor gets.
+    fn follow(&mut self, id: HostId, event: Event) -> Option<Event> {
+        match event {
+            Event::Ready(_) => self.logins.finish(id),
+            Event::Closed(_) => {
+                self.logins.finish(id);
+                self.connections.remove(&id);
+            }
+            Event::LoginDropped if self.logins.retry(id, clock::now()) => {
+                self.connections.remove(&id);
+                return None;
+            }
+            Event::LoginDropped => {
+                let why = format!(
+                    "the login has been dropped {MAX_TRIES} times. An ssh server does that when it \
+                     has too many unfinished logins (MaxStartups), or when it bars this host"
+                );
+                return self.follow(id, Event::Closed(why));
+            }
+            _ => {}
         }
-        events
+        Some(event)
     }
 
     /// Ends all connections, kills all descendants of this process, and returns the threads that print their last output.

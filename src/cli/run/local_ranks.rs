@@ -19,16 +19,19 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 use super::addresses::HostNetwork;
 use super::messages::{self, Command, Event, Setup, Stream};
-use super::output;
 use super::process_tree::{self, Subreaper};
 use super::sink::say;
+use super::{output, suspension};
 use crate::cli::error::Result;
 use crate::elastic::DeathWatch;
-use crate::sys::unix;
+use crate::sys::{cpus, unix};
 use crate::telemetry::LauncherReport;
 
 /// How often the reports of an elastic job's ranks must be read.
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// PyTorch and the libraries of linear algebra take all cores in each rank unless this is set.
+const THREADS: &str = "OMP_NUM_THREADS";
 
 /// Gives the place to which a rank's stream is copied. Without one, the rank shares this process's.
 pub type OpenOutput = Box<dyn Fn(Rank, Stream) -> Option<Box<dyn Write + Send>>>;
@@ -45,6 +48,8 @@ pub struct LocalRanks {
     has_warned_of_reports: bool,
     death_watch: Option<DeathWatch>,
     running: HashMap<Pid, Rank>,
+    /// How many cores the ranks share.
+    cores: usize,
     events: Vec<Event>,
     forwarders: Vec<JoinHandle<io::Result<()>>>,
     ranks_ended: Arc<AtomicBool>,
@@ -69,6 +74,7 @@ impl LocalRanks {
             reports,
             has_warned_of_reports: false,
             running: HashMap::new(),
+            cores: cpus::cores(),
             events: Vec::new(),
             forwarders: Vec::new(),
             ranks_ended: Arc::default(),
@@ -90,18 +96,22 @@ impl LocalRanks {
 
     pub fn execute(&mut self, command: Command) {
         match command {
-            Command::Start { rank, variables } => match self.start(rank, variables) {
-                Ok(pid) => _ = self.running.insert(pid, rank),
-                Err(why) => {
-                    let code = if why.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-                    self.events.push(Event::CannotStart { rank, why: why.to_string(), code });
+            Command::Start { rank, variables, local_ranks } => {
+                match self.start(rank, variables, local_ranks) {
+                    Ok(pid) => _ = self.running.insert(pid, rank),
+                    Err(why) => {
+                        let code = if why.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+                        self.events.push(Event::CannotStart { rank, why: why.to_string(), code });
+                    }
                 }
-            },
+            }
             Command::Signal { rank, number } => {
                 if let Some(signal) = Signal::from_named_raw(number) {
                     self.signal(signal, Some(rank));
                 }
             }
+            Command::Suspend => process_tree::stop_all(self.running.keys().copied()),
+            Command::Resume => process_tree::continue_all(self.running.keys().copied()),
             Command::Death(proof) => {
                 if let Some(watch) = &mut self.death_watch {
                     watch.deliver(&proof);
@@ -164,10 +174,19 @@ impl LocalRanks {
         self.forwarders.into_iter()
     }
 
-    fn start(&mut self, rank: Rank, variables: Vec<(String, String)>) -> io::Result<Pid> {
+    fn start(
+        &mut self,
+        rank: Rank,
+        variables: Vec<(String, String)>,
+        local_ranks: usize,
+    ) -> io::Result<Pid> {
         let Setup { program, environment, .. } = &self.setup;
         let mut command = process::Command::new(&program[0]);
         command.args(&program[1..]).env_clear().envs(environment.iter().cloned()).envs(variables);
+        let chosen_threads = environment.iter().rfind(|(name, _)| name == THREADS);
+        if chosen_threads.is_none_or(|(_, value)| value.is_empty()) {
+            command.env(THREADS, (self.cores / local_ranks).max(1).to_string());
+        }
         command.env("RINGFUSE_LAUNCHER", &self.name).stdin(match &self.input {
             _ if rank != 0 => Stdio::null(),
             Some(pipe) => pipe.try_clone()?.into(),
@@ -189,6 +208,7 @@ impl LocalRanks {
             let forward = move || output::forward(pipe, output, &ranks_ended);
             self.forwarders.push(super::thread::spawn(forward)?);
         }
+        suspension::restore_stop_signals(&mut command);
         process_tree::signal_when_orphaned(&mut command, Signal::KILL);
         Ok(Pid::from_child(&command.spawn()?))
     }

@@ -51,11 +51,16 @@ pub enum Command {
     Start {
         rank: Rank,
         variables: Vec<(String, String)>,
+        /// How many ranks share the host's cores.
+        local_ranks: usize,
     },
     Signal {
         rank: Rank,
         number: i32,
     },
+    /// Stops the host's ranks and their descendants.
+    Suspend,
+    Resume,
     /// The next part of rank 0's standard input. It is empty at the end.
     Input(Vec<u8>),
     /// A rank of an elastic job has died on another host.
@@ -68,6 +73,8 @@ pub enum Event {
     Ready(HostNetwork),
     /// The host takes no further part, for this reason. Its ranks have been killed, or soon will be.
     Closed(String),
+    /// An ssh server has dropped the login. This comes in place of `Closed`, and no agent sends it.
+    LoginDropped,
     /// `code` is the exit code that a shell would give.
     CannotStart {
         rank: Rank,

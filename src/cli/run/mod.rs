@@ -1,4 +1,4 @@
-//! `ringfuse run`: starts the ranks on this host and on others, and ends the job when one fails.
+//! `ringfuse run`: starts the ranks on this host and on others, and ends or restarts the job when one fails.
 //!
 //! ```text
 //! ringfuse run -- supervisor -+- ranks of this host
@@ -12,14 +12,17 @@
 mod addresses;
 mod agent;
 mod arguments;
+mod clock;
 mod discovery;
 mod ending;
 mod failures;
 mod horovod_flags;
 mod host_list;
 mod hosts;
+mod input;
 mod links;
 mod local_ranks;
+mod logins;
 mod messages;
 mod output;
 mod plan;
@@ -30,6 +33,7 @@ mod sink;
 mod ssh;
 mod summary;
 mod supervisor;
+mod suspension;
 #[cfg(test)]
 mod tests;
 mod thread;

@@ -29,6 +29,8 @@ pub struct Plan {
     /// How long the supervisor waits for enough slots to start the job.
     pub slot_timeout: Duration,
     pub variables: JobVariables,
+    /// Whether the ranks need a secret, and the user has given none.
+    needs_secret: bool,
     pub local_setup: Setup,
     pub remote_shell: RemoteShell,
 }
@@ -40,12 +42,8 @@ impl Plan {
         let has_discovery = arguments.host_discovery_script.is_some();
         let spans_hosts = has_discovery || hosts.len() > 1;
         let mut variables = JobVariables::new(arguments)?;
-        let random =
-            || crate::sys::random().map(|bytes| blake3::Hash::from_bytes(bytes).to_string());
-        variables.set("RINGFUSE_JOB", format!("run {}", &random()?[..16]));
-        if spans_hosts && variables.get("RINGFUSE_SECRET").is_none() {
-            variables.set("RINGFUSE_SECRET", random()?);
-        }
+        let needs_secret = spans_hosts && variables.get("RINGFUSE_SECRET").is_none();
+        variables.set("TORCHELASTIC_MAX_RESTARTS", arguments.max_restarts.unwrap_or(0).to_string());
         if arguments.is_elastic() {
             let least = arguments.min_ranks.map_or(*ranks.start(), usize::from);
             variables.set("RINGFUSE_MIN_RANKS", least.to_string());
@@ -78,7 +76,22 @@ impl Plan {
         };
         let remote_shell =
             RemoteShell::new(arguments, ringfuse, setup, format, settings.start_timeout)?;
-        Ok(Self { hosts, ranks, slot_timeout, variables, local_setup, remote_shell })
+        Ok(Self { hosts, ranks, slot_timeout, variables, needs_secret, local_setup, remote_shell })
+    }
+
+    /// Returns the variables of the attempt that follows this many `restarts` of the whole job. With a
+    /// new name and a new secret, the ranks refuse any process that is left of an earlier attempt.
+    pub fn attempt_variables(&self, restarts: u32) -> Result<Vec<(String, String)>> {
+        let random =
+            || crate::sys::random().map(|bytes| blake3::Hash::from_bytes(bytes).to_string());
+        let mut variables = vec![
+            ("TORCHELASTIC_RESTART_COUNT".to_owned(), restarts.to_string()),
+            ("RINGFUSE_JOB".to_owned(), format!("run {}", &random()?[..16])),
+        ];
+        if self.needs_secret {
+            variables.push(("RINGFUSE_SECRET".to_owned(), random()?));
+        }
+        Ok(variables)
     }
 }
 

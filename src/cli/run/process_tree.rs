@@ -1,5 +1,6 @@
-//! Making sure that no descendant of this process outlives it.
+//! Finds and stops the descendants of this process, and makes sure that none outlives it.
 
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -58,12 +59,63 @@ impl Drop for Subreaper {
     }
 }
 
+/// Stops `roots` and their descendants.
+pub fn stop_all(roots: impl Iterator<Item = Pid> + Clone) {
+    let mut stopped = HashSet::new();
+    // A process may start another until it is stopped, so repeat until there is no new one.
+    loop {
+        let mut found = with_descendants(roots.clone());
+        found.retain(|&pid| stopped.insert(pid) && kill_process(pid, Signal::STOP).is_ok());
+        if found.is_empty() {
+            return;
+        }
+    }
+}
+
+/// Continues `roots` and their descendants.
+pub fn continue_all(roots: impl Iterator<Item = Pid>) {
+    // Children come first. A stopped parent reaps none, so their pids cannot have passed to others.
+    for pid in with_descendants(roots).into_iter().rev() {
+        let _ = kill_process(pid, Signal::CONT);
+    }
+}
+
+/// Whether a signal has stopped the process.
+pub fn is_stopped(pid: Pid) -> bool {
+    status_field(pid, "State").is_some_and(|state| state.starts_with('T'))
+}
+
 fn children() -> Vec<Pid> {
-    let ours = format!("PPid:\t{}", std::process::id());
-    let child = |entry: std::fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let status = std::fs::read(entry.path().join("status")).ok()?;
-        String::from_utf8_lossy(&status).lines().any(|line| line == ours).then_some(pid)
-    };
-    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+    children_by_parent().remove(&getpid()).unwrap_or_default()
+}
+
+/// Each parent comes before its children.
+fn with_descendants(roots: impl Iterator<Item = Pid>) -> Vec<Pid> {
+    let mut children = children_by_parent();
+    let mut found: Vec<_> = roots.collect();
+    let mut next = 0;
+    while let Some(parent) = found.get(next) {
+        found.extend(children.remove(parent).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+fn children_by_parent() -> HashMap<Pid, Vec<Pid>> {
+    let parse = |text: &str| Pid::from_raw(text.parse().ok()?);
+    let mut children = HashMap::<_, Vec<_>>::new();
+    for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
+        if let Some(pid) = entry.file_name().to_str().and_then(parse)
+            && let Some(parent) = status_field(pid, "PPid").as_deref().and_then(parse)
+        {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    children
+}
+
+fn status_field(pid: Pid, name: &str) -> Option<String> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    let value = |line: &str| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned());
+    String::from_utf8_lossy(&status).lines().find_map(value)
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, PipeReader, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, PipeReader, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -21,13 +21,14 @@ use super::arguments::Arguments;
 use super::messages::{self, Command, Event, GREETING_START, Setup, Stream, TimedReader};
 use super::output::{self, LineWriter, OutputFormat};
 use super::sink::say;
-use super::{process_tree, thread};
+use super::{input, logins, process_tree, thread};
 use crate::cli::error::Result;
 
 /// `ringfuse` itself may need these in order to start, so they go on the command line.
 const START_VARIABLES: [&str; 3] = ["LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH"];
 
 /// How to reach any host of the job.
+#[derive(Clone)]
 pub struct RemoteShell {
     /// The words before the host's name.
     command: Vec<OsString>,
@@ -55,9 +56,16 @@ impl RemoteShell {
         let mut command: Vec<OsString> = words.into_iter().map(Into::into).collect();
         if Path::new(&command[0]).file_name() == Some(OsStr::new("ssh")) {
             // Many hosts cannot share a terminal for questions. A master connection would outlive the
-            // job, and a forwarded port can belong to only one connection.
-            let options = "-T -o BatchMode=yes -o ControlMaster=no -o ClearAllForwardings=yes";
-            command.extend(options.split(' ').map(Into::into));
+            // job, and a forwarded port can belong to only one connection. ssh refuses our command if
+            // the configuration has one of its own.
+            let options = [
+                "BatchMode=yes",
+                "ControlMaster=no",
+                "ClearAllForwardings=yes",
+                "RemoteCommand=none",
+            ];
+            command.push("-T".into());
+            command.extend(options.into_iter().flat_map(|option| ["-o".into(), option.into()]));
         }
         if let Some(port) = arguments.ssh_port {
             command.extend(["-p".into(), port.to_string().into()]);
@@ -90,7 +98,7 @@ impl RemoteShell {
         })
     }
 
-    /// Starts an agent on `host`. Its events go to `send`, and the last one is always `Closed`.
+    /// Starts an agent on `host`. Its events go to `send`, and the last one is `Closed` or `LoginDropped`.
     pub fn connect(&self, host: &str, send: impl Fn(Event) + Send + 'static) -> Result<Connection> {
         let [(stdin, to_agent), (from_agent, stdout), (errors, stderr)] =
             [io::pipe()?, io::pipe()?, io::pipe()?];
@@ -144,13 +152,11 @@ pub struct Connection {
 impl Connection {
     pub fn send(&mut self, command: Command) {
         if let Command::Start { rank: 0, .. } = command
-            && let Some((input, may_send)) = self.input.take()
+            && let Some((to_agent, taken)) = self.input.take()
+            && let Err(why) = input::forward(to_agent.clone(), taken)
         {
-            let end = input.clone();
-            if let Err(why) = thread::spawn(move || forward_input(&input, &may_send)) {
-                say(&format!("rank 0 gets no standard input: {why}"));
-                let _ = end.send_timeout(Command::Input(Vec::new()), Duration::from_secs(1));
-            }
+            say(&format!("rank 0 gets no standard input: {why}"));
+            let _ = to_agent.send_timeout(Command::Input(Vec::new()), Duration::from_secs(1));
         }
         // If the connection has broken, its reader reports that.
         self.commands.iter().zip([command]).for_each(|(queue, command)| drop(queue.send(command)));
@@ -175,19 +181,21 @@ impl Drop for Connection {
     }
 }
 
-/// Copies this process's standard input to rank 0, one part at a time. A terminal is not read,
-/// because that would stop a job that runs in the background.
-fn forward_input(to: &Sender<Command>, may_send: &Receiver<()>) {
-    let mut part = vec![0; 64 << 10];
-    loop {
-        let count =
-            if io::stdin().is_terminal() { 0 } else { io::stdin().read(&mut part).unwrap_or(0) };
-        if to.send(Command::Input(part[..count].into())).is_err()
-            || count == 0
-            || may_send.recv().is_err()
-        {
-            return;
-        }
+/// Prints ssh's standard error, and keeps its start, which says why a login has failed.
+struct ErrorPrinter {
+    to: LineWriter,
+    start: Vec<u8>,
+}
+
+impl Write for ErrorPrinter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        const KEPT_BYTES: usize = 16 << 10;
+        self.start.extend(bytes.iter().take(KEPT_BYTES - self.start.len()));
+        self.to.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.to.flush()
     }
 }
 
@@ -207,23 +215,27 @@ impl Reader {
     /// `errors` is ssh's standard error, which also carries that of the agent.
     fn run(self, from: TimedReader<PipeReader>, errors: PipeReader, send: impl Fn(Event)) {
         let has_ended = Arc::new(AtomicBool::new(false));
-        let tagged = self.tagged_stderr();
+        let mut printer = ErrorPrinter { to: self.tagged_stderr(), start: Vec::new() };
         let forwarder = {
             let has_ended = has_ended.clone();
-            thread::spawn(move || output::forward(errors, tagged, &has_ended))
+            thread::spawn(move || {
+                let _ = output::forward(errors, &mut printer, &has_ended);
+                printer.start
+            })
         };
         let forwarder = match forwarder {
             Ok(forwarder) => forwarder,
             Err(why) => return send(Event::Closed(why.to_string())),
         };
         let mut from = BufReader::new(from);
-        let why = self
-            .read_greeting(&mut from)
-            .map_or_else(|why| why, |()| self.read_events(&mut from, &send));
+        let ended = self.read_greeting(&mut from).map(|()| self.read_events(&mut from, &send));
         // ssh's own explanation is printed before ours.
         has_ended.store(true, Release);
-        let _ = forwarder.join();
-        send(Event::Closed(why));
+        let errors = forwarder.join().unwrap_or_default();
+        send(match ended {
+            Err(_) if logins::is_dropped(&String::from_utf8_lossy(&errors)) => Event::LoginDropped,
+            Ok(why) | Err(why) => Event::Closed(why),
+        });
     }
 
     fn tagged_stderr(&self) -> LineWriter {

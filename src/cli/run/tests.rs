@@ -4,7 +4,9 @@ use clap::{Args, FromArgMatches};
 
 use super::addresses::HostNetwork;
 use super::arguments::{Arguments, add_second_dashes};
+use super::restart::{RestartAction, RestartPolicy};
 use super::{host_list, plan};
+use crate::telemetry::LauncherReport;
 
 fn parse(line: &str) -> Arguments {
     let command = Arguments::augment_args(clap::Command::new("run").no_binary_name(true));
@@ -118,4 +120,25 @@ fn the_address_that_all_hosts_can_reach_comes_first() {
     let others = [&host("172.17.0.1 10.0.0.2"), &host("172.17.0.1 10.0.0.3 192.168.5.3")];
     let ranked: Vec<_> = own.ranked_addresses(&others).iter().map(ToString::to_string).collect();
     assert_eq!(ranked, ["10.0.0.1", "192.168.5.1", "172.17.0.1"]);
+}
+
+#[test]
+fn a_founder_starts_again_alone_once_a_rank_has_said_that_the_program_is_elastic() {
+    let policy = || RestartPolicy::new(Some(1), false);
+    assert!(matches!(policy().on_exit(1, true), RestartAction::FailAttempt));
+    let mut elastic = policy();
+    elastic.record(0, &LauncherReport::Elastic);
+    assert!(matches!(elastic.on_exit(1, true), RestartAction::Restart));
+}
+
+#[test]
+fn an_elastic_job_that_loses_all_ranks_at_once_starts_again_only_within_a_limit() {
+    let cases = [(Some(0), false), (Some(1), true), (Some(9), true), (None, false)];
+    for (max_restarts, starts_again) in cases {
+        let mut policy = RestartPolicy::new(max_restarts, true);
+        policy.record(0, &LauncherReport::Members(0, vec![0, 1, 2]));
+        policy.record(0, &LauncherReport::Started(0));
+        (0..3).for_each(|rank| _ = policy.on_exit(rank, true));
+        assert_eq!(policy.for_next_attempt().is_some(), starts_again, "{max_restarts:?}");
+    }
 }

@@ -11,7 +11,7 @@ use proto::Rank;
 use super::arguments::Arguments;
 use crate::cli::error::Result;
 
-/// The variables that only torchrun sets, beside those that start with `TORCHELASTIC_`.
+/// The variables that describe a job of torchrun, beside those that start with `TORCHELASTIC_`.
 const TORCHRUN_ONLY: [&str; 5] =
     ["GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"];
 /// Under another `ringfuse run`, these are not the user's, but belong to that outer job.

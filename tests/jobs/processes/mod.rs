@@ -8,6 +8,8 @@ mod forks;
 mod mpirun;
 mod output;
 mod program;
+mod remote_shell;
+mod restarts;
 mod run;
 mod shared_buffers;
 mod soak;

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use rustix::process::Pid;
 pub use support::program::{Outcome, Running, finish, rank_program};
 
 pub const RINGFUSE: &str = env!("CARGO_BIN_EXE_ringfuse");
@@ -10,6 +11,11 @@ pub fn ringfuse(arguments: &[&str]) -> Command {
     let mut command = Command::new(RINGFUSE);
     command.args(arguments);
     command
+}
+
+/// The process that a line such as `[0] ready 4711` names.
+pub fn last_word_as_pid(line: &str) -> Pid {
+    Pid::from_raw(line.rsplit(' ').next().unwrap().parse().unwrap()).unwrap()
 }
 
 /// Returns a job name that no other test uses.

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use ringfuse::ReduceOp;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 use support::assert_mentions;
 
-use super::program::{Running, assert_summed, finish, rank_program, ringfuse, summing_rank};
+use super::program::{
+    Running, assert_summed, finish, last_word_as_pid, rank_program, ringfuse, summing_rank,
+};
 
 fn shell(ranks: &str, script: &str) -> super::program::Outcome {
     finish(&mut ringfuse(&["run", "-n", ranks, "--", "sh", "-c", script]))
@@ -62,8 +64,9 @@ fn ranks_get_the_variables_of_torchrun_and_none_of_an_outer_job() {
             ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"].map(get),
             ["2", "2", "127.0.0.1"]
         );
-        let is_stale = |name: &str| name.starts_with("TORCHELASTIC_") || name == "GROUP_RANK";
-        assert!(!std::env::vars().any(|(name, _)| is_stale(&name)));
+        assert_eq!(["TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"].map(get), ["0"; 2]);
+        let stale = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "GROUP_RANK"];
+        assert_eq!(stale.map(std::env::var_os), [None, None, None]);
         let port: u16 = get("MASTER_PORT").parse().unwrap();
         assert_eq!(comm.allgather("port", &port)?.as_slice(), [port; 2]);
         assert_eq!(port == 1, get("TEST_KEEPS_PORT") == "yes");
@@ -73,7 +76,7 @@ fn ranks_get_the_variables_of_torchrun_and_none_of_an_outer_job() {
         Ok(())
     });
     let outer = "MASTER_PORT=1 MASTER_ADDR=a RANK=5 WORLD_SIZE=8 GROUP_RANK=1 TORCHELASTIC_RUN_ID=a \
-                 TORCHELASTIC_USE_AGENT_STORE=True";
+                 TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=4";
     let nested = "MASTER_PORT=1 RINGFUSE_LAUNCHER=outer";
     for (variables, keeps_port) in
         [("MASTER_PORT=", "no"), ("MASTER_PORT=1", "yes"), (outer, "no"), (nested, "no")]
@@ -153,9 +156,7 @@ fn no_process_survives_a_signal_to_the_launcher_or_to_its_supervisor() {
         let mut launcher = Running::start(&mut ringfuse(&arguments));
         let [_, line] = [(); 2].map(|()| launcher.expect("ready"));
         match is_for_supervisor {
-            true => {
-                kill_process(Pid::from_raw(line[6..].parse().unwrap()).unwrap(), signal).unwrap()
-            }
+            true => kill_process(last_word_as_pid(&line), signal).unwrap(),
             false => launcher.signal(signal),
         }
         assert_ne!(launcher.finish(), Some(0));
@@ -205,8 +206,7 @@ fn by_default_a_save_may_take_long_after_a_signal_or_a_failure() {
         let mut launcher = Running::start(&mut ringfuse(&arguments));
         let [_, line] = [(); 2].map(|()| launcher.expect("ready"));
         match has_failure {
-            true => kill_process(Pid::from_raw(line[6..].parse().unwrap()).unwrap(), Signal::KILL)
-                .unwrap(),
+            true => kill_process(last_word_as_pid(&line), Signal::KILL).unwrap(),
             false => launcher.signal(Signal::TERM),
         }
         launcher

@@ -57,10 +57,11 @@ def elastic(ssh, tmp_path):
 
 def test_one_of_two_ranks_goes_on_at_once_when_the_other_is_killed_alone_on_its_host(elastic):
     job = elastic.start("-H node-b,node-c --min-np 1 --max-restarts 1")
-    job.expect("2 ranks on 2 hosts, with node-c")
+    job.expect("2 ranks on 2 hosts"), job.expect("2 ranks on 2 hosts")
     elastic.cluster.kill("node-b", RANK)
     job.expect("rank 0 (node-b, pid ")
-    job.expect("2 ranks on 2 hosts, with node-b")
+    # The new rank is only a newcomer until the other rank has entered the same generation.
+    job.expect("2 ranks on 2 hosts"), job.expect("2 ranks on 2 hosts")
     elastic.cluster.kill("node-c", RANK)
     job.expect("[0] 1 ranks on 1 hosts, with node-b")
     elastic.cluster.kill("node-b", RANK)

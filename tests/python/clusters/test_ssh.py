@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from cluster import wait_until
-from programs import assert_healthy
+from programs import RESTARTED_DDP, assert_healthy
 
 
 def run(options, *program):
@@ -168,6 +168,32 @@ def test_nothing_is_left_on_any_host_when_a_process_or_the_network_dies(ssh, hos
         ssh.set_link(host, "up")
     if host == "node-b" or victim == "BatchMode":
         assert re.search(r"the host node-b is lost: .*\. It had rank 1", output), output
+
+
+def test_a_ddp_job_whose_rank_is_killed_starts_again_on_all_hosts(ssh, tmp_path):
+    command = run("-H node-b,node-c --max-restarts 1", sys.executable, RESTARTED_DDP, "checkpoint")
+    output = ssh.run(command, cwd=tmp_path)
+    assert output.count("attempt 1 has gone from step 3 to the end") == 2, output
+    assert "ringfuse: rank 1 (node-c, pid " in output, output
+
+
+def test_after_a_lost_connection_all_ranks_start_again_with_a_new_secret_and_the_next_input(ssh):
+    script = 'echo "secret $RINGFUSE_SECRET"; [ $RANK = 1 ] || { read line; echo "got $line"; }'
+    reader, writer = os.pipe()
+    job = ssh.start(shell("-H node-b,node-a --max-restarts 1", script), stdin=reader)
+    first = job.expect("[0] secret")
+    ssh.kill("node-b", "root@notty")
+    job.expect("all ranks start again")
+    assert job.expect("[0] secret") != first
+    os.write(writer, b"a line\n")
+    assert "[0] got a line" in job.finish()
+    os.close(reader), os.close(writer)
+
+
+def test_a_remote_command_in_the_users_configuration_is_not_run(ssh, tmp_path):
+    (tmp_path / "config").write_text("RemoteCommand echo configured\nRequestTTY force\n")
+    line = "ringfuse run -H node-b --remote-shell 'ssh -F config' hostname"
+    assert ssh.run(line, cwd=tmp_path) == "[0] node-b\n"
 
 
 def test_the_port_and_the_key_are_passed_on_and_a_login_script_may_print(ssh):

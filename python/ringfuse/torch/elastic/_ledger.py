@@ -155,8 +155,6 @@ def newest_rank(everyone: list[Status]) -> int:
         version if fate == Fate.CLEARED and (it.era, it.open) == version else (it.era, it.saved)
         for it in everyone
     ]
-    if max(versions)[0] == NO_STATE:
-        raise program_error("every rank that held the job's state has been lost")
     return versions.index(max(versions))
 
 

@@ -242,6 +242,9 @@ class ObjectState:
             has_restored_sampler=any(each._is_restored for each in parts.samplers.values()),
         )
         everyone = _exchange(own)
+        if all(each.era == NO_STATE for each in everyone):
+            JOB.report_lost_state()
+            raise program_error("every rank that held the job's state has been lost")
         self.root_rank = newest_rank(everyone)
         self._settle(everyone)
         if any(each.has_open_period for each in everyone):

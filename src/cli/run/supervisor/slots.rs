@@ -1,20 +1,20 @@
-//! The supervisor's work on the hosts' slots: it follows the list of hosts, starts ranks in the free slots,
+//! An attempt's work on the hosts' slots: it follows the list of hosts, starts ranks in the free slots,
 //! and ends the ranks of slots that are no longer listed.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use proto::limits;
 use rustix::process::Signal;
 
-use super::Supervisor;
-use crate::bootstrap::Deadline;
+use super::Attempt;
+use crate::cli::run::clock::Deadline;
 use crate::cli::run::discovery::DiscoveryScript;
 use crate::cli::run::host_list::ListedHost;
 use crate::cli::run::hosts::{HostState, SlotState};
 use crate::cli::run::messages::Command;
 use crate::cli::run::sink::say;
 
-impl Supervisor<'_> {
+impl Attempt<'_> {
     pub(super) fn update_hosts(&mut self, listed: &[ListedHost]) {
         let is_elastic = self.arguments.is_elastic();
         let most = if is_elastic { limits::ELASTIC_LOCAL_RANKS } else { usize::MAX };
@@ -41,6 +41,7 @@ impl Supervisor<'_> {
                 self.links.open(id, host);
             }
         }
+        self.links.start_logins();
     }
 
     /// Starts the job once it has enough slots. After that, fills the slots that become free.
@@ -63,11 +64,15 @@ impl Supervisor<'_> {
             self.hosts.positions(&ranks, members.as_deref()).iter().zip(slots)
         {
             let rank = position.global.0;
-            let variables = position.variables(&self.variables);
+            let variables =
+                [position.variables(&self.plan.variables), self.variables.clone()].concat();
+            // An elastic job may still grow into the host's other slots.
+            let local_ranks = self.hosts.all[id].listed_slots.min(*self.ranks.end());
             if self.arguments.verbose {
                 say(&format!("rank {rank} starts on {}", position.host));
             }
-            self.links.send(id, Command::Start { rank, variables });
+            self.policy.on_start(rank);
+            self.links.send(id, Command::Start { rank, variables, local_ranks });
         }
     }
 
@@ -128,10 +133,10 @@ impl Supervisor<'_> {
                             "rank {rank} must leave, because its slot on {} is no longer listed",
                             host.name
                         ));
-                        slot.state = SlotState::Leaving(Instant::now().checked_add(grace));
+                        slot.state = SlotState::Leaving(Deadline::after(grace));
                         Signal::TERM
                     }
-                    SlotState::Leaving(Some(at)) if Instant::now() >= at => Signal::KILL,
+                    SlotState::Leaving(at) if at.has_passed() => Signal::KILL,
                     _ => continue,
                 };
                 self.links.send(id, Command::Signal { rank, number: signal.as_raw() });
