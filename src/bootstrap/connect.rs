@@ -66,8 +66,8 @@ pub(crate) fn connect(
     settings: &Settings,
 ) -> Result<Connections> {
     let me = config.rank;
-    // Member 0 has a connection with every member, and a second one with each member of its host.
-    crate::sys::allow_open_files(if me == 0 { 2 * config.size } else { 0 });
+    // A member may have a connection with every other, and a second one while a link is made again.
+    crate::sys::allow_open_files(2 * config.size);
     let poller = Arc::new(Poller::new(settings.peer_timeout).map_err(link_error(me))?);
     let rendezvous = Rendezvous::new(&config, settings, poller.clone());
     let is_elastic = matches!(config.rank_kind, RankKind::Generation(_));

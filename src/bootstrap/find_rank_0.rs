@@ -110,6 +110,7 @@ pub(crate) fn find_rank_0<B: Bootstrap>(
     let spans_hosts = answers.contains(&(Answer::Elsewhere as u8));
     drop(probe);
 
+    let secret = settings.secret.as_ref().filter(|_| choices.use_secret);
     let mut listener = None;
     let contact = from_rank_0(bootstrap, || {
         if let Some(rank) = answers.iter().position(|&answer| answer == Answer::Failed as u8) {
@@ -119,15 +120,24 @@ pub(crate) fn find_rank_0<B: Bootstrap>(
         } else if spans_hosts {
             let (socket, addresses) = open_port(settings)?;
             listener = Some(socket);
-            let uses_secret = choices.use_secret && settings.secret.is_some();
-            Ok(Contact::Port { addresses, key: (!uses_secret).then_some(keys.public) })
+            Ok(Contact::Port { addresses, key: secret.is_none().then_some(keys.public) })
         } else {
             Ok(Contact::SameHost)
         }
     })?;
-    let credential = |acceptor| match bootstrap.rank() {
-        0 => Credential::Acceptor { own: keys, dialers: dialers.into() },
-        _ => Credential::Dialer { own: keys, acceptor },
+    let credential = |key_of_rank_0| match (key_of_rank_0, secret) {
+        (None, Some(secret)) => Ok(Credential::of_secret(secret.0.as_bytes(), RENDEZVOUS_SCOPE)),
+        (Some(_), None) if bootstrap.rank() == 0 => {
+            Ok(Credential::Acceptor { own: keys, dialers: dialers.into() })
+        }
+        (Some(acceptor), None) => Ok(Credential::Dialer { own: keys, acceptor }),
+        (None, None) => Err(unset("RINGFUSE_SECRET")),
+        // The key may be that of someone who poses as rank 0.
+        (Some(_), Some(_)) => Err(error!(
+            Config,
+            "RINGFUSE_SECRET is set on rank {}, but not on rank 0",
+            bootstrap.rank()
+        )),
     };
     let address = contact.into_address(&job, listener, credential, settings)?;
     Ok((job, address))
@@ -172,10 +182,9 @@ impl Contact {
         self,
         job: &str,
         listener: Option<OwnedFd>,
-        credential_for: impl FnOnce(PublicKey) -> Credential,
+        credential_for: impl FnOnce(Option<PublicKey>) -> Result<Credential>,
         settings: &Settings,
     ) -> Result<RendezvousAddress> {
-        let unset = |name| error!(Config, "{name} is set on rank 0, but not on every rank");
         match self {
             Self::SameHost => Ok(RendezvousAddress::Host { job: job.to_owned() }),
             Self::Coordinator => match &settings.coordinator {
@@ -184,11 +193,7 @@ impl Contact {
             },
             Self::Port { addresses, .. } if addresses.is_empty() => Err(unreadable_message()),
             Self::Port { addresses, key } => {
-                let credential = match (key, &settings.secret) {
-                    (Some(key), _) => credential_for(key),
-                    (None, Some(own)) => Credential::of_secret(own.0.as_bytes(), RENDEZVOUS_SCOPE),
-                    (None, None) => return Err(unset("RINGFUSE_SECRET")),
-                };
+                let credential = credential_for(key)?;
                 let addresses = addresses.iter().map(ToString::to_string).collect();
                 Ok(RendezvousAddress::Network { addresses, listener, credential })
             }
@@ -217,6 +222,10 @@ fn from_rank_0<T: Serialize + DeserializeOwned, B: Bootstrap>(
         Ok(Err(why)) => Err(error!(Startup, "rank 0 cannot set up the rendezvous: {why}").into()),
         Err(_) => Err(unreadable_message().into()),
     }
+}
+
+fn unset(name: &str) -> Error {
+    error!(Config, "{name} is set on rank 0, but not on every rank")
 }
 
 fn unreadable_message() -> Error {

@@ -98,9 +98,9 @@ impl ControlLink {
         self.written == self.output.len()
     }
 
-    /// See [`Link::finish`].
-    pub fn finish(&mut self) -> bool {
-        self.is_flushed() && self.link.as_mut().is_none_or(Link::finish)
+    /// See [`Link::settle`].
+    pub fn settle(&mut self) -> bool {
+        self.is_flushed() && self.link.as_mut().is_none_or(Link::settle)
     }
 
     pub fn is_interrupted(&self) -> bool {

@@ -61,10 +61,10 @@ impl Link {
 
     /// Returns whether all that was written will arrive without further help from this process. It is for
     /// a user that has nothing more to write.
-    pub fn finish(&mut self) -> bool {
+    pub fn settle(&mut self) -> bool {
         match self {
             Self::Shm(_) | Self::Socket(_) => true,
-            Self::Tcp(link) => link.finish(),
+            Self::Tcp(link) => link.settle(),
             Self::Single(stream) => stream.is_flushed(),
             Self::External(link) => link.is_flushed(),
         }

@@ -137,7 +137,7 @@ impl Mesh {
     /// Waits until an external transport has taken every byte that was written.
     pub async fn flush(&mut self) -> Result<()> {
         drive(|| {
-            let is_flushed = |&peer: &Rank| self.links[peer].as_mut().is_none_or(Link::finish);
+            let is_flushed = |&peer: &Rank| self.links[peer].as_mut().is_none_or(Link::settle);
             Ok(Step::new(self.external_peers.iter().all(is_flushed), false))
         })
         .await
@@ -148,10 +148,15 @@ impl Mesh {
     }
 
     fn broken(&self, peer: Rank, why: &io::Error) -> Error {
-        let [ours, theirs] = [self.me, peer].map(|rank| self.layout.describe_rank(rank));
-        match why.kind() {
-            ErrorKind::TimedOut => error!(PeerLost, "{} ({why})", proto::link_down(&ours, &theirs)),
-            _ => error!(PeerLost, "{theirs} has ended, or refuses the link from {ours} ({why})"),
-        }
+        data_link_error(&self.layout, [self.me, peer], why)
+    }
+}
+
+/// `ends` are this process's rank and then the peer.
+pub(crate) fn data_link_error(layout: &Layout, ends: [Rank; 2], why: &io::Error) -> Error {
+    let [ours, theirs] = ends.map(|rank| layout.describe_rank(rank));
+    match why.kind() {
+        ErrorKind::TimedOut => error!(PeerLost, "{} ({why})", proto::link_down(&ours, &theirs)),
+        _ => error!(PeerLost, "{theirs} has ended, or a firewall refuses {ours} ({why})"),
     }
 }

@@ -12,7 +12,7 @@ mod tcp;
 
 pub(crate) use self::external::{ExternalLink, ExternalTransport};
 pub(crate) use self::link::Link;
-pub(crate) use self::mesh::{Links, Mesh, NetTransport, TcpPeers};
+pub(crate) use self::mesh::{Links, Mesh, NetTransport, TcpPeers, data_link_error};
 pub(crate) use self::shm::{GatherSlots, Notifier, Segment, ShmLink, WakeSocket};
 pub(crate) use self::step::{FuturePoller, Polled, Step, drive, yield_now};
 pub(crate) use self::tcp::{

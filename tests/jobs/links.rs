@@ -159,3 +159,21 @@ fn a_rank_stays_until_its_last_data_has_arrived() {
     });
     assert_eq!(results, [Ok(true), Ok(true), Ok(true)]);
 }
+
+/// The sender has nothing to wait for, and the receiver does not dial.
+#[test]
+fn a_send_whose_link_is_refused_fails_the_job() {
+    let Some(hosts) = Hosts::new(3).filter(Hosts::can_be_cut).map(Arc::new) else { return };
+    hosts.reject(1, 2);
+    let results = job_on_hosts(&hosts, Config::new(), vec![0, 1, 2], |comm| {
+        match comm.rank() {
+            1 => _ = comm.receive(&mut vec![0_u8; 100_000][..], 2, 0)?,
+            2 => comm.send(&vec![0_u8; 100_000][..], 1, 0)?,
+            _ => {}
+        }
+        comm.close()
+    });
+    for error in results.into_iter().map(Result::unwrap_err) {
+        assert_mentions(error, &["rank 1 (", "a firewall refuses rank 2 (", "10.77.0.2:"]);
+    }
+}

@@ -119,6 +119,13 @@ impl Hosts {
         self.nft(host, &format!("table ip large {{ chain large {{ {rule} }}; }}"));
     }
 
+    /// Makes `host` answer every TCP packet from `other` with a reset, as a firewall might.
+    pub fn reject(&self, host: usize, other: usize) {
+        let source = format!("ip saddr 10.77.0.{} meta l4proto tcp", other + 1);
+        let rule = format!("type filter hook input priority 0; {source} reject with tcp reset;");
+        self.nft(host, &format!("table ip refusal {{ chain refusal {{ {rule} }}; }}"));
+    }
+
     /// Lets all packets through again.
     pub fn heal(&self) {
         (0..self.hosts.len()).for_each(|host| self.nft(host, "flush ruleset"));

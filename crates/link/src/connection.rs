@@ -31,28 +31,35 @@ pub trait Pipe {
     fn reset(self);
 }
 
-/// All positions count the bytes of a stream from its start.
+/// What one end of a stream tells the other of the bytes that it receives. A position counts the bytes
+/// from the start of the stream.
+#[derive(Clone, Copy)]
+pub(crate) struct Acknowledgement {
+    /// Everything before this position has arrived.
+    pub received: u64,
+    /// There is room for everything before this position.
+    pub limit: u64,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Header {
     /// The position of the body.
     pub offset: u64,
-    /// Everything before this position has arrived at the record's sender.
-    pub received: u64,
-    /// The record's sender has room for everything before this position.
-    pub limit: u64,
+    pub acknowledgement: Acknowledgement,
     /// The length of the body.
     pub length: u16,
-    /// The record's sender waits until all that it has sent is acknowledged.
-    pub is_finishing: bool,
+    /// The record's sender wants each of its records to be acknowledged at once.
+    pub is_impatient: bool,
 }
 
 impl Header {
     fn to_bytes(self) -> [u8; HEADER_BYTES] {
         let mut bytes = [0; _];
-        let positions = [self.offset, self.received, self.limit].map(u64::to_le_bytes);
+        let Acknowledgement { received, limit } = self.acknowledgement;
+        let positions = [self.offset, received, limit].map(u64::to_le_bytes);
         bytes[..24].copy_from_slice(positions.as_flattened());
         bytes[24..26].copy_from_slice(&self.length.to_le_bytes());
-        bytes[26] = self.is_finishing.into();
+        bytes[26] = self.is_impatient.into();
         bytes
     }
 
@@ -60,7 +67,8 @@ impl Header {
         let (positions, rest) = bytes.as_chunks();
         let [offset, received, limit] = [0, 1, 2].map(|index| u64::from_le_bytes(positions[index]));
         let length = u16::from_le_bytes([rest[0], rest[1]]);
-        Self { offset, received, limit, length, is_finishing: rest[2] != 0 }
+        let acknowledgement = Acknowledgement { received, limit };
+        Self { offset, acknowledgement, length, is_impatient: rest[2] != 0 }
     }
 }
 
@@ -111,7 +119,8 @@ impl<P: Pipe> Connection<P> {
         Self { pipe, session, is_encrypted, output, write_error: None, input, header: None }
     }
 
-    /// Adds a record to those that [`flush`](Self::flush) writes.
+    /// Adds a record to those that [`flush`](Self::flush) writes. `body` must have the length that
+    /// the header gives.
     pub(crate) fn push(&mut self, header: Header, body: &[u8]) {
         self.session.seal(&header.to_bytes(), self.output.append(HEADER_BYTES + TAG_BYTES));
         if body.is_empty() {

@@ -23,23 +23,30 @@ const CHECKSUM_BYTES: usize = size_of::<u128>();
 pub type Message = [u8; MAGIC.len() + NOISE_BYTES + CHECKSUM_BYTES];
 
 /// A dialer that waits for the answer.
-pub struct Dialer(HandshakeState);
+pub struct Initiator {
+    state: HandshakeState,
+    sent: Message,
+}
 
-impl Dialer {
+impl Initiator {
     pub fn start(credential: &Credential) -> io::Result<(Self, Message)> {
         let mut state = credential.begin(true).map_err(random_error)?;
         let message = write(&mut state)?;
-        Ok((Self(state), message))
+        Ok((Self { state, sent: message }, message))
     }
 
     /// Fails with `PermissionDenied` if the acceptor has another key, and with `InvalidData` if the
     /// answer is damaged.
     pub fn finish(mut self, answer: &Message) -> io::Result<Session> {
-        self.0.read_message(unwrap(answer)?, &mut []).map_err(|_| {
+        // The kernel connects a socket to itself if it happens to choose the vacant port that is dialled.
+        if *answer == self.sent {
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
+        self.state.read_message(unwrap(answer)?, &mut []).map_err(|_| {
             let why = "it has another secret, or belongs to another job";
             io::Error::new(ErrorKind::PermissionDenied, why)
         })?;
-        Ok(Session::new(self.0))
+        Ok(Session::new(self.state))
     }
 }
 
@@ -76,4 +83,32 @@ fn unwrap(message: &Message) -> io::Result<&[u8]> {
         let why = "its answer is damaged, or is not from this version of ringfuse";
         io::Error::new(ErrorKind::InvalidData, why)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::KeyPair;
+
+    #[test]
+    fn noise_of_any_length_within_an_intact_message_is_a_wrong_key() {
+        let own = KeyPair::generate().unwrap();
+        let acceptor = Credential::Acceptor { own: own.clone(), dialers: Default::default() };
+        let dialer = Credential::Dialer { acceptor: own.public, own };
+        let shared = Credential::Shared([1; 32]);
+        for length in 0..NOISE_BYTES {
+            let message = wrap(&(0..length).map(|_| fastrand::u8(..)).collect::<Vec<_>>());
+            for (dialer, acceptor) in [(&dialer, &acceptor), (&shared, &shared)] {
+                assert!(accept(acceptor, &message).unwrap().1.is_none());
+                let why = Initiator::start(dialer).unwrap().0.finish(&message).err().unwrap();
+                assert_eq!(why.kind(), ErrorKind::PermissionDenied);
+            }
+        }
+    }
+
+    #[test]
+    fn an_echo_is_not_taken_for_a_wrong_key() {
+        let (initiator, message) = Initiator::start(&Credential::Shared([1; 32])).unwrap();
+        assert_eq!(initiator.finish(&message).err().unwrap().kind(), ErrorKind::ConnectionRefused);
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use crate::connection::{BODY_BYTES, Header};
+use crate::connection::{Acknowledgement, BODY_BYTES};
 use crate::session::damaged;
 use crate::{MAX_WINDOW, MIN_WINDOW};
 
@@ -16,11 +16,13 @@ pub(crate) struct Outgoing {
     sent: usize,
     /// The other end has room for everything before this position.
     limit: u64,
+    pub most_kept: usize,
 }
 
 impl Outgoing {
     pub fn new() -> Self {
-        Self { acknowledged: 0, kept: VecDeque::new(), sent: 0, limit: MIN_WINDOW as u64 }
+        let limit = MIN_WINDOW as u64;
+        Self { acknowledged: 0, kept: VecDeque::new(), sent: 0, limit, most_kept: MAX_WINDOW }
     }
 
     /// The position after the last byte that has been written.
@@ -28,9 +30,9 @@ impl Outgoing {
         self.acknowledged + self.kept.len() as u64
     }
 
-    /// How many more bytes the other end has room for.
+    /// How many more bytes both ends have room for.
     pub fn room(&self) -> usize {
-        (self.limit - self.end()) as usize
+        ((self.limit - self.end()) as usize).min(self.most_kept.saturating_sub(self.kept.len()))
     }
 
     pub fn unsent(&self) -> usize {
@@ -59,8 +61,11 @@ impl Outgoing {
         self.sent = 0;
     }
 
-    /// Headers of different connections can overtake each other, so an older one changes nothing.
-    pub fn acknowledge(&mut self, Header { received, limit, .. }: Header) -> io::Result<()> {
+    /// Acknowledgements on different connections can overtake each other, so an older one changes nothing.
+    pub fn acknowledge(
+        &mut self,
+        Acknowledgement { received, limit }: Acknowledgement,
+    ) -> io::Result<()> {
         if received > self.end() || limit > received + MAX_WINDOW as u64 {
             return Err(damaged());
         }

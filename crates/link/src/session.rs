@@ -43,12 +43,12 @@ pub(crate) fn damaged() -> io::Error {
 mod tests {
     use super::*;
     use crate::Credential;
-    use crate::handshake::{Dialer, accept};
+    use crate::handshake::{Initiator, accept};
 
     #[test]
     fn both_ends_change_their_keys_together() {
         let credential = Credential::Shared([1; 32]);
-        let (dialer, message) = Dialer::start(&credential).unwrap();
+        let (dialer, message) = Initiator::start(&credential).unwrap();
         let (answer, receiver) = accept(&credential, &message).unwrap();
         let (mut sender, mut receiver) = (dialer.finish(&answer).unwrap(), receiver.unwrap());
         let (mut sealed, mut text) = ([0; 1 + TAG_BYTES], [0]);

@@ -9,7 +9,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 
-use crate::connection::{BODY_BYTES, Header};
+use crate::connection::{Acknowledgement, BODY_BYTES, Header};
 use crate::incoming::Incoming;
 use crate::outgoing::Outgoing;
 use crate::session::damaged;
@@ -27,12 +27,13 @@ pub struct Stream<P> {
     outgoing: Outgoing,
     incoming: Incoming,
     window: usize,
-    /// The `received` and the `limit` of the last header that was sent.
-    announced: [u64; 2],
+    /// What the last header has said.
+    announced: Acknowledgement,
     /// A header must be sent, even if no body is waiting.
     must_announce: bool,
-    is_finishing: bool,
-    is_peer_finishing: bool,
+    /// See [`hasten`](Self::hasten).
+    is_impatient: bool,
+    is_peer_impatient: bool,
     /// The reader has come since the last call of [`progress`](Self::progress).
     has_been_read: bool,
     /// The last write found no room.
@@ -50,10 +51,10 @@ impl<P> Default for Stream<P> {
             outgoing: Outgoing::new(),
             incoming: Incoming::default(),
             window: MIN_WINDOW,
-            announced: [0, MIN_WINDOW as u64],
+            announced: Acknowledgement { received: 0, limit: MIN_WINDOW as u64 },
             must_announce: false,
-            is_finishing: false,
-            is_peer_finishing: false,
+            is_impatient: false,
+            is_peer_impatient: false,
             has_been_read: false,
             is_writer_waiting: false,
             moved_at_tick: 0,
@@ -81,6 +82,12 @@ impl<P: Pipe> Stream<P> {
     /// Lets the other end be up to `window` bytes ahead of the reader. A window never shrinks.
     pub fn widen(&mut self, window: usize) {
         self.window = window.clamp(self.window, MAX_WINDOW);
+    }
+
+    /// Makes the writer wait while so many bytes are not acknowledged. That saves memory and costs speed.
+    pub fn keep_at_most(&mut self, bytes: usize) {
+        self.outgoing.most_kept = bytes;
+        self.hasten();
     }
 
     /// Takes as many bytes as there is room for, and returns their number.
@@ -118,32 +125,32 @@ impl<P: Pipe> Stream<P> {
     }
 
     /// Moves what the pipes allow. The owner must call this whenever a pipe may be ready. It returns
-    /// whether the reader, the writer or a caller of [`finish`](Self::finish) can now go further.
+    /// whether the reader, the writer or a caller of [`hasten`](Self::hasten) can now go further.
     pub fn progress(&mut self) -> bool {
-        let before = (self.incoming.received, self.is_finishing && self.is_delivered());
+        let before = (self.incoming.received, self.is_impatient && self.is_delivered());
         // A reader that is at work empties the pipes itself, and with one copy less.
         if !std::mem::take(&mut self.has_been_read) {
             self.receive(None);
         }
         self.transmit();
         let has_new_room = self.room() > 0 && std::mem::take(&mut self.is_writer_waiting);
-        has_new_room || before != (self.incoming.received, self.is_finishing && self.is_delivered())
+        has_new_room || before != (self.incoming.received, self.is_impatient && self.is_delivered())
     }
 
-    /// Acknowledges what has arrived, and frees the buffers of a stream that has been idle since the
+    /// Acknowledges what has arrived, and frees the buffers of a stream that has been nearly idle since the
     /// last tick. The owner should call this a few times a second.
     pub fn handle_tick(&mut self) {
-        self.must_announce |= self.announced[0] != self.incoming.received;
+        self.must_announce |= self.announced.received != self.incoming.received;
         let moved = self.incoming.taken + self.outgoing.end();
-        if std::mem::replace(&mut self.moved_at_tick, moved) == moved {
+        if moved - std::mem::replace(&mut self.moved_at_tick, moved) < BODY_BYTES as u64 {
             self.outgoing.shrink();
             self.connections.iter_mut().for_each(Connection::shrink);
         }
     }
 
     /// Asks the other end to acknowledge each record at once from now on.
-    pub fn finish(&mut self) {
-        self.must_announce |= !std::mem::replace(&mut self.is_finishing, true);
+    pub fn hasten(&mut self) {
+        self.must_announce |= !std::mem::replace(&mut self.is_impatient, true);
         self.transmit();
     }
 
@@ -167,31 +174,32 @@ impl<P: Pipe> Stream<P> {
         if is_busy { 0 } else { self.outgoing.room().min(BURST_BYTES) }
     }
 
-    /// The `received` and the `limit` that a header would have now.
-    fn positions(&self) -> [u64; 2] {
-        [self.incoming.received, self.incoming.taken + self.window as u64]
+    fn acknowledgement(&self) -> Acknowledgement {
+        let limit = self.incoming.taken + self.window as u64;
+        Acknowledgement { received: self.incoming.received, limit }
     }
 
     /// Gives records to the connections that have room, the first one first. So the later connections
     /// carry only what the earlier ones are too slow for.
     fn transmit(&mut self) {
-        let positions @ [received, limit] = self.positions();
-        let [new_bytes, new_room] = [0, 1].map(|index| positions[index] - self.announced[index]);
+        let acknowledgement = self.acknowledgement();
+        let new_bytes = acknowledgement.received - self.announced.received;
+        let new_room = acknowledgement.limit - self.announced.limit;
         self.must_announce |= new_bytes.max(new_room) >= ACKNOWLEDGE_BYTES
-            || (self.is_peer_finishing && new_bytes > 0);
+            || (self.is_peer_impatient && new_bytes > 0);
         // What waits for a slow connection holds up the stream, although the others have room.
         let records = if self.connections.len() > 1 { 1 } else { BURST_BYTES / BODY_BYTES + 1 };
         for connection in &mut self.connections {
             while connection.flush() && (self.must_announce || self.outgoing.unsent() > 0) {
                 for _ in 0..records {
                     let (offset, body) = self.outgoing.next_body();
-                    let (length, is_finishing) = (body.len() as u16, self.is_finishing);
-                    connection.push(Header { offset, received, limit, length, is_finishing }, body);
+                    let (length, is_impatient) = (body.len() as u16, self.is_impatient);
+                    connection.push(Header { offset, acknowledgement, length, is_impatient }, body);
                     if self.outgoing.unsent() == 0 {
                         break;
                     }
                 }
-                self.announced = positions;
+                self.announced = acknowledgement;
                 self.must_announce = false;
             }
         }
@@ -220,15 +228,15 @@ impl<P: Pipe> Stream<P> {
 
     /// Returns `None` if the connection has no whole record, and else how much of `out` is filled.
     fn receive_record(&mut self, index: usize, out: &mut [u8]) -> io::Result<Option<usize>> {
-        let [_, limit] = self.positions();
+        let limit = self.acknowledgement().limit;
         let connection = &mut self.connections[index];
         let Some(header) = connection.next_record()? else { return Ok(None) };
         let length = usize::from(header.length);
         if header.offset > limit - length as u64 {
             return Err(damaged());
         }
-        self.outgoing.acknowledge(header)?;
-        self.is_peer_finishing |= header.is_finishing;
+        self.outgoing.acknowledge(header.acknowledgement)?;
+        self.is_peer_impatient |= header.is_impatient;
         if length <= out.len() && self.incoming.is_next(header.offset) {
             connection.take_body(&mut out[..length])?;
             self.incoming.skip(length);

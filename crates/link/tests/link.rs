@@ -59,7 +59,7 @@ fn every_byte_arrives_once_and_in_order_whatever_happens_to_the_connections() {
             let most = 1 << rng.u8(..19);
             let length = rng.usize(..most);
             match rng.u8(..8) {
-                0..3 if written[side] == BYTES => stream.finish(),
+                0..3 if written[side] == BYTES => stream.hasten(),
                 0..3 => {
                     let bytes = &data[side][written[side]..BYTES.min(written[side] + length)];
                     let (first, second) = bytes.split_at(rng.usize(..=bytes.len()));

@@ -8,8 +8,8 @@ pub const NETWORK_FAULT: &str = "is down or loses large packets (check the MTU)"
 /// Describes a link between hosts that has not come back in time. Both ends may be alive.
 pub fn link_down(ours: &str, theirs: &str) -> String {
     format!(
-        "{theirs} has been unreachable from {ours} for RINGFUSE_PEER_TIMEOUT: its host is down, or the \
-         network between them {NETWORK_FAULT}"
+        "{theirs} has been unreachable from {ours} for RINGFUSE_PEER_TIMEOUT: its host or container \
+         is gone, or the network between them {NETWORK_FAULT}"
     )
 }
 

@@ -38,7 +38,7 @@ pub(super) struct Rendezvous<'a> {
     own: Registration,
     settings: &'a Settings,
     /// It is known once rank 0 has answered.
-    key: Cell<JobKey>,
+    key: OnceCell<JobKey>,
     network: OnceCell<Network>,
     /// Rank 0 has a connection to each rank that has registered. The others have one, to rank 0.
     peers: RefCell<BTreeMap<Rank, FramedConn>>,
@@ -55,7 +55,7 @@ impl<'a> Rendezvous<'a> {
             poller,
             own: Registration::new(config, settings.start_timeout),
             settings,
-            key: Cell::default(),
+            key: OnceCell::new(),
             network: OnceCell::new(),
             peers: RefCell::default(),
             is_ending: Cell::new(false),
@@ -71,7 +71,8 @@ impl<'a> Rendezvous<'a> {
         }
         let failed = |why| error!(Startup, "rank {rank} cannot listen on a TCP port: {why}");
         let port = route.listen(0, &self.poller).map_err(failed)?;
-        let network = Network::new(port, self.key.get(), rank, size, self.settings);
+        let key = *self.key.get().expect("rank 0 has answered");
+        let network = Network::new(port, key, rank, size, self.settings);
         Ok(self.network.get_or_init(|| network).clone())
     }
 
@@ -170,7 +171,7 @@ impl<'a> Rendezvous<'a> {
         self.peers.take();
         let Some(network) = self.network.get() else { return };
         let settled = poll_fn(|context| {
-            let is_over = self.serve_network(context).is_err() || network.finish();
+            let is_over = self.serve_network(context).is_err() || network.settle();
             if is_over { Poll::Ready(()) } else { Poll::Pending }
         });
         Deadline::after(2 * HEARTBEAT).bound(settled).await;

@@ -58,7 +58,7 @@ impl Rendezvous<'_> {
             return Ok(Route::LOOPBACK);
         } else if rank == 0 {
             let key = random()?;
-            self.key.set(key);
+            self.key.get_or_init(|| key);
             let start = |route| self.start_network_early(route);
             let (listener, route) =
                 RendezvousListener::open(address, size, key, &self.poller, start)?;
@@ -72,7 +72,7 @@ impl Rendezvous<'_> {
         let (link, route) = match dial_rank_0(rank, address, &self.poller, deadline).await? {
             Dialled::OnThisHost(socket) => (Link::Socket(socket), Route::LOOPBACK),
             Dialled::OverTcp(Welcome { key, endpoint }, route) => {
-                self.key.set(key);
+                self.key.get_or_init(|| key);
                 let id = LinkId::Rendezvous(u64::from_le_bytes(random()?));
                 let peer = Peer { member: 0, address: route.resolve(endpoint) };
                 (Link::Tcp(self.start_network_early(route)?.open(id, peer)), route)
@@ -84,7 +84,8 @@ impl Rendezvous<'_> {
             let Registration { who, .. } = self.receive(0).await?;
             self.with_peer(0, |peer| peer.who = who);
             // Rank 0 sends this when all ranks have registered.
-            self.key.set(self.receive(0).await?);
+            let key = self.receive(0).await?;
+            self.key.get_or_init(|| key);
             Ok(route)
         };
         let late = || Err(error!(Startup, "rank 0 did not answer within RINGFUSE_START_TIMEOUT"));

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use sync::Ended;
 
 use super::EventLoop;
-use crate::engine::control_link::ControlLink;
 use crate::error::Error;
 use crate::telemetry::{LauncherReport, WarningQueue};
 
@@ -26,7 +25,7 @@ impl EventLoop {
         // The message with the cause may be queued behind others on a full link.
         self.transmit();
         let deadline = Instant::now() + ABORT_FLUSH_TIME;
-        while !self.finish_control() && Instant::now() < deadline {
+        while !self.settle_control() && Instant::now() < deadline {
             self.poll_sockets(Duration::from_millis(1));
             self.serve_network();
             self.transmit();
@@ -35,8 +34,12 @@ impl EventLoop {
     }
 
     /// Asks all neighbours to acknowledge their messages, and returns whether they have.
-    fn finish_control(&mut self) -> bool {
-        self.control.iter_mut().map(ControlLink::finish).filter(|is_done| !is_done).count() == 0
+    fn settle_control(&mut self) -> bool {
+        let mut is_settled = true;
+        for link in &mut self.control {
+            is_settled &= link.settle();
+        }
+        is_settled
     }
 
     fn send_summary(&self) {

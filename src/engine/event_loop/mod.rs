@@ -220,7 +220,7 @@ impl EventLoop {
         if self.active_ranks.is_empty()
             && self.is_idle()
             && !devices.is_needed
-            && self.finish_network()
+            && self.settle_network()
         {
             self.node.retire();
         }

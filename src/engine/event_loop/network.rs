@@ -2,34 +2,37 @@
 
 use std::time::Duration;
 
-use proto::{failure, link_down};
-
 use super::EventLoop;
-use crate::error::error;
-use crate::transport::{FuturePoller, TcpPeers};
+use crate::transport::{FuturePoller, TcpPeers, data_link_error};
 
 pub(super) struct ServedNetwork {
     tcp: TcpPeers,
-    poller: FuturePoller,
+    futures: FuturePoller,
     last_tick: Duration,
+    has_warned: bool,
 }
 
 impl ServedNetwork {
     pub fn new(tcp: TcpPeers) -> Self {
-        Self { tcp, poller: FuturePoller::new(), last_tick: Duration::ZERO }
+        Self { tcp, futures: FuturePoller::new(), last_tick: Duration::ZERO, has_warned: false }
     }
 }
 
 impl EventLoop {
     /// Returns whether anything has moved.
     pub(super) fn serve_network(&mut self) -> bool {
-        let Some(ServedNetwork { tcp, poller, .. }) = &self.network else { return false };
-        let (result, moved) = poller.run(|context| tcp.network.progress(context));
-        if let Err(why) = &result {
+        let Some(ServedNetwork { tcp, futures, has_warned, .. }) = &mut self.network else {
+            return false;
+        };
+        let (result, moved) = futures.run(|context| tcp.network.progress(context));
+        // Any stranger's connection can cause this. If the job needs the connection, its link times out.
+        if let Err(why) = result
+            && !std::mem::replace(has_warned, true)
+        {
             let who = tcp.layout.describe(tcp.me);
-            self.node.abort(failure!(System, "{who} cannot accept a connection: {why}"));
+            self.warnings.push(format!("{who} cannot accept a connection, and tries again: {why}"));
         }
-        moved || result.is_err()
+        moved
     }
 
     pub(super) fn tick_network(&mut self, now: Duration) {
@@ -39,17 +42,17 @@ impl EventLoop {
         {
             self.node.handle_link_interrupted(index, now);
         }
-        if let Some(mut ends) = stuck {
+        if let Some((mut ends, why)) = stuck {
             ends.sort_by_key(|&rank| tcp.layout.member_of(rank) != tcp.me);
-            let [ours, theirs] = ends.map(|rank| tcp.layout.describe_rank(rank));
-            self.handle_result(Err(error!(PeerLost, "{}", link_down(&ours, &theirs))), now);
+            let cause = data_link_error(&tcp.layout, ends, &why);
+            self.handle_result(Err(cause), now);
         }
     }
 
     /// Returns whether the peers have got all the data that this member has sent. It must stay until
     /// then, because it may have to send some of that again.
-    pub(super) fn finish_network(&self) -> bool {
-        self.network.as_ref().is_none_or(|it| it.tcp.network.finish())
+    pub(super) fn settle_network(&self) -> bool {
+        self.network.as_ref().is_none_or(|it| it.tcp.network.settle())
     }
 
     pub(super) fn longest_network_sleep(&self) -> Duration {

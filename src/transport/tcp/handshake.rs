@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use link::handshake::{self, Dialer};
+use link::handshake::{self, Initiator};
 use link::{Credential, Pipe, Session, TAG_BYTES};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -30,7 +30,7 @@ const ATTEMPTS: usize = 4;
 /// The kernel repeats an unanswered SYN less and less often, and would notice the end of an outage
 /// seconds late. So another connection is begun after this time, while the latest ones stay open.
 const SYN_INTERVAL: Duration = Duration::from_millis(250);
-const OPEN_SYNS: usize = 8;
+const OPEN_SYNS: usize = 4;
 
 /// Connects to `address`, sends `request` and returns the reply. The future must be polled a few times
 /// a second, also without news.
@@ -89,7 +89,7 @@ async fn prove<Reply: DeserializeOwned>(
     credential: &Credential,
     request: &[u8; TEXT_BYTES],
 ) -> io::Result<(Session, Reply)> {
-    let (dialer, mut message) = Dialer::start(credential)?;
+    let (dialer, mut message) = Initiator::start(credential)?;
     socket.write_all(&message).await?;
     socket.read_exact(&mut message).await?;
     let mut session = dialer.finish(&message)?;
@@ -171,7 +171,11 @@ impl<Request: DeserializeOwned + Send + 'static> AuthListener<Request> {
     ) -> Poll<io::Result<(Request, Accepted)>> {
         self.pending.pop_front_if(|(_, deadline)| Instant::now() > *deadline);
         // Each poll accepts one connection, so that a flood of them cannot keep the engine here.
-        if let Some(socket) = self.listener.accept()? {
+        let socket = self.listener.accept().inspect_err(|_| {
+            // The process is probably out of descriptors, and this frees one.
+            self.pending.pop_front();
+        })?;
+        if let Some(socket) = socket {
             if self.pending.len() == self.capacity {
                 self.pending.pop_front();
             }

@@ -155,16 +155,13 @@ impl Network {
     }
 
     /// Accepts connections, and makes all links progress. Wakes the context if something has moved.
+    /// An error says that a connection cannot be accepted for now.
     ///
     /// The owner must call this whenever a socket may be ready, after the links' users have had their
     /// turn, and within [`longest_sleep`](Self::longest_sleep).
     pub fn progress(&self, context: &mut Context<'_>) -> io::Result<()> {
         let inner = &mut *self.0.lock();
-        while let Poll::Ready(accepted) = inner.listener.poll_accept(context) {
-            let (request, accepted) = accepted?;
-            inner.accept(request, accepted);
-            context.waker().wake_by_ref();
-        }
+        let result = inner.accept_all(context);
         inner.is_dialling = false;
         inner.links.retain(|&id, link| {
             let mut link = link.lock();
@@ -175,7 +172,7 @@ impl Network {
             inner.is_dialling |= link.is_dialling();
             link.is_needed()
         });
-        Ok(())
+        result
     }
 
     pub fn longest_sleep(&self) -> Duration {
@@ -183,9 +180,9 @@ impl Network {
     }
 
     /// The owner must call this a few times a second, with the time that has `passed` while this process
-    /// was not suspended. Returns the ranks at the ends of a data link that is down and has data to send.
+    /// was not suspended. Returns the ranks at the ends of a data link that has failed with data to send.
     /// Nobody else may notice that, because a rank that has written its data makes no further call.
-    pub fn handle_tick(&self, passed: Duration) -> Option<[Rank; 2]> {
+    pub fn handle_tick(&self, passed: Duration) -> Option<([Rank; 2], io::Error)> {
         let inner = &mut *self.0.lock();
         inner.now += passed;
         inner.dialer.poller.find_unreachable(inner.now);
@@ -193,8 +190,8 @@ impl Network {
         for (id, link) in &inner.links {
             let mut link = link.lock();
             link.handle_tick(passed);
-            if let (LinkId::Data(ends), true) = (id, link.is_stuck()) {
-                stuck = Some(*ends);
+            if let (LinkId::Data(ends), false) = (id, link.is_settled()) {
+                stuck = stuck.or(link.failure().map(|why| (*ends, why)));
             }
         }
         stuck
@@ -202,12 +199,12 @@ impl Network {
 
     /// Returns whether the peers have got all that was written to the data links and in the rendezvous.
     /// They are asked to say so at once.
-    pub fn finish(&self) -> bool {
+    pub fn settle(&self) -> bool {
         let mut is_settled = true;
         let inner = self.0.lock();
         for (_, link) in inner.links.iter().filter(|(id, _)| !matches!(id, LinkId::Control(_))) {
             let mut link = link.lock();
-            link.stream.finish();
+            link.stream.hasten();
             is_settled &= link.is_settled();
         }
         is_settled
@@ -223,13 +220,23 @@ impl Inner {
         self.links.entry(id).or_insert_with(|| Arc::new(Mutex::new(new())))
     }
 
+    fn accept_all(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+        while let Poll::Ready((request, accepted)) = self.listener.poll_accept(context)? {
+            self.accept(request, accepted);
+            context.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+
     fn accept(&mut self, Request { id, purpose, from, to, endpoint }: Request, accepted: Accepted) {
         // This fails if the connection has been reset. The dialer then tries again.
         let Ok(source) = accepted.socket.peer_address() else { return };
-        let is_new = !self.links.contains_key(&id);
-        let is_arrival = is_new && matches!(id, LinkId::Rendezvous(_));
-        let is_closed =
-            (is_new && purpose == Purpose::Further) || (is_arrival && self.arrivals.is_none());
+        let link = self.links.get(&id);
+        let is_arrival = link.is_none() && matches!(id, LinkId::Rendezvous(_));
+        let is_closed = match link {
+            Some(link) => link.lock().is_gone(),
+            None => purpose == Purpose::Further || (is_arrival && self.arrivals.is_none()),
+        };
         let agrees = to == self.dialer.me && !is_closed;
         let Some((socket, session)) = accepted.reply(&agrees).filter(|_| agrees) else { return };
         if purpose == Purpose::WithinHost {

@@ -3,7 +3,7 @@
 //! The higher member makes the first connection. Later, either end dials when it has no connection
 //! left. If both do, the stream simply has two. Dialling also tells a lost link from a lost peer:
 //!
-//! - If the peer's host refuses the connection, or the peer no longer has the link, the peer is *gone*.
+//! - If the peer has closed the link, or its host keeps refusing connections, the peer is *gone*.
 //! - If nothing gets through for the peer timeout, the link is *down*.
 
 use std::future::poll_fn;
@@ -23,16 +23,16 @@ use super::{Socket, is_wrong_key};
 
 /// The pause after a dial has failed.
 pub(super) const DIAL_PAUSE: Duration = Duration::from_millis(25);
-/// A peer is gone if its host refuses for this long. A single refusal may be a stray reset.
-const REFUSAL_TIME: Duration = Duration::from_millis(40);
-/// A peer is gone if it has closed a connection in order, and no new one is made for this long. A process
-/// closes in order only when it ends, and its container may by now have vanished with its address.
-const CLOSED_TIME: Duration = Duration::from_millis(600);
+/// A peer is gone if no connection is made for this long after it seemed to have ended. Later dials need
+/// not be refused, because its container may have vanished with its address.
+const DOUBT_TIME: Duration = Duration::from_millis(500);
 /// What a link gets beyond the peer timeout, in order to connect again after an outage of that length.
 const RECONNECT_TIME: Duration = Duration::from_secs(1);
 /// A data link has one connection, and one window, for each such time in its round trip. One connection
 /// is limited by the kernel's buffers, and slows down after each lost packet for many round trips.
 const ROUND_TRIP_PER_CONNECTION: Duration = Duration::from_millis(3);
+/// Rank 0 sends the table of all ranks to each of them, and must not keep a whole copy for each.
+const RENDEZVOUS_KEPT_BYTES: usize = 32 << 10;
 
 /// Names a link. Both ends have the same name for it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -62,26 +62,34 @@ struct Outage {
     delivered: u64,
 }
 
+/// What this end knows of the peer's process.
+#[derive(Clone, Copy, PartialEq)]
+enum Presence {
+    Alive,
+    /// It has closed a connection in order, which only a process that ends the link does.
+    Closed(Instant),
+    /// Its host has refused a connection, as a firewall may also do for a moment.
+    Refused(Instant),
+    Gone,
+}
+
 /// The part of a link that the [`Network`](super::Network) serves.
 pub(super) struct LinkState {
     pub stream: Stream<Socket>,
     id: LinkId,
     peer: Peer,
     is_encrypted: bool,
+    /// How long an outage may last.
+    timeout: Duration,
     dials_first: bool,
     has_connected: bool,
     /// How many connections this end keeps up.
     wanted: usize,
     dials: Vec<Dial>,
-    next_dial: Option<Instant>,
-    /// Why the last dial has failed, until one succeeds.
-    dial_failure: Option<String>,
-    refused_since: Option<Instant>,
-    closed_at: Option<Instant>,
+    /// When and why the last dial has failed, until one succeeds.
+    dial_failure: Option<(Instant, String)>,
+    presence: Presence,
     outage: Option<Outage>,
-    /// How long an outage may last.
-    timeout: Duration,
-    is_gone: bool,
     /// Its [`TcpLink`] has been dropped.
     is_released: bool,
 }
@@ -94,22 +102,23 @@ impl LinkState {
         is_encrypted: bool,
         timeout: Duration,
     ) -> Self {
+        let mut stream = Stream::default();
+        if let LinkId::Rendezvous(_) = id {
+            stream.keep_at_most(RENDEZVOUS_KEPT_BYTES);
+        }
         Self {
-            stream: Stream::default(),
+            stream,
             id,
             peer,
             is_encrypted,
+            timeout,
             dials_first,
             has_connected: false,
             wanted: dials_first.into(),
             dials: Vec::new(),
-            next_dial: None,
             dial_failure: None,
-            refused_since: None,
-            closed_at: None,
+            presence: Presence::Alive,
             outage: dials_first.then_some(Outage { length: Duration::ZERO, delivered: 0 }),
-            timeout,
-            is_gone: false,
             is_released: false,
         }
     }
@@ -127,7 +136,8 @@ impl LinkState {
         self.stream.add(Connection::new(socket, session, self.is_encrypted));
         self.wanted = if self.dials_first { connections } else { 1 };
         self.has_connected = true;
-        (self.dial_failure, self.refused_since, self.closed_at) = (None, None, None);
+        self.dial_failure = None;
+        self.presence = Presence::Alive;
     }
 
     /// Moves the stream's bytes, and makes the connections that are missing. `dial` is told whether
@@ -137,23 +147,24 @@ impl LinkState {
             context.waker().wake_by_ref();
         }
         if let Some(why) = self.stream.take_loss() {
-            tracing::info!(
-                "a connection with {} is lost, and is made again: {why}",
-                self.peer.address
-            );
             let delivered = self.stream.delivered();
             self.outage.get_or_insert(Outage { length: Duration::ZERO, delivered });
             if why.kind() == ErrorKind::UnexpectedEof {
-                self.closed_at.get_or_insert_with(Instant::now);
+                self.presence = Presence::Closed(Instant::now());
+            } else {
+                tracing::info!("a connection with {} has broken: {why}", self.peer.address);
             }
         }
         if !self.is_dialling() {
-            return;
+            return self.dials.clear();
         }
-        if self.next_dial.is_none_or(|time| Instant::now() >= time) {
-            while self.stream.connections() + self.dials.len() < self.wanted {
-                self.dials.push(dial(self.peer, self.has_connected));
-            }
+        if self.dial_failure.as_ref().is_none_or(|(time, _)| time.elapsed() >= DIAL_PAUSE) {
+            // Each dial holds several sockets during an outage, so one goes ahead of the others.
+            let missing = match self.stream.connections() {
+                0 => 1,
+                connections => self.wanted - connections,
+            };
+            self.dials.resize_with(missing, || dial(self.peer, self.has_connected));
         }
         for mut dial in std::mem::take(&mut self.dials) {
             match dial.as_mut().poll(context) {
@@ -164,63 +175,58 @@ impl LinkState {
                 }
             }
         }
-        if self.closed_at.is_some_and(|time| time.elapsed() > CLOSED_TIME) && self.give_up() {
+        if let Presence::Closed(since) | Presence::Refused(since) = self.presence
+            && since.elapsed() > DOUBT_TIME
+            && self.stream.connections() == 0
+        {
+            self.presence = Presence::Gone;
             context.waker().wake_by_ref();
         }
     }
 
     fn handle_dial(&mut self, outcome: io::Result<(Socket, Session, bool)>) {
-        let has_ended = match outcome {
+        let (is_certain, why) = match outcome {
             Ok((socket, session, true)) => return self.add(socket, session),
-            Ok(_) => true,
-            Err(why) => {
-                self.dial_failure = Some(why.to_string());
-                if why.kind() == ErrorKind::ConnectionRefused {
-                    let since = self.refused_since.get_or_insert_with(Instant::now);
-                    self.closed_at.is_some() || since.elapsed() > REFUSAL_TIME
-                } else {
-                    self.refused_since = None;
-                    is_wrong_key(&why)
-                }
-            }
+            Ok(_) => (true, io::Error::other("it has closed the link")),
+            Err(why) => (is_wrong_key(&why), why),
         };
-        if has_ended {
-            self.give_up();
-        }
-        self.next_dial = Some(Instant::now() + DIAL_PAUSE);
+        let is_refused = why.kind() == ErrorKind::ConnectionRefused;
+        self.dial_failure = Some((Instant::now(), why.to_string()));
+        self.presence = match self.presence {
+            // A connection that is left may still bring the peer's last bytes.
+            presence if self.stream.connections() > 0 => presence,
+            _ if is_certain => Presence::Gone,
+            Presence::Closed(_) if is_refused => Presence::Gone,
+            Presence::Alive if is_refused => Presence::Refused(Instant::now()),
+            presence => presence,
+        };
     }
 
-    /// Takes the peer for gone, unless a connection is left that may still bring its last bytes.
-    fn give_up(&mut self) -> bool {
-        self.is_gone = self.stream.connections() == 0;
-        if self.is_gone {
-            self.dials.clear();
-        }
-        self.is_gone
+    pub fn is_gone(&self) -> bool {
+        self.presence == Presence::Gone
     }
 
     pub fn is_dialling(&self) -> bool {
-        !self.is_gone && (self.stream.connections() < self.wanted || !self.dials.is_empty())
+        !self.is_gone() && self.stream.connections() < self.wanted
     }
 
     /// `passed` is the time since the last tick.
     pub fn handle_tick(&mut self, passed: Duration) {
-        if self.is_gone {
+        self.stream.handle_tick();
+        let Some(outage) = self.outage.as_mut().filter(|_| self.presence != Presence::Gone) else {
             return;
-        }
-        let stream = &mut self.stream;
-        stream.handle_tick();
+        };
+        outage.length += passed;
         // A new connection is not enough, since a network may lose only the large packets.
-        self.outage.take_if(|outage| {
-            outage.length += passed;
-            stream.connections() > 0
-                && (stream.is_delivered() || stream.delivered() > outage.delivered)
-        });
+        let has_moved = self.stream.is_delivered() || self.stream.delivered() > outage.delivered;
+        if self.stream.connections() > 0 && has_moved {
+            self.outage = None;
+        }
     }
 
     fn is_down(&self) -> bool {
         let Some(outage) = &self.outage else { return false };
-        if self.is_gone {
+        if self.is_gone() {
             // A peer that goes late in an outage has run out of time first, and could not say so.
             outage.length > self.timeout.saturating_sub(RECONNECT_TIME).max(self.timeout / 2)
         } else {
@@ -228,29 +234,30 @@ impl LinkState {
         }
     }
 
-    /// Whether bytes are stuck, because the link is down.
-    pub fn is_stuck(&self) -> bool {
-        self.is_down() && !self.is_settled()
+    /// Why the link will carry nothing more, if that is so.
+    pub fn failure(&self) -> Option<io::Error> {
+        let kind = match (self.is_down(), self.is_gone()) {
+            (true, _) => ErrorKind::TimedOut,
+            (false, true) => ErrorKind::UnexpectedEof,
+            (false, false) => return None,
+        };
+        let why = self.dial_failure.as_ref().map_or("no answer", |(_, why)| why);
+        Some(io::Error::new(kind, format!("{}: {why}", self.peer.address)))
     }
 
-    /// Whether the peer has got all that was written, or needs it no more.
+    /// Whether the peer has got all that was written. A peer that leaves may take its last acknowledgement
+    /// with it, and one that has died is reported by its control link.
     pub fn is_settled(&self) -> bool {
-        self.is_gone || self.stream.is_delivered()
+        self.stream.is_delivered() || (self.is_gone() && self.has_connected)
     }
 
     pub fn is_needed(&self) -> bool {
-        !self.is_released || !(self.is_down() || self.is_settled())
+        !self.is_released || !(self.is_settled() || self.failure().is_some())
     }
 
     /// Passes on the result of a read or a write, unless that moved nothing and never will.
     fn check(&self, count: usize) -> io::Result<usize> {
-        let (kind, otherwise) = match count {
-            0 if self.is_down() => (ErrorKind::TimedOut, "no answer"),
-            0 if self.is_gone => (ErrorKind::UnexpectedEof, "it has closed the link"),
-            _ => return Ok(count),
-        };
-        let why = self.dial_failure.as_deref().unwrap_or(otherwise);
-        Err(io::Error::new(kind, format!("{}: {why}", self.peer.address)))
+        if count > 0 { Ok(count) } else { self.failure().map_or(Ok(0), Err) }
     }
 }
 
@@ -277,8 +284,11 @@ impl TcpLink {
     pub async fn connected(&self) -> io::Result<()> {
         poll_fn(|_| {
             let state = self.state();
-            state.check(state.has_connected.into())?;
-            if state.has_connected { Poll::Ready(Ok(())) } else { Poll::Pending }
+            match (state.has_connected, state.failure()) {
+                (true, _) => Poll::Ready(Ok(())),
+                (false, Some(why)) => Poll::Ready(Err(why)),
+                (false, None) => Poll::Pending,
+            }
         })
         .await
     }
@@ -289,9 +299,9 @@ impl TcpLink {
     }
 
     /// Returns whether the peer has got all that was written. The peer is asked to say so at once.
-    pub fn finish(&self) -> bool {
+    pub fn settle(&self) -> bool {
         let mut state = self.state();
-        state.stream.finish();
+        state.stream.hasten();
         state.is_settled()
     }
 
@@ -302,7 +312,7 @@ impl TcpLink {
 
 impl Drop for TcpLink {
     fn drop(&mut self) {
-        self.finish();
+        self.settle();
         self.state().is_released = true;
     }
 }

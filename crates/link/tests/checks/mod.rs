@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::rc::Rc;
 
-use ringfuse_link::handshake::{self, Dialer};
+use ringfuse_link::handshake::{self, Initiator};
 use ringfuse_link::{Connection, Credential, MAX_WINDOW, Pipe, Session, Stream, TAG_BYTES};
 
 /// One direction of a pipe.
@@ -47,7 +47,7 @@ impl Pipe for End {
 }
 
 pub fn sessions(dialer: &Credential, acceptor: &Credential) -> io::Result<[Session; 2]> {
-    let (dialer, message) = Dialer::start(dialer)?;
+    let (dialer, message) = Initiator::start(dialer)?;
     let (answer, accepted) = handshake::accept(acceptor, &message)?;
     Ok([dialer.finish(&answer)?, accepted.expect("the dialer has been answered")])
 }
@@ -76,7 +76,7 @@ pub fn damaged_handshake(flips: &[u8]) {
         (message != before).then_some(ErrorKind::InvalidData)
     };
     let credential = Credential::Shared([1; 32]);
-    let (dialer, mut message) = Dialer::start(&credential).unwrap();
+    let (dialer, mut message) = Initiator::start(&credential).unwrap();
     let damage = send(&mut message);
     let accepted = handshake::accept(&credential, &message);
     assert_eq!(accepted.as_ref().err().map(io::Error::kind), damage);
