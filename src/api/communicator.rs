@@ -243,7 +243,8 @@ impl Communicator {
     /// On the whole job's communicator, this blocks until this rank's operations have ended. Rank 0
     /// coordinates the job, and the lowest rank of each host relays its host's messages. Those ranks
     /// also block until the ranks that need them have closed. If a process has a rank for each of
-    /// several GPUs, only the last of them to close blocks.
+    /// several GPUs, only the last of them to close blocks. If no operation is matched and no rank
+    /// closes for the [stall timeout](crate::Config::stall_timeout) meanwhile, the job fails.
     ///
     /// This returns an error if the job has failed. On the whole job's communicator, it also returns an
     /// error that has reached no caller: that of a [`send`](Self::send) whose tensor is lost, or that of

@@ -16,9 +16,11 @@ use crate::error::Result;
 /// may be in flight, and they are independent of the order of the collectives. A rank may send to
 /// itself, as it does at a periodic boundary in a job of one rank.
 ///
-/// **Waiting.** A send or receive may wait for any time without counting as a stall. If all ranks are
-/// waiting, a warning says who waits for whom. [`close`](Self::close) waits until each send and receive
-/// of this rank has been matched, or its peer has closed too.
+/// **Waiting.** A send or receive may be started any time before its match. It stalls only while a thread
+/// or a task waits for it and no operation of any rank is matched. The job then fails at the
+/// [stall timeout](crate::Config::stall_timeout). If all ranks are waiting, a warning soon says who waits for
+/// whom. [`close`](Self::close) waits until each send and receive of this rank has been matched, or its
+/// peer has closed too.
 ///
 /// **Ranks that have left.** A receive fails with [`PeerExited`](crate::ErrorKind::PeerExited) once its
 /// source has closed, but what the source sent before can still be received. A send to a rank that has

@@ -62,6 +62,8 @@ const DONE_UNWATCHED: u8 = 3;
 struct State {
     result: Option<Result<Reply>>,
     waker: Option<Waker>,
+    /// Whether a task has polled the operation as a future.
+    is_polled: bool,
     /// The operation's own timeout, and the time at which the engine first saw that.
     timeout: Option<(Duration, Option<Duration>)>,
     on_end: Option<OnFinish>,
@@ -124,6 +126,7 @@ impl<P: ?Sized> Completion<P> {
     pub fn take_or_register(&self, waker: &Waker) -> Option<Result<Reply>> {
         let mut state = self.watch();
         state.waker = Some(waker.clone());
+        state.is_polled = true;
         state.result.take()
     }
 
@@ -152,6 +155,12 @@ impl<P: ?Sized> Completion<P> {
 
     pub(super) fn has_waker(&self) -> bool {
         self.state.lock().waker.is_some()
+    }
+
+    /// Whether a task awaits the operation. A waker that is only [registered](Self::register) is no task.
+    pub(super) fn has_task(&self) -> bool {
+        let state = self.state.lock();
+        state.is_polled && state.waker.is_some()
     }
 
     /// Gives the operation so long from now to end, in place of any earlier timeout.

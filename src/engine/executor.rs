@@ -169,6 +169,17 @@ impl Executor {
             && open.any(|it| it.submitted_at <= moment && it.operation.is_awaited())
     }
 
+    /// The oldest unmatched transfer that holds up a caller, if it was submitted before `moment` and no
+    /// data is moving.
+    pub fn awaited_transfer(&self, moment: Instant) -> Option<Key> {
+        let open = self.open.iter().chain(self.outbox.waiting());
+        let transfers = open.filter(|it| it.descriptor.key.name.is_transfer());
+        let awaited = transfers.filter(|it| it.operation.holds_up_caller());
+        let oldest = awaited.min_by_key(|it| it.submitted_at)?;
+        (self.decided.is_empty() && oldest.submitted_at <= moment)
+            .then(|| oldest.descriptor.key.clone())
+    }
+
     /// A send for which a caller waits, and to which only a new decision can give room.
     pub fn no_room(&self) -> Option<NoRoom> {
         self.outbox.no_room().filter(|_| self.decided.is_empty() && !self.open.has_send())

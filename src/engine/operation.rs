@@ -66,6 +66,11 @@ impl Operation {
         self.is_awaited() || self.completion.as_ref().is_some_and(|done| done.has_waker())
     }
 
+    /// Whether a thread or a task cannot go on without the operation.
+    pub(super) fn holds_up_caller(&self) -> bool {
+        self.is_awaited() || self.completion.as_ref().is_some_and(|done| done.has_task())
+    }
+
     /// The timeout that the caller has given the operation, if that has run out.
     pub fn expired_timeout(&self, now: Duration) -> Option<Duration> {
         self.completion.as_ref()?.expired_timeout(now)

@@ -26,6 +26,7 @@ mod starting;
 mod telemetry;
 mod transfers;
 mod unnamed;
+mod waits;
 
 use ringfuse::{Communicator, Config, Result, Transport};
 

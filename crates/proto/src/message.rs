@@ -27,6 +27,9 @@ pub enum Message {
     },
     /// Travels up, at each tick at which a caller of this rank has long been waiting for a decision.
     Blocked(Rank),
+    /// Travels up, at each tick at which a caller or a task has long been waiting for this transfer of
+    /// the rank.
+    Awaits(Rank, Key),
     /// Travels up, at each tick at which an operation of the rank is past its own timeout.
     Overdue(Box<Overdue>),
     /// Travels up, at each tick at which a caller waits for a send that has no room for its copy.

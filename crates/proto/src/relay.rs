@@ -88,7 +88,7 @@ impl Relay {
                 }
             }
             Name::Barrier | Name::Recall => {}
-            Name::Set(_) | Name::Send(_) | Name::Receive(_) => return send(request),
+            Name::Set(_) | Name::Send(_) | Name::Receive(_) | Name::Close => return send(request),
             Name::Join => {
                 self.joins.push((key.set, request.rank));
                 self.joined.insert(request.rank);

@@ -112,6 +112,8 @@ pub struct WaitingOperation {
     pub waiting: RankSet,
     pub missing: RankSet,
     pub waited: Duration,
+    /// The part of `waited` that counts toward the stall timeout. For a transfer, that may be none.
+    pub stalled: Duration,
 }
 
 impl Report {
@@ -132,7 +134,9 @@ impl Report {
                 && [&it.total, &it.recent].into_iter().all(is_usage)
         };
         let is_operation = |it: &WaitingOperation| {
-            job.includes(&it.waiting) && job.includes(&it.missing) && is_time(&it.waited)
+            job.includes(&it.waiting)
+                && job.includes(&it.missing)
+                && [it.waited, it.stalled].iter().all(is_time)
         };
         let is_of_coordinator =
             |it: &CoordinatorReport| job.includes(&it.exited) && it.open.iter().all(is_operation);

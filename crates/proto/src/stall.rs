@@ -71,18 +71,14 @@ pub struct Diagnosis<'a> {
 }
 
 impl<'a> Diagnosis<'a> {
-    /// Examines the operations of `open` that have waited for `limit` or longer, if there are any. A
-    /// send or receive may wait for any time, so it counts only if `limit` is zero.
+    /// Examines the operations of `open` that have stalled for `limit` or longer, if there are any.
     pub fn new(
         open: &'a [WaitingOperation],
         limit: Duration,
         layout: &'a Layout,
         reports: &'a RankReports,
     ) -> Option<Self> {
-        let is_stalled = |it: &&WaitingOperation| {
-            it.waited >= limit && (limit.is_zero() || !it.key.name.is_transfer())
-        };
-        Self::of(open, is_stalled, limit, layout, reports)
+        Self::of(open, |it| it.stalled >= limit, limit, layout, reports)
     }
 
     /// Examines the operations that `is_stalled` picks, which have waited for about `limit`.
@@ -93,7 +89,7 @@ impl<'a> Diagnosis<'a> {
         layout: &'a Layout,
         reports: &'a RankReports,
     ) -> Option<Self> {
-        let is_round = |it: &&WaitingOperation| !it.key.name.is_transfer();
+        let counts = |it: &&WaitingOperation| !(it.key.name.is_transfer() && it.stalled.is_zero());
         let mut missing = RankSet::default();
         let mut waiting = RankSet::default();
         open.iter().filter(is_stalled).for_each(|operation| missing.add(&operation.missing));
@@ -112,7 +108,7 @@ impl<'a> Diagnosis<'a> {
         let hung: RankSet = missing.difference(&waiting).iter().filter(is_hung).collect();
         // A wait for a hung rank is the cause of the other waits, so it comes first, even if it is younger.
         let is_cause =
-            |it: &&WaitingOperation| is_round(it) && !hung.is_empty() && hung.includes(&it.missing);
+            |it: &&WaitingOperation| counts(it) && !hung.is_empty() && hung.includes(&it.missing);
         let mut stalls = Stall::group(open.iter().filter(|it| is_stalled(it) || is_cause(it)));
         stalls.sort_by_key(|stall| {
             let missing = &stall.oldest().missing;

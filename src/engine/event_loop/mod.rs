@@ -253,7 +253,10 @@ impl EventLoop {
                 moved |= !matches!(
                     incoming,
                     Incoming::Message(
-                        Message::Heartbeat | Message::Blocked(_) | Message::NoRoom(_)
+                        Message::Heartbeat
+                            | Message::Blocked(_)
+                            | Message::Awaits(..)
+                            | Message::NoRoom(_)
                     )
                 );
                 match incoming {
@@ -324,6 +327,9 @@ impl EventLoop {
             executor.metrics.handle_tick();
             if long_ago.is_some_and(|moment| executor.is_blocked_since(moment)) {
                 self.node.blocked(executor.rank, now);
+            }
+            if let Some(key) = long_ago.and_then(|moment| executor.awaited_transfer(moment)) {
+                self.node.awaits(executor.rank, key, now);
             }
         }
         self.check_room(now);

@@ -146,6 +146,7 @@ impl Events {
             Some(Name::Unnamed) => "(unnamed)".to_owned(),
             Some(Name::Barrier) => "(barrier)".to_owned(),
             Some(Name::Join) => "(join)".to_owned(),
+            Some(Name::Close) => "(close)".to_owned(),
             Some(Name::Bucket) => "(buckets)".to_owned(),
             Some(Name::Recall) => "(recall)".to_owned(),
             Some(Name::Set(ranks)) => format!("(process set of {ranks})"),

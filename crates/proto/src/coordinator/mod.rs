@@ -11,6 +11,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 pub(crate) use self::stalls::Alarm;
+use self::stalls::Awaited;
 use crate::back_pressure::Backlogs;
 use crate::fusion::Fusion;
 use crate::nccl_comm::{Fit, NcclComms};
@@ -33,12 +34,16 @@ pub(crate) struct Coordinator {
     pub nccl_comms: NcclComms,
     /// When a round last closed.
     last_progress: Duration,
+    /// When a rank last left the job.
+    last_exit: Duration,
     /// The rank whose message is being handled. It is the last to arrive in any round that closes now.
     last: Rank,
     /// No stall warning is given before this time.
     next_warning: Duration,
     /// When each rank last said that it was blocked. Emptied whenever a round closes.
     blocked: HashMap<Rank, Duration>,
+    /// The oldest transfer that each rank awaits. Emptied whenever a round closes.
+    awaited: HashMap<Rank, Awaited>,
     is_deadlock_known: bool,
 }
 
@@ -53,9 +58,11 @@ impl Coordinator {
             backlogs: Backlogs::default(),
             nccl_comms: NcclComms::default(),
             last_progress: Duration::ZERO,
+            last_exit: Duration::ZERO,
             last: 0,
             next_warning: Duration::ZERO,
             blocked: HashMap::default(),
+            awaited: HashMap::default(),
             is_deadlock_known: false,
         }
     }
@@ -106,6 +113,9 @@ impl Coordinator {
         now: Duration,
     ) -> Option<String> {
         self.last = rank;
+        if id == SetId::WORLD {
+            self.last_exit = now;
+        }
         if let (Some(set), LeaveCause::Panic) = (self.sets.get_mut(&id), &cause) {
             set.panicked.insert(rank);
         }
@@ -270,6 +280,7 @@ impl Coordinator {
 
     fn note_progress(&mut self, now: Duration) {
         self.blocked.clear();
+        self.awaited.clear();
         (self.last_progress, self.is_deadlock_known) = (now, false);
     }
 
@@ -309,7 +320,7 @@ impl Coordinator {
             &round.arrived,
         )?;
         match name {
-            Name::Send(_) | Name::Receive(_) => unreachable!("a transfer has no round"),
+            Name::Send(_) | Name::Receive(_) | Name::Close => unreachable!("it has no round"),
             Name::Barrier | Name::Join => Ok(Some(Outcome::BarrierPassed)),
             Name::Recall => Ok(Some(self.recall(*id, &round.arrived, now))),
             Name::Unnamed if round.descriptor.signature == Signature::Control => {

@@ -53,6 +53,8 @@ pub enum Name {
     Recall,
     /// All buckets share this name, and so match by their order.
     Bucket,
+    /// The wait of a closed member that others still need. Only reports have this name.
+    Close,
 }
 
 impl Name {
@@ -259,6 +261,7 @@ impl fmt::Display for Descriptor {
             (Name::Unnamed, Signature::Control) | (Name::Barrier, _) => f.write_str("barrier"),
             (Name::Unnamed, _) => f.write_str("unnamed call"),
             (Name::Join, _) => f.write_str("join"),
+            (Name::Close, _) => f.write_str("close"),
             (Name::Recall, _) => f.write_str("recall"),
             (Name::Bucket, Signature::Bucket(bucket)) => {
                 write!(f, "the bucket that begins with {}", bucket.items()[0].descriptor)

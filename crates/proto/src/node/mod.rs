@@ -190,15 +190,6 @@ impl Node {
         }
     }
 
-    /// Says that a caller of `rank` has long been waiting for a decision. The statement expires after
-    /// about a tick.
-    pub fn blocked(&mut self, rank: Rank, now: Duration) {
-        match &mut self.coordinator {
-            Some(coordinator) => coordinator.blocked(rank, now),
-            None => self.send(PARENT, Message::Blocked(rank), true),
-        }
-    }
-
     /// Says that a caller waits for a send that cannot be copied. The send fails if it never could be.
     pub fn report_no_room(&mut self, no_room: Box<NoRoom>) {
         match &mut self.coordinator {
@@ -261,6 +252,9 @@ impl Node {
             Message::Vote(vote) if neighbour.subtree.contains(vote.rank) => self.vote(*vote),
             Message::Verdict(verdict) if from_parent => self.announce_verdict(verdict),
             Message::Blocked(rank) if neighbour.subtree.contains(rank) => self.blocked(rank, now),
+            Message::Awaits(rank, key) if neighbour.subtree.contains(rank) => {
+                self.awaits(rank, key, now)
+            }
             Message::Overdue(overdue) if neighbour.subtree.contains(overdue.rank) => {
                 self.report_overdue(overdue, now)
             }

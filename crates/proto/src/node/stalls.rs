@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
-use super::{Event, Node, PARENT, PendingReport};
+use super::{Event, Node, PARENT, PendingReport, Phase};
 use crate::coordinator::Alarm;
 use crate::{
-    Diagnosis, ErrorKind, Message, Overdue, Purpose, RankReports, RankSet, SetId, WaitingOperation,
-    failure, paragraph,
+    Diagnosis, ErrorKind, Key, Message, Overdue, Purpose, Rank, RankReports, RankSet, SetId,
+    WaitingOperation, failure, paragraph,
 };
 
 /// A stall report goes without the answers that take longer than this.
@@ -23,6 +23,43 @@ impl Node {
         &self.hung
     }
 
+    /// Says that a caller of `rank` has long been waiting for a decision. The statement expires after
+    /// about a tick.
+    pub fn blocked(&mut self, rank: Rank, now: Duration) {
+        match &mut self.coordinator {
+            Some(coordinator) => coordinator.blocked(rank, now),
+            None => self.send(PARENT, Message::Blocked(rank), true),
+        }
+        self.check_parent(now);
+    }
+
+    /// Says that `rank` has long been waiting for the transfer of this key, which can stall only then.
+    /// The engine must say so at each tick.
+    pub fn awaits(&mut self, rank: Rank, key: Key, now: Duration) {
+        match &mut self.coordinator {
+            Some(coordinator) => coordinator.awaits(rank, key, now),
+            None => self.send(PARENT, Message::Awaits(rank, key), false),
+        }
+        self.check_parent(now);
+    }
+
+    /// For a member that waits. The stall timeout comes through the parent, so if the parent is silent,
+    /// this member must apply the timeout itself.
+    fn check_parent(&mut self, now: Duration) {
+        let Some(parent) = self.neighbours.first().filter(|_| self.is_parent(PARENT)) else {
+            return;
+        };
+        if now - parent.last_heard >= self.policy.stall_timeout.max(PARENT_SILENCE) {
+            let report = format!("the job has stalled: {}", self.describe_silent_parent());
+            self.fail_job(report, parent.own.clone());
+        }
+    }
+
+    fn describe_silent_parent(&self) -> String {
+        let who = self.layout.describe(self.neighbours[PARENT].member);
+        format!("no answer has come from {who}, so that process is stopped or cut off")
+    }
+
     /// Says that an operation is past its own timeout. The engine must say so at each tick until the
     /// operation ends, because member 0 works on one report at a time and ignores the others.
     ///
@@ -32,14 +69,10 @@ impl Node {
         if self.coordinator.is_some() {
             return self.begin_stall_report(Alarm::Overdue(overdue), now);
         }
-        let parent = &self.neighbours[PARENT];
-        if now - parent.last_heard < PARENT_SILENCE {
+        if now - self.neighbours[PARENT].last_heard < PARENT_SILENCE {
             return self.send(PARENT, Message::Overdue(overdue), true);
         }
-        let silence = format!(
-            "no answer has come from {}, so that process is stopped or cut off",
-            self.layout.describe(parent.member)
-        );
+        let silence = self.describe_silent_parent();
         self.abort(failure!(Stalled, "the job has stalled, {}: {silence}", because(&overdue)));
     }
 
@@ -49,8 +82,11 @@ impl Node {
         self.hung = ranks;
     }
 
-    /// On member 0, begins the stall report that has become due, if there is one.
+    /// Must be called at each tick. On member 0, it begins the stall report that has become due.
     pub(super) fn check_stalls(&mut self, now: Duration) {
+        if matches!(self.phase, Phase::Retired | Phase::Closing) {
+            self.check_parent(now);
+        }
         self.finish_stall_report(now);
         let coordinator = self.coordinator.as_mut().filter(|_| self.pending_report.is_none());
         if let Some(alarm) = coordinator.and_then(|it| it.check_stalls(now)) {
@@ -67,7 +103,7 @@ impl Node {
         let limit = coordinator.limit_for(&alarm);
         let is_concerned = |it: &&WaitingOperation| match &alarm {
             Alarm::Overdue(overdue) => is_same(overdue, it),
-            _ => it.waited >= limit,
+            _ => it.stalled >= limit,
         };
         let mut missing = RankSet::default();
         let mut waiting = RankSet::default();

@@ -11,6 +11,7 @@ mod seeded;
 mod stalls;
 mod timeouts;
 mod transfers;
+mod waits;
 mod wire_checks;
 
 use std::sync::Arc;

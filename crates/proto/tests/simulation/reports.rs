@@ -18,7 +18,8 @@ fn an_impossible_report_fails_the_job_and_reaches_nobody() {
     let open = |waiting, missing| {
         let [waiting, missing] = [waiting, missing].map(RankSet::single);
         let (key, title) = (sum("x", 1).key.clone(), String::new());
-        let open = vec![WaitingOperation { key, title, waiting, missing, waited: Duration::ZERO }];
+        let [waited, stalled] = [Duration::ZERO; 2];
+        let open = vec![WaitingOperation { key, title, waiting, missing, waited, stalled }];
         of_coordinator(CoordinatorReport { open, open_count: 1, ..Default::default() })
     };
     let reports = [

@@ -17,11 +17,11 @@ fn transfer(kind: Kind, name: Name) -> Arc<Descriptor> {
     Arc::new(Descriptor { key: Key { set: SetId::WORLD, name }, signature })
 }
 
-fn send(from: Rank, to: Rank, tag: u64) -> Arc<Descriptor> {
+pub fn send(from: Rank, to: Rank, tag: u64) -> Arc<Descriptor> {
     transfer(Kind::Send { to, tag }, Name::Send(Envelope { to, tag, from: Some(from) }))
 }
 
-fn receive(from: Option<Rank>, to: Rank, tag: u64) -> Arc<Descriptor> {
+pub fn receive(from: Option<Rank>, to: Rank, tag: u64) -> Arc<Descriptor> {
     transfer(Kind::Receive { from, tag }, Name::Receive(Envelope { to, tag, from }))
 }
 
@@ -153,7 +153,7 @@ fn transfers_in_both_directions_share_a_batch_and_no_other_rank_hears_of_them() 
 }
 
 #[test]
-fn an_unmatched_transfer_is_no_stall_but_is_reported_when_all_ranks_wait() {
+fn a_transfer_that_nobody_awaits_is_no_stall_but_is_reported_when_all_ranks_wait() {
     let mut cluster = Cluster::of(2);
     cluster.submit(0, &receive(Some(1), 0, 7), &[]);
     cluster.submit(1, &send(1, 0, 8), &[]);
