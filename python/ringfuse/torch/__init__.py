@@ -46,7 +46,7 @@ from ._ops.allreduce import (
     sparse_allreduce_async,
 )
 from ._ops.alltoall import alltoall, alltoall_async
-from ._ops.barrier import barrier, join
+from ._ops.barrier import barrier
 from ._ops.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
 from ._ops.job import add_process_set, init, remove_process_set, shared_tensor
 from ._ops.objects import (
@@ -65,6 +65,7 @@ from ._ops.reduction import ActiveAverage, Adasum, Average, Max, Min, Product, S
 from ._ops.waits import poll, synchronize
 from ._optim.ddp import allreduce_hook
 from ._optim.epoch import join_and_sync
+from ._optim.join import join
 from ._optim.local_sgd import LocalSGD
 from ._optim.optimizer import DistributedOptimizer
 

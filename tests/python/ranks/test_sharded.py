@@ -1,6 +1,7 @@
 """`shard=True` equals one process with the plain optimizer."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -296,3 +297,34 @@ def test_a_joined_rank_follows_what_the_others_do_to_the_weights_and_the_state(r
             each.step()
     hvd.join()
     assert_like(model, reference)
+
+
+def test_neither_a_join_nor_a_step_unpickles(rank, monkeypatch):
+    def refuse(*_, **__):
+        raise AssertionError("something is unpickled")
+
+    model, optimizer, reference, plain = pair(adam, shard=True, op=hvd.ActiveAverage)
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, name, refuse)
+    monkeypatch.setattr(torch, "load", refuse)
+    for net, each in [(model, optimizer), (reference, plain)]:
+        for step in range(4 if rank == 0 or net is reference else 1):
+            each.param_groups[0].update(lr=0.1 / (step + 1), betas=(0.8, 0.9), own=refuse)
+            each.zero_grad()
+            loss_of(net, step, 0).backward()
+            each.step()
+            if step == 1 and each is optimizer:
+                optimizer.consolidate_state_dict()
+    assert hvd.join() == 0
+    assert_like(model, reference)
+
+
+def test_an_object_in_the_state_fails_on_all_ranks_if_a_joined_rank_needs_it(rank, several):
+    model, optimizer, _, _ = pair(adam, shard=True)
+    with pytest.raises((TypeError, ValueError, RuntimeError), match="a set cannot be sent"):
+        if rank == 0:
+            optimizer.state[model[0].weight]["seen"] = set()
+            optimizer.consolidate_state_dict()
+        else:
+            hvd.join()
+    hvd.join()

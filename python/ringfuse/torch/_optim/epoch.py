@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.nn import Module
 
-from .._ops.barrier import join
 from .._ops.objects import broadcast_state
 from .._ops.rounds import collective
+from .join import join
 from .local_sgd import LocalStepper
 from .wrapper import Wrapper, stepper_of
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import inspect
 import weakref
 import zlib
@@ -25,12 +24,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import program_error
-from ..._horovod.process_sets import global_process_set
+from ..._horovod.process_sets import global_process_set, world
 from ..._native import agree_on_sharded_step
 from .._ops.allgather import allgather_shares_, own_share
-from .._ops.barrier import RECALL_NAME
 from .._ops.broadcast import broadcast_async_
-from .._ops.objects import broadcast_object
+from .._ops.plain import Parcel, broadcast_parcel
+from .._ops.rounds import collective
 from .._ops.waits import synchronize
 from .backward import members_of
 from .reductions import Reducer
@@ -45,6 +44,8 @@ _ELEMENT_WISE = "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rpro
 _SCALARS = ("step", "eta", "mu", "mu_product")
 # A GradScaler gives these to a fused optimizer for the time of a step.
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+# After a recall, an active rank says under this name what the recalled ranks must do.
+_TASK_NAME = "ringfuse.task of recalled ranks"
 # The steppers for which a joined rank may be recalled, in the order in which they were made.
 _recallable: list[weakref.ref[ShardedStepper]] = []
 
@@ -62,16 +63,10 @@ def check_is_element_wise(optimizer: Optimizer) -> None:
 class _Step(NamedTuple):
     """All that a step needs, apart from the gradients."""
 
+    # For each group, the optimizer's own options. A script may keep any objects beside them.
     options: list[dict[str, Any]]
     has_gradient: list[bool]
     scaler: dict[str, Tensor]
-
-
-class _Whole(NamedTuple):
-    """A tensor of the state on its way to a recalled rank, whose GPU may have another number."""
-
-    on_host: Tensor
-    was_on_host: bool
 
 
 class ShardedStepper(ReducingStepper):
@@ -148,7 +143,10 @@ class ShardedStepper(ReducingStepper):
             raise ValueError("shard=True needs dense gradients. Give sparse_as_dense=True")
         given = {name: getattr(self.plain, name, None) for name in _SCALER_ATTRIBUTES}
         return _Step(
-            options=[{**group, "params": None} for group in self.plain.param_groups],
+            options=[
+                {name: value for name, value in group.items() if name in self.plain.defaults}
+                for group in self.plain.param_groups
+            ],
             has_gradient=[grad is not None for grad in grads],
             scaler={name: value for name, value in given.items() if value is not None},
         )
@@ -161,25 +159,31 @@ class ShardedStepper(ReducingStepper):
         is_global = self.process_set is global_process_set
         root = agree_on_sharded_step(members_of(self.process_set), description, is_global)
         if root is not None:
-            place = [each() for each in _recallable].index(self)
-            states = [_without_shares(self.plain.state.get(each, {})) for each in self.parameters]
-            task = functools.partial(_take_part, self.key, place, _on_host(step), states, root)
-            broadcast_object(task, root, RECALL_NAME)
+            self._send_task(step, root)
         self.run(step, root, is_recalled=False)
 
-    def adopt(self, states: list[dict[str, Any]], root: int) -> None:
+    @collective("broadcast", _TASK_NAME)
+    def _send_task(self, step: _Step | None, root: int) -> None:
+        """Tells the recalled ranks what they need for `take_part`."""
+        task, parcel = None, Parcel()
+        if world().rank == root:
+            place = [each() for each in _recallable].index(self)
+            states = [_pack_state(self.plain.state.get(it, {}), parcel) for it in self.parameters]
+            task = self.key, place, parcel.pack(step), states
+        broadcast_parcel(task, parcel, root, _TASK_NAME)
+
+    def adopt(self, states: list[Any], parcel: Parcel, root: int) -> None:
         """A joined rank has missed what the script has done to the state on the active ranks."""
         for parameter, theirs in zip(self.parameters, states):
             ours = self.plain.state.pop(parameter, {})
-            for key, value in theirs.items():
-                if isinstance(value, History):
-                    if getattr(value := ours.get(key), "history", None) != theirs[key]:
-                        raise program_error(
-                            f"rank {root} has changed {key!r} in the state of the {self.key} while "
-                            "this rank had joined. Change it between epochs, or consolidate first"
-                        )
-                elif isinstance(value, _Whole):
-                    value = value.on_host.to("cpu" if value.was_on_host else parameter.device)
+            for key, checksum, packed in theirs:
+                if checksum is None:
+                    value = parcel.unpack(packed, parameter.device)
+                elif getattr(value := ours.get(key), "history", None) != History(checksum):
+                    raise program_error(
+                        f"rank {root} has changed {key!r} in the state of the {self.key} while "
+                        "this rank had joined. Change it between epochs, or consolidate first"
+                    )
                 self.plain.state[parameter][key] = value
 
     @torch.no_grad()
@@ -210,7 +214,7 @@ class ShardedStepper(ReducingStepper):
         own_states = {share: self._own_state(parameter) for parameter, share in shares.items()}
         state = collections.defaultdict(dict, own_states)
         groups = [
-            {**options, "params": [shares[each] for each in group["params"] if each in shares]}
+            {**group, **options, "params": [shares[it] for it in group["params"] if it in shares]}
             for options, group in zip(step.options, self.plain.param_groups)
         ]
         scaler = {name: it.to(self.parameters[0].device) for name, it in step.scaler.items()}
@@ -265,21 +269,16 @@ class ShardedStepper(ReducingStepper):
             state[key] = whole
 
 
-def _take_part(
-    key: str, place: int, step: _Step | None, states: list[dict[str, Any]], root: int
-) -> None:
+def take_part(root: int) -> None:
     """What a recalled rank does. In an elastic job it may have made fewer steppers than `root`."""
+    (key, place, packed_step, states), parcel = broadcast_parcel(None, Parcel(), root, _TASK_NAME)
     alike = {at: it for at, each in enumerate(_recallable) if (it := each()) and it.key == key}
     stepper = alike.get(place if len(alike) != 1 else next(iter(alike)))
     if stepper is None:
         raise program_error(f"rank {root} uses the {key}, which this rank does not have")
-    stepper.adopt(states, root)
-    stepper.run(step, root, is_recalled=True)
-
-
-def _on_host(step: _Step | None) -> _Step | None:
-    """This waits for the GPU, so it is only for a step that travels to a recalled rank."""
-    return step and step._replace(scaler={name: it.cpu() for name, it in step.scaler.items()})
+    stepper.adopt(states, parcel, root)
+    step = parcel.unpack(packed_step, stepper.parameters[0].device)
+    stepper.run(step and _Step(*step), root, is_recalled=True)
 
 
 def _outline(state: dict[str, Any]) -> list[tuple[str, int | None]]:
@@ -287,13 +286,12 @@ def _outline(state: dict[str, Any]) -> list[tuple[str, int | None]]:
     return [(key, it.history.checksum if type(it) is Share else None) for key, it in state.items()]
 
 
-def _without_shares(state: dict[str, Any]) -> dict[str, Any]:
-    def sendable(value: Any) -> Any:
-        if isinstance(value, Share):
-            return value.history
-        return _Whole(value.cpu(), value.is_cpu) if isinstance(value, Tensor) else value
-
-    return {key: sendable(value) for key, value in state.items()}
+def _pack_state(state: dict[str, Any], parcel: Parcel) -> list[tuple[str, int | None, Any]]:
+    """Each key, with either the checksum of its share or its whole value."""
+    return [
+        (key, checksum, parcel.pack(state[key]) if checksum is None else None)
+        for key, checksum in _outline(state)
+    ]
 
 
 def _checked(key: str, share: Share, cut: Cut) -> Tensor:

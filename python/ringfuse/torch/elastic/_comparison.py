@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._errors import program_error
 from ..._horovod.process_sets import world
 from .._ops.broadcast import used_roots
-from .._ops.objects import allgather_object
+from .._ops.plain import allgather_json
 from .._optim.checksum import checksum
 from .._optim.steppers import AdasumStepper
 from ._parts import Parts
@@ -37,13 +37,13 @@ def compare(values: dict[str, Any], parts: Parts, work: list[int]) -> Comparison
     """
     digester = _Digester(parts)
     digests = {name: digester.digest(value) for name, value in values.items()}
-    everyone = allgather_object((world().rank, work, digests), "ringfuse.digests")
+    everyone = allgather_json((world().rank, work, digests), "ringfuse.digests")
     most = max(work for _, work, _ in everyone)
     leaders = {rank: theirs for rank, work, theirs in everyone if work == most}
     if names := _different(list(leaders.values())):
         leaves = digester.leaves(names[0], values.get(names[0]))
         own = {path: digester.digest(value) for path, value in leaves}
-        gathered = allgather_object((world().rank, own), "ringfuse.digests")
+        gathered = allgather_json((world().rank, own), "ringfuse.digests")
         raise _difference(names[0], {rank: it for rank, it in gathered if rank in leaders})
     stale_names = _different([theirs for _, _, theirs in everyone])
     return Comparison(min(leaders), stale_names, len(everyone) == world().size)
@@ -60,7 +60,7 @@ def check_sync(
     def digests() -> list[dict[str, int]]:
         digester = _Digester(parts)
         own = {name: digester.digest(value) for name, value in values().items()}
-        return allgather_object(own, "ringfuse.digests")
+        return allgather_json(own, "ringfuse.digests")
 
     before = digests()
     used_roots.clear()

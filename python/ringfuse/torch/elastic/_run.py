@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ..._errors import HorovodInternalError
 from ..._horovod.job import JOB, enter_generation
 from ..._native import ErrorKind, RetryPolicy
-from .._ops.barrier import join
+from .._optim.join import join
 from ._parts import reset_scalers
 from ._state import HostsUpdatedInterrupt, ObjectState
 
