@@ -1,30 +1,29 @@
 //! Waits for a transfer, and waits in `close`, end at the stall timeout.
 
 use std::pin::pin;
-use std::sync::{Arc, Barrier};
-use std::task::{Context, Waker};
+use std::sync::Barrier;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use ringfuse::{Communicator, Config, ErrorKind, Result};
-use support::assert_mentions;
-
-use crate::job;
+use support::{assert_mentions, within_deadline};
 
 /// Runs a job in which rank 0 does `first`, and rank 1 does `second` and then hangs until rank 0 has
-/// returned. Checks that rank 0 gets a stall report with these words.
+/// returned. Checks that the job fails with a stall report that has these words.
 fn assert_stalls(
     first: fn(&Communicator) -> Result<()>,
     second: fn(&Communicator) -> Result<()>,
     awaited: &str,
 ) {
     let config = Config::new().stall_timeout(Duration::from_millis(200)).send_buffer(0);
-    let end = Arc::new(Barrier::new(2));
-    let results = job(config, 2, move |comm| {
+    let end = Barrier::new(2);
+    let rank = move |comm: Communicator| {
         let result = [first, second][comm.rank()](&comm);
         end.wait();
-        Ok(result)
-    });
-    let error = results[0].as_ref().unwrap_err();
+        assert!(result.is_err() || comm.rank() == 1);
+        result
+    };
+    let error = within_deadline(move || config.launch(2, rank)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Stalled);
     assert_mentions(error, &["for rank 1 (", awaited]);
 }
@@ -49,8 +48,8 @@ fn a_receive_that_a_task_awaits_stalls() {
         let mut future = pin!(comm.receive_async([0_u8], Some(1), 7));
         loop {
             match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-                std::task::Poll::Ready(result) => return result.map(drop),
-                std::task::Poll::Pending => std::thread::park_timeout(Duration::from_millis(10)),
+                Poll::Ready(result) => return result.map(drop),
+                Poll::Pending => std::thread::park_timeout(Duration::from_millis(10)),
             }
         }
     };
