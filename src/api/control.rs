@@ -226,6 +226,7 @@ impl Communicator {
         let completion = Recycled::new(Owned::new(()));
         let operation = Operation {
             completion: Some(completion.share()),
+            rank_in_set: self.rank_in_set(),
             extras: Extras::on_finish(on_finish),
             ..Operation::default()
         };

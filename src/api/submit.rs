@@ -18,8 +18,8 @@ use crate::buffer::{Buffer, BufferMut, Location, Output, Owned, RawTensor, RawTe
 use crate::collective::{AllValues, HostTensors};
 use crate::config::small_allreduce::INLINE_VALUES_BYTES;
 use crate::engine::{
-    Completion, DeviceCall, DeviceLaunch, Extras, Operation, Recycled, Reply, UnnegotiatedCall,
-    is_in_callback,
+    Completion, DeviceCall, DeviceLaunch, Extras, Operation, RankInSet, Recycled, Reply,
+    UnnegotiatedCall, is_in_callback,
 };
 use crate::error::{Result, error};
 
@@ -239,10 +239,16 @@ impl Communicator {
         &self,
         name: &NameGuard,
         args: &mut RankArgs,
-        operation: Operation,
+        mut operation: Operation,
         will_wait: bool,
     ) -> Result<()> {
+        operation.rank_in_set = self.rank_in_set();
         self.engine().driver.submit(self.state(), name.descriptor(), args, operation, will_wait)
+    }
+
+    #[inline]
+    pub(super) fn rank_in_set(&self) -> RankInSet {
+        RankInSet::of(self.global_rank(), &self.0.ranks)
     }
 
     pub(super) fn send_refusal(&self, name: &NameGuard) -> Result<()> {

@@ -11,6 +11,9 @@ use super::rendezvous::Rendezvous;
 use crate::error::Result;
 
 const ROUND_TRIPS: usize = 4;
+/// A start that lies further back, or in the future, comes from a clock that has jumped or from a bad
+/// message. It is ignored, which only shifts the timeline.
+const OLDEST_START: Duration = Duration::from_hours(24);
 
 /// Returns the start of the job on this process's clock, and the longest round trip from rank 0 to another
 /// host, once all members have called it. This is the last allgather of the rendezvous.
@@ -54,7 +57,8 @@ pub(super) async fn job_start(
     let wall = wall_clock();
     let start = starts.get(&layout.members()[me].host).unwrap_or(&wall);
     let elapsed = Duration::from_nanos(wall.saturating_sub(*start).try_into().unwrap_or(0));
-    Ok((now.checked_sub(elapsed).unwrap_or(now), Duration::from_nanos(longest_trip.unsigned_abs())))
+    let start = now.checked_sub(elapsed).filter(|_| elapsed <= OLDEST_START).unwrap_or(now);
+    Ok((start, Duration::from_nanos(longest_trip.unsigned_abs())))
 }
 
 /// Nanoseconds since the Unix epoch.

@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use proto::{Layout, Member, MemberId, RankSet};
-use serde::{Deserialize, Serialize};
+use proto::{Layout, Member, MemberId, RankSet, limits};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::shared_memory::{self, Token};
 use crate::config::{Settings, Transport};
@@ -21,6 +21,7 @@ pub(super) struct MemberInfo {
     hostname: String,
     pid: u32,
     /// How many ranks the member serves.
+    #[serde(deserialize_with = "count_of_ranks")]
     pub ranks: usize,
     /// The processors on which the member may run.
     cpus: Vec<u16>,
@@ -33,6 +34,12 @@ pub(super) struct MemberInfo {
     settings: Vec<(String, String)>,
     /// The stall warning time and the stall timeout.
     pub stall_times: [Duration; 2],
+}
+
+fn count_of_ranks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+    let count = usize::deserialize(deserializer)?;
+    let is_possible = (1..=limits::LOCAL_RANKS).contains(&count);
+    is_possible.then_some(count).ok_or_else(|| de::Error::custom("no member has so many ranks"))
 }
 
 impl MemberInfo {
@@ -120,4 +127,30 @@ pub(super) fn layout(all: &[MemberInfo], hosts: &[MemberId], sharing: &RankSet) 
 pub(super) fn cores_per_rank(all: &[MemberInfo], me: MemberId) -> usize {
     let here = all.iter().filter(|member| member.hostname == all[me].hostname);
     here.clone().flat_map(|member| &member.cpus).collect::<BTreeSet<_>>().len() / here.count()
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn any_members_and_hosts_that_decode_give_an_error_or_a_layout() {
+        let (settings, _) = Settings::of_process(&Config::new()).unwrap();
+        let info = |ranks| MemberInfo::new(ranks, Token([7; _]), None, &settings);
+        let mut honest = ([info(1), info(2), info(1)], [0, 0, 2]);
+        // Damage to the long texts would show little.
+        honest.0.iter_mut().for_each(|member| member.settings.truncate(1));
+        for seed in damage::seeds(3000) {
+            let (all, hosts) = damage::value(&honest, &mut Rng::with_seed(seed));
+            let _ = (check_settings(&all), network_transport(&all, Transport::Auto));
+            cores_per_rank(&all, 1);
+            let Ok(sharing) = sharing(&all, Transport::Auto, 1) else { continue };
+            let layout = layout(&all, &hosts, &sharing);
+            assert!((0..3).all(|member| !layout.members()[member].ranks.is_empty()), "seed {seed}");
+            assert_eq!(layout.subtree(0), RankSet::range(0..layout.size()), "seed {seed}");
+        }
+    }
 }

@@ -2,8 +2,10 @@
 
 use smallvec::SmallVec;
 
+use proto::Rank;
+
 use super::Topology;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::transport::{Mesh, Step, drive};
 
 /// What one participant needs to run a batch.
@@ -71,4 +73,17 @@ pub(super) fn aligned(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
     }
     let start = scratch.as_ptr().align_offset(CACHE_LINE);
     &mut scratch[start..start + len]
+}
+
+/// Checks a slot from `rank` before it is read. Its length differs only if the two ranks run different
+/// batches.
+#[inline]
+pub(super) fn check_slot(slot: &[u8], expected: usize, rank: Rank) -> Result<()> {
+    match slot.len() {
+        len if len == expected => Ok(()),
+        len => Err(error!(
+            PeerLost,
+            "rank {rank} sent a bad message: it has {len} bytes of values in place of {expected}"
+        )),
+    }
 }

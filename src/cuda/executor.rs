@@ -14,8 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use proto::{
-    Batch, CommCommand, CommEvent, Descriptor, Layout, MemberId, NcclComm, NcclCommId, Node,
-    Policy, Rank, RankSet,
+    Batch, Checked, CommCommand, CommEvent, Descriptor, Layout, MemberId, NcclComm, NcclCommId,
+    Node, Policy, Rank, RankSet,
 };
 
 use super::ahead::REMEDY;
@@ -83,7 +83,10 @@ struct RunningBatch {
     /// Each span comes with the index of the rank's executor that opened it.
     spans: Vec<(usize, OpenSpan)>,
     bytes: usize,
+    has_ended_locally: bool,
 }
+
+const OUT_OF_TURN: &str = "an NCCL communicator is not in the state that it assumes";
 
 impl DeviceExecutor for GpuExecutor {
     fn status(&self) -> DeviceStatus {
@@ -98,31 +101,40 @@ impl DeviceExecutor for GpuExecutor {
         }
     }
 
-    fn run(&mut self, batch: Batch, executors: &mut [Executor], now: Instant) {
+    fn run(&mut self, batch: Batch, executors: &mut [Executor], now: Instant) -> Checked {
         let comm = batch.nccl_comm.clone().expect("a GPU batch has an NCCL communicator");
-        let mut operations = Vec::new();
+        let count = self.tasks.batch_counts.get_mut(&comm.id).ok_or(OUT_OF_TURN)?;
+        *count += 1;
+        // The executors keep their operations until all have accepted the batch, so an error loses none.
         let mut spans = Vec::new();
-        let mut by_rank = BTreeMap::new();
         for (index, executor) in executors.iter_mut().enumerate() {
             if batch.contributors.contains(executor.rank) {
-                let rank = executor.rank;
-                let first = operations.len();
-                let (span, own) = executor.take_for_device(&batch, now);
-                spans.push((index, span));
-                operations.extend(own);
-                let own = Vec::from_iter(operations[first..].iter().map(stream_sync));
-                for (operation, item) in own.iter().zip(&batch.items) {
-                    operation.repeat.get().inspect(|repeat| repeat.learn(&batch, item));
-                }
-                by_rank.insert(rank, own);
+                spans.push((index, executor.accept(&batch, now)?));
             }
         }
-        let count = self.tasks.batch_counts.get_mut(&comm.id).expect("the communicator exists");
-        *count += 1;
+        let mut operations = Vec::new();
+        let mut by_rank = BTreeMap::new();
+        for &(index, _) in &spans {
+            let first = operations.len();
+            operations.extend(executors[index].take_for_device(&batch));
+            let own = Vec::from_iter(operations[first..].iter().map(stream_sync));
+            for (operation, item) in own.iter().zip(&batch.items) {
+                operation.repeat.get().inspect(|repeat| repeat.learn(&batch, item));
+            }
+            by_rank.insert(executors[index].rank, own);
+        }
         let descriptor = batch.items[0].descriptor.clone();
         let bytes = batch.bytes;
-        let running = RunningBatch { sequence: *count, descriptor, operations, spans, bytes };
+        let running = RunningBatch {
+            sequence: *count,
+            descriptor,
+            operations,
+            spans,
+            bytes,
+            has_ended_locally: false,
+        };
         self.start_task(Task::Launch(batch, by_rank), Unfinished::Batch(comm, running));
+        Ok(())
     }
 
     fn handle_command(
@@ -131,10 +143,13 @@ impl DeviceExecutor for GpuExecutor {
         command: CommCommand,
         executors: &mut [Executor],
         inbox: &Inbox,
-    ) {
+    ) -> Checked {
+        let exists = self.tasks.batch_counts.contains_key(&comm.id);
         match command {
             CommCommand::UniqueId(id) => self.send(ToNcclThread::UniqueId(comm.id, id)),
-            CommCommand::Confirm => self.finish_oldest_batch(comm.id, executors, inbox),
+            CommCommand::Confirm => self.finish_oldest_batch(comm.id, executors, inbox)?,
+            CommCommand::Create(_) if exists => return Err(OUT_OF_TURN),
+            CommCommand::Retire if !exists => return Err(OUT_OF_TURN),
             CommCommand::Create(devices) => {
                 self.tasks.batch_counts.insert(comm.id, 0);
                 let record = Unfinished::Comm {
@@ -149,13 +164,14 @@ impl DeviceExecutor for GpuExecutor {
             }
             CommCommand::Destroy => {
                 self.tasks.batch_counts.remove(&comm.id);
-                let _ticket = self.tasks.retiring.remove(&comm.id).expect("it has been retired");
+                let _ticket = self.tasks.retiring.remove(&comm.id).ok_or(OUT_OF_TURN)?;
                 self.start_task(
                     Task::DestroyComm(comm.id),
                     Unfinished::Comm { ranks: comm.ranks, _ticket },
                 );
             }
         }
+        Ok(())
     }
 
     fn withdraw(&mut self, operations: &[DeviceLaunch], cause: &Error) -> Result<()> {
@@ -279,24 +295,25 @@ impl GpuExecutor {
     /// A batch stays unfinished until the coordinator confirms it. Any other task is finished now.
     fn on_ended_locally(&mut self, number: u64, node: &mut Node) {
         self.tasks.waiting_since = None;
-        if let Unfinished::Batch(comm, RunningBatch { sequence, .. }) =
-            &self.tasks.unfinished[&number]
-        {
-            let ranks = RankSet::range(self.local_ranks());
-            node.report_comm_event(comm.clone(), CommEvent::BatchDone { batch: *sequence, ranks });
+        let ranks = RankSet::range(self.local_ranks());
+        if let Some(Unfinished::Batch(comm, batch)) = self.tasks.unfinished.get_mut(&number) {
+            batch.has_ended_locally = true;
+            let event = CommEvent::BatchDone { batch: batch.sequence, ranks };
+            node.report_comm_event(comm.clone(), event);
         } else {
             self.tasks.unfinished.remove(&number);
         }
     }
 
-    fn finish_oldest_batch(&mut self, id: NcclCommId, executors: &mut [Executor], inbox: &Inbox) {
-        let unfinished = &mut self.tasks.unfinished;
-        let oldest = unfinished
-            .extract_if(.., |_, it| matches!(it, Unfinished::Batch(comm, _) if comm.id == id))
-            .next();
-        let Some((_, Unfinished::Batch(_, batch))) = oldest else {
-            unreachable!("a confirmed batch has run")
-        };
+    fn finish_oldest_batch(
+        &mut self,
+        id: NcclCommId,
+        executors: &mut [Executor],
+        inbox: &Inbox,
+    ) -> Checked {
+        let has_ended = |_: &u64, task: &mut Unfinished| matches!(task, Unfinished::Batch(comm, batch) if comm.id == id && batch.has_ended_locally);
+        let oldest = self.tasks.unfinished.extract_if(.., has_ended).next();
+        let Some((_, Unfinished::Batch(_, batch))) = oldest else { return Err(OUT_OF_TURN) };
         batch.spans.into_iter().for_each(|(index, span)| executors[index].metrics.close(span));
         // A caller that has taken an operation's results has also taken its buffers.
         let mut untaken = Vec::new();
@@ -309,6 +326,7 @@ impl GpuExecutor {
             self.send(ToNcclThread::DropWhenIdle(Box::new(untaken), batch.bytes));
         }
         self.tasks.waiting_since = None;
+        Ok(())
     }
 
     /// Nothing else would notice a GPU that is stuck: NCCL has no timeout of its own, and the member

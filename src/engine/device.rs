@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proto::{
-    Batch, CommCommand, Descriptor, Key, LaunchMode, Layout, MemberId, NcclComm, Node, Policy,
-    Rank, RankArgs,
+    Batch, Checked, CommCommand, Descriptor, Key, LaunchMode, Layout, MemberId, NcclComm, Node,
+    Policy, Rank, RankArgs,
 };
 
 use super::executor::Executor;
@@ -69,7 +69,7 @@ pub(crate) trait DeviceExecutor: DeviceCopier + Send {
     fn status(&self) -> DeviceStatus;
 
     /// Starts a batch, whose operations it takes from the ranks' `executors`.
-    fn run(&mut self, batch: Batch, executors: &mut [Executor], now: Instant);
+    fn run(&mut self, batch: Batch, executors: &mut [Executor], now: Instant) -> Checked;
 
     fn handle_command(
         &mut self,
@@ -77,7 +77,7 @@ pub(crate) trait DeviceExecutor: DeviceCopier + Send {
         command: CommCommand,
         executors: &mut [Executor],
         inbox: &Inbox,
-    );
+    ) -> Checked;
 
     /// Takes the operations of the member's ranks that a decision has failed with `cause`. If they have
     /// been launched ahead, this returns the error with which the whole job must fail.

@@ -2,12 +2,15 @@
 //! them. In host memory it carries out one decision at a time, in the global order.
 
 use std::collections::VecDeque;
-use std::iter::repeat_n;
+use std::iter::{once, repeat_n};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use proto::{Activity, Batch, Descriptor, Key, NoRoom, Outcome, Overdue, Rank, RankReport};
+use proto::{
+    Activity, Batch, Checked, Descriptor, Key, NoRoom, Outcome, Overdue, Rank, RankReport,
+};
 
+use super::answers::NO_REQUEST;
 use super::inbox::Inbox;
 use super::metrics::{Metrics, OpenSpan};
 use super::open_operations::{OpenBucket, OpenOperation, OpenOperations};
@@ -80,46 +83,45 @@ impl Executor {
     }
 
     /// The operation that a decision on this key answers. The sends in the outbox are the older ones.
-    fn take(&mut self, key: &Key) -> OpenOperation {
+    fn take(&mut self, key: &Key) -> Checked<OpenOperation> {
         if !self.outbox.is_empty()
             && let Some(send) = self.outbox.take(key, 0)
         {
-            return send;
+            return Ok(send);
         }
-        self.open.take(key).expect("a decision answers a request")
+        self.open.take(key).ok_or(NO_REQUEST)
     }
 
-    pub fn queue_batch(&mut self, batch: Batch, now: Instant) {
-        let span = self.accept(&batch, now);
+    /// After an error of this or another method that takes a decision, the job must fail at once.
+    pub fn queue_batch(&mut self, batch: Batch, now: Instant) -> Checked {
+        let span = self.accept(&batch, now)?;
         self.tasks.push_back(Task::Run(batch, span));
+        Ok(())
     }
 
-    /// Takes out the operations of a batch that runs on devices.
-    pub fn take_for_device(
-        &mut self,
-        batch: &Batch,
-        now: Instant,
-    ) -> (OpenSpan, impl Iterator<Item = Operation>) {
-        let first = self.decided.len();
-        let span = self.accept(batch, now);
-        (span, self.decided.drain(first..).map(|open| open.operation))
+    /// Takes out the operations of the batch that was last [accepted](Self::accept), which runs on devices.
+    pub fn take_for_device(&mut self, batch: &Batch) -> impl Iterator<Item = Operation> {
+        self.decided.drain(self.decided.len() - batch.items.len()..).map(|open| open.operation)
     }
 
-    fn accept(&mut self, batch: &Batch, now: Instant) -> OpenSpan {
+    /// Finds and checks the operations that a batch answers.
+    pub fn accept(&mut self, batch: &Batch, now: Instant) -> Checked<OpenSpan> {
         let first = self.decided.len();
         let bucket = batch.items.as_bucket();
         if let Some(whole) = bucket.and_then(|it| self.open.take_bucket(&it.descriptor)) {
             self.decided.extend(whole.into_single());
+            // Equal buckets have equal calls, so the first can stand for all.
+            self.decided[first].check_item(&batch.items[0], batch, self.rank)?;
         } else {
             for item in &batch.items {
-                let operation = self.take(&item.key_for(self.rank));
-                self.decided.push_back(operation);
+                let operation = self.take(&item.key_for(self.rank))?;
+                self.decided.push_back_mut(operation).check_item(item, batch, self.rank)?;
             }
         }
         let operations = batch.items.iter().zip(self.decided.range(first..));
         let operations = operations
             .map(|(item, open)| (&item.descriptor, open.submitted_at, bucket.unwrap_or(item).last));
-        self.metrics.open(Some(batch), operations, now)
+        Ok(self.metrics.open(Some(batch), operations, now))
     }
 
     /// Returns the operation's tensors, if it is going to end and they are on a device.
@@ -130,29 +132,23 @@ impl Executor {
         last: Rank,
         device_tasks: u64,
         now: Instant,
-    ) -> Option<DeviceLaunch> {
+    ) -> Checked<Option<DeviceLaunch>> {
         let key = &descriptor.key;
         let (operation, outcome) = match outcome {
             Outcome::SendQueued => {
-                let send = self.open.take(key).expect("a decision answers a request");
-                self.outbox.push(send);
-                return None;
+                self.outbox.push(self.open.take(key).ok_or(NO_REQUEST)?);
+                return Ok(None);
             }
             Outcome::SendRefused { position, cause } => {
-                let send = self.outbox.take(key, position);
-                (send.expect("a decision answers a request"), Outcome::Failed(cause))
+                (self.outbox.take(key, position).ok_or(NO_REQUEST)?, Outcome::Failed(cause))
             }
-            outcome => (self.take(key), outcome),
+            outcome => (self.take(key)?, outcome),
         };
-        let span = self.metrics.open(
-            None,
-            std::iter::once((descriptor, operation.submitted_at, last)),
-            now,
-        );
-        let launch = operation.operation.launch.clone();
-        self.decided.push_back(operation);
+        let open = self.decided.push_back_mut(operation);
+        open.check_outcome(descriptor, &outcome)?;
+        let span = self.metrics.open(None, once((descriptor, open.submitted_at, last)), now);
         self.tasks.push_back(Task::Control(outcome, device_tasks, span));
-        launch
+        Ok(open.operation.launch.clone())
     }
 
     /// How many decisions have not been carried out.

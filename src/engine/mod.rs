@@ -8,6 +8,7 @@
 //! host first tries the `unnegotiated` path, which needs none of that. Operations that no caller
 //! waits for are bounded as `detached`, and their errors are kept as `unreported`.
 
+mod answers;
 mod backoff;
 mod clock;
 mod command;
@@ -51,8 +52,11 @@ pub(crate) use self::inbox::{Inbox, is_in_callback};
 pub(crate) use self::job_scope::{Held, JobScope};
 pub(crate) use self::member::Engine;
 pub(crate) use self::metrics::OpenSpan;
-pub(crate) use self::operation::{Extras, Operation, STUCK_AFTER};
+pub(crate) use self::operation::{Extras, Operation, RankInSet, STUCK_AFTER};
 pub(crate) use self::outbox::DeviceCopier;
 pub(crate) use self::recycled::Recycled;
 pub(crate) use self::set_state::SetState;
 pub(crate) use self::unnegotiated::UnnegotiatedCall;
+
+#[cfg(test)]
+mod tests;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use proto::{Rank, RankSet};
+
 use super::completion::OnFinish;
 use super::{Completion, DeviceLaunch, Reply};
 use crate::collective::HostTensors;
@@ -22,8 +24,23 @@ pub(crate) struct Operation {
     /// The tensors, if they are on a device.
     pub launch: Option<DeviceLaunch>,
     pub completion: Option<Arc<Completion>>,
+    pub rank_in_set: RankInSet,
     /// A step moves thousands of operations about, so what few of them need lies apart.
     pub extras: Option<Box<Extras>>,
+}
+
+/// The caller's rank within its process set, and the size of that set.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct RankInSet {
+    rank: u32,
+    pub(super) size: u32,
+}
+
+impl RankInSet {
+    #[inline]
+    pub fn of(rank: Rank, set: &RankSet) -> Self {
+        Self { rank: set.position(rank) as u32, size: set.len() as u32 }
+    }
 }
 
 #[derive(Default)]
@@ -53,6 +70,11 @@ impl Operation {
             // SAFETY: those bytes are still lent to the engine, so only a batch could be using them.
             unsafe { block.quarantine(written.clone()) };
         }
+    }
+
+    /// Whether the request has told the other ranks where the tensors lie in shared buffers.
+    pub(super) fn is_exposed(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| !extras.exposed.is_empty())
     }
 
     /// Whether a caller is waiting for the operation, or for its launch on a device.

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use proto::{Bucket, Key, LeaveCause, Node, Rank, Request, SetId, Signature, Vote};
+use proto::{Key, LeaveCause, Node, Rank, Request, SetId, Signature, Vote};
 
 /// What a member tells the coordinator for its ranks. These keep their order.
 pub(super) enum Statement {
@@ -56,8 +56,7 @@ impl Postponed {
     /// Requests of one key never overtake each other, and the order of tensors on the host does not matter.
     fn could_overtake(&self, statement: &Statement) -> bool {
         let Statement::Request(Request { descriptor, .. }) = statement else { return false };
-        let first =
-            descriptor.bucket().map(Bucket::items).map_or(descriptor, |it| &it[0].descriptor);
+        let first = descriptor.first_call();
         (first.is_on_device() || first.signature == Signature::Control)
             && self.key.as_ref() != Some(&descriptor.key)
     }

@@ -14,7 +14,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, fstat};
 
 use super::Mapping;
 use super::fork::ForkGuard;
@@ -161,19 +161,25 @@ impl Drop for SharedBlock {
 pub(crate) struct HeapView {
     heap: Arc<Heap>,
     arenas: BTreeMap<usize, Mapping>,
+    /// The size of the file when it was last looked at. It never shrinks.
+    file_bytes: usize,
 }
 
 impl HeapView {
     pub fn new(heap: Arc<Heap>) -> Self {
-        Self { heap, arenas: BTreeMap::new() }
+        Self { heap, arenas: BTreeMap::new(), file_bytes: 0 }
     }
 
     /// Maps `len` bytes at `address`. This invalidates all pointers that [`at`](Self::at) has
     /// returned.
     pub fn map_range(&mut self, address: usize, len: usize) -> io::Result<()> {
         let arena = address / ARENA_BYTES;
-        let end = address % ARENA_BYTES + len;
-        if arena == 0 || end > ARENA_BYTES {
+        let end = (address % ARENA_BYTES).saturating_add(len);
+        // The address comes from a peer, and touching a page beyond the end of the file raises SIGBUS.
+        if address.saturating_add(len) > self.file_bytes {
+            self.file_bytes = fstat(&self.heap.file)?.st_size as usize;
+        }
+        if arena == 0 || end > ARENA_BYTES || address.saturating_add(len) > self.file_bytes {
             return Err(io::Error::other("its address is out of range"));
         }
         if self.arenas.get(&arena).is_none_or(|mapping| mapping.len < end) {

@@ -102,8 +102,8 @@ impl Decoder {
                 descriptor
             }
         };
-        if !descriptor.is_consistent() {
-            return Err("a bucket's name and signature do not belong together".to_owned());
+        if !descriptor.is_well_formed() {
+            return Err("it describes an operation that cannot exist".to_owned());
         }
         self.footprint += descriptor.footprint();
         self.descriptors.push(descriptor.clone());

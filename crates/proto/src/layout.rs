@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Rank, RankSet};
+use crate::{Rank, RankSet, limits};
 
 /// How many leaders can be children of one leader. Two levels reach 1,057 hosts.
 const FAN_OUT: usize = 32;
@@ -36,6 +36,21 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The layout of a list that has come from another process. `None` if no job has such members.
+    pub fn checked(members: Vec<Member>) -> Option<Self> {
+        let mut size = 0;
+        let is_valid = |(id, Member { ranks, host, leader, .. }): (MemberId, &Member)| {
+            ranks.start == std::mem::replace(&mut size, ranks.end)
+                && (1..=limits::LOCAL_RANKS).contains(&ranks.len())
+                && ranks.end <= limits::RANKS
+                && *host <= id
+                && *leader <= id
+                && members[*leader].leader == *leader
+        };
+        (!members.is_empty() && members.iter().enumerate().all(is_valid))
+            .then(|| Self::new(members))
+    }
+
     pub fn new(members: Vec<Member>) -> Self {
         let member_of = members
             .iter()
@@ -79,6 +94,12 @@ impl Layout {
     /// Equal for two ranks exactly when they share memory.
     pub fn leader_of(&self, rank: Rank) -> MemberId {
         self.members[self.member_of(rank)].leader
+    }
+
+    /// Whether all these ranks share memory with each other.
+    pub(crate) fn share_memory(&self, ranks: &RankSet) -> bool {
+        let mut leaders = ranks.iter().map(|rank| self.leader_of(rank));
+        leaders.next().is_none_or(|first| leaders.all(|leader| leader == first))
     }
 
     /// The members that share memory with `member`, itself included, in order.

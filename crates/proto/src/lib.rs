@@ -48,6 +48,7 @@ mod stall;
 mod tensor_name;
 mod trace;
 mod validate;
+mod well_formed;
 
 pub use self::back_pressure::Backlog;
 pub use self::codec::{Decoder, Encoder};
@@ -79,3 +80,4 @@ pub use self::silence::{NETWORK_FAULT, closed_after_silence, link_down};
 pub use self::stall::{Diagnosis, RankReports, Stall, long_wait};
 pub use self::tensor_name::TensorName;
 pub use self::trace::{Negotiation, Trace};
+pub use self::well_formed::Checked;

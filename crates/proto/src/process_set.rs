@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use crate::mailbox::Mailbox;
 use crate::plan::Votes;
 use crate::round::Round;
-use crate::{Envelope, Failure, Name, Rank, RankSet, Request, SetId};
+use crate::{Envelope, Failure, Kind, Name, Rank, RankSet, Request, SetId, Signature};
 
 pub(crate) struct ProcessSet {
     pub ranks: RankSet,
@@ -61,6 +61,14 @@ struct Rounds {
 impl Rounds {
     fn iter(&self) -> impl Iterator<Item = &Round> {
         std::iter::once(&self.first).chain(&self.later)
+    }
+
+    fn first_without(&self, rank: Rank) -> Option<&Round> {
+        let has_rank = |round: &Round| round.arrived.contains(rank);
+        match has_rank(&self.first) {
+            true => self.later.get(self.later.partition_point(has_rank)),
+            false => Some(&self.first),
+        }
     }
 }
 
@@ -127,10 +135,27 @@ impl ProcessSet {
             }
             _ => true,
         };
+        let size = self.ranks.len();
+        let fits_size = match &request.descriptor.first_call().signature {
+            Signature::Tensors { kind: Kind::Alltoall, .. } => {
+                request.args.iter().all(|(_, args)| args.rows.len() == size)
+            }
+            Signature::Tensors { kind, .. } => kind.root().is_none_or(|root| root < size),
+            _ => true,
+        };
         is_name_valid
+            && fits_size
             && self.participants(name).contains(rank)
             && self.participants(name).includes(&request.earlier)
             && !self.left.contains(rank)
+    }
+
+    /// Whether the request is a merged one with a rank that is already in the round that it would enter.
+    pub fn would_count_twice(&self, request: &Request) -> bool {
+        !request.earlier.is_empty()
+            && (self.rounds.get(&request.descriptor.key.name))
+                .and_then(|rounds| rounds.first_without(request.rank))
+                .is_some_and(|round| round.arrived.intersects(&request.earlier))
     }
 
     /// The ranks that a send or receive waits for. A receive from any rank can take a send of its own

@@ -119,7 +119,7 @@ pub struct WaitingOperation {
 impl Report {
     /// Whether a member of a job of `size` ranks could have made the report. Its readers then need not
     /// check a rank before they look it up, or a time or count before they add it to others.
-    pub(crate) fn is_plausible(&self, size: usize) -> bool {
+    pub fn is_plausible(&self, size: usize) -> bool {
         let job = RankSet::range(0..size);
         let is_time = |time: &Duration| *time <= LONGEST_TIME;
         let is_usage = |it: &Usage| {

@@ -23,6 +23,8 @@ mod input;
 mod links;
 mod local_ranks;
 mod logins;
+#[cfg(test)]
+mod message_tests;
 mod messages;
 mod output;
 mod plan;

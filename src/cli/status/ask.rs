@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use proto::{CoordinatorReport, Layout, Rank, RankReports};
+use proto::{Checked, CoordinatorReport, Layout, Rank, RankReports};
 
 use crate::bootstrap::framed::{Frame, FramedConn};
 use crate::bootstrap::{Deadline, block_on};
@@ -71,10 +71,10 @@ pub fn ask(wanted: &str, wants_stacks: bool) -> Result<Vec<Job>> {
         }
     }
     let answers = poll_fn(|_| {
-        jobs.values_mut().for_each(Job::receive);
-        if jobs.values().all(Job::is_complete) { Poll::Ready(()) } else { Poll::Pending }
+        jobs.values_mut().try_for_each(Job::receive)?;
+        if jobs.values().all(Job::is_complete) { Poll::Ready(Ok(())) } else { Poll::Pending }
     });
-    block_on(&poller, deadline.bound(answers))?;
+    block_on(&poller, deadline.bound(answers))?.unwrap_or(Ok::<_, String>(()))?;
     // If all of a job's members have hung up without an answer, the job has just ended.
     let is_running =
         |job: &Job| job.layout.is_some() || job.connections.is_empty() || !job.is_complete();
@@ -86,26 +86,37 @@ impl Job {
         self.coordinator.as_ref().is_some_and(|it| it.exited.contains(rank))
     }
 
-    fn receive(&mut self) {
-        for connection in &mut self.connections {
-            connection.progress();
-            while let Some(Ok(reply)) = connection.take() {
-                match reply {
-                    StatusReply::Job(JobDescription { command, age, members })
-                        if self.layout.is_none() =>
-                    {
-                        self.command = command;
-                        self.age = age;
-                        self.layout = Some(Layout::new(members));
-                    }
-                    StatusReply::Job(_) => {}
-                    StatusReply::Report(report) => {
-                        self.coordinator = self.coordinator.take().or(report.coordinator);
-                        self.reports.extend(report.ranks.into_iter().map(|it| (it.rank, it)));
-                    }
-                }
+    fn receive(&mut self) -> Result<(), String> {
+        for index in 0..self.connections.len() {
+            self.connections[index].progress();
+            while let Some(reply) = self.connections[index].take() {
+                let added = reply.or(Err("it cannot be decoded")).and_then(|reply| self.add(reply));
+                added.map_err(|why| {
+                    format!("a rank of job {} sent a bad message: {why}", self.id)
+                })?;
             }
         }
+        Ok(())
+    }
+
+    /// Takes in a reply, unless it has a rank or a member that the job lacks.
+    pub(super) fn add(&mut self, reply: StatusReply) -> Checked {
+        match (reply, &self.layout) {
+            (StatusReply::Job(JobDescription { command, age, members }), None) => {
+                let has_local = self.local_members.keys().all(|&member| member < members.len());
+                let layout = Layout::checked(members).filter(|_| has_local);
+                self.layout = Some(layout.ok_or("no job has such members")?);
+                self.command = command;
+                self.age = age;
+            }
+            (StatusReply::Job(_), Some(_)) => {}
+            (StatusReply::Report(report), Some(layout)) if report.is_plausible(layout.size()) => {
+                self.coordinator = self.coordinator.take().or(report.coordinator);
+                self.reports.extend(report.ranks.into_iter().map(|it| (it.rank, it)));
+            }
+            (StatusReply::Report(_), _) => return Err("its report does not fit the job"),
+        }
+        Ok(())
     }
 
     fn is_complete(&self) -> bool {

@@ -3,6 +3,8 @@
 mod ask;
 mod findings;
 mod json;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::io::{self, IsTerminal, Write};

@@ -17,13 +17,14 @@ use std::pin::pin;
 use std::task::Poll;
 
 use kernels::Operand;
+use proto::Rank;
 use smallvec::SmallVec;
 
 use super::few_hops;
 use super::partition::{Cursor, Partition, Shares, Tensor};
 use super::window::Window;
 use super::within_host::DEFAULT_CAPACITY;
-use crate::collective::context::{Context, aligned};
+use crate::collective::context::{Context, aligned, check_slot};
 use crate::error::Result;
 use crate::transport::{ShmLink, Step, drive};
 
@@ -39,6 +40,8 @@ struct Local<'a, 'data> {
     /// The local index of each other participant of this host, and the link to it. A participant
     /// whose local index is below the number of rails is on the rail with that number.
     peers: Vec<(usize, ShmLink)>,
+    /// The rank of each participant of this host, by its local index.
+    ranks: &'a [Rank],
     /// The local index of this participant.
     me: usize,
     /// The size of a slot.
@@ -59,6 +62,7 @@ pub(super) async fn run(context: Context<'_>, tensors: &mut [Tensor<'_>]) -> Res
         partition: Partition { tensors, shares: Shares::Even { owners: cursors.len() } },
         capacity: peers.first().map_or(DEFAULT_CAPACITY, |(_, link)| link.capacity()),
         peers,
+        ranks: neighbours,
         me,
     };
 
@@ -123,6 +127,10 @@ impl Local<'_, '_> {
             if reduced < stage.len() && self.peers.iter_mut().all(|(_, link)| link.peek().is_some())
             {
                 let slot = windows[self.me].slot(reduced, self.capacity);
+                for (other, link) in &mut self.peers {
+                    let theirs = link.peek().expect("every peer's slot is here");
+                    check_slot(theirs, slot.len(), self.ranks[*other])?;
+                }
                 self.reduce_slot(&windows[self.me], slot.clone(), &mut stage[slot.clone()]);
                 reduced = slot.end;
                 moved = true;
@@ -151,23 +159,24 @@ impl Local<'_, '_> {
     /// The third phase. It sends `stage` to all other ranks of this host, and stores the results of
     /// every rail's window in the tensors.
     async fn distribute(&mut self, windows: &[Window], stage: &[u8]) -> Result<()> {
-        let Self { partition, peers, me, capacity } = self;
+        let Self { partition, peers, ranks, me, capacity } = self;
         let mut sent = vec![0; peers.len()];
         let mut stored = vec![0; windows.len()];
         drive(|| {
             let mut done = true;
             let mut moved = false;
-            // Stores the next slot of the rail's window. Returns `None` if the whole window has
+            // Stores the next slot of the rail's window. Returns false if the whole window has
             // been stored already, or if the slot has not arrived.
-            let mut store = |rail: usize, wire: Option<&[u8]>| {
+            let mut store = |rail: usize, wire: Option<&[u8]>| -> Result<bool> {
                 let slot = windows[rail].slot(stored[rail], *capacity);
-                let wire = wire.filter(|_| !slot.is_empty())?;
+                let Some(wire) = wire.filter(|_| !slot.is_empty()) else { return Ok(false) };
                 let wire = if rail == *me { &wire[slot.clone()] } else { wire };
+                check_slot(wire, slot.len(), ranks[rail])?;
                 for piece in windows[rail].pieces_in(slot.clone()) {
                     partition.tensors[piece.tensor].decode(&piece, &wire[piece.bytes.clone()]);
                 }
                 stored[rail] = slot.end;
-                Some(())
+                Ok(true)
             };
             for ((rail, link), sent) in peers.iter_mut().zip(&mut sent) {
                 let len = (stage.len() - *sent).min(*capacity);
@@ -177,12 +186,12 @@ impl Local<'_, '_> {
                     moved = true;
                 }
                 done &= *sent == stage.len();
-                if *rail < windows.len() && store(*rail, link.peek().as_deref()).is_some() {
+                if *rail < windows.len() && store(*rail, link.peek().as_deref())? {
                     link.finish(false);
                     moved = true;
                 }
             }
-            moved |= *me < windows.len() && store(*me, Some(stage)).is_some();
+            moved |= *me < windows.len() && store(*me, Some(stage))?;
             done &= windows.iter().zip(&stored).all(|(window, &stored)| stored == window.len);
             Ok(Step::new(done, moved))
         })

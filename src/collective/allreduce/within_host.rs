@@ -9,11 +9,12 @@
 //! every rank owns everything and computes the whole result itself, which saves that second hop.
 
 use kernels::Operand;
+use proto::Rank;
 use smallvec::SmallVec;
 
 use super::partition::{Chunk, Cursor, Partition, Shares};
 use crate::collective::Topology;
-use crate::collective::context::{Context, aligned};
+use crate::collective::context::{Context, aligned, check_slot};
 use crate::error::Result;
 use crate::transport::{ShmLink, Step, drive};
 
@@ -46,6 +47,7 @@ impl Chunks {
 }
 
 struct Peer<'a> {
+    rank: Rank,
     link: &'a mut ShmLink,
     /// The chunks of the peer's segment that this rank has yet to send.
     unsent: Chunks,
@@ -61,7 +63,7 @@ pub(super) async fn run(context: Context<'_>, mut partition: Partition<'_, '_>) 
     for (owner, link) in owners.clone().zip(mesh.shm_links(owners.map(|owner| ranks[owner]))) {
         capacity = link.capacity();
         let unsent = Chunks::new(&partition, owner, capacity);
-        peers.push(Peer { link, unsent, unreturned: Cursor::start(owner) });
+        peers.push(Peer { rank: ranks[owner], link, unsent, unreturned: Cursor::start(owner) });
     }
     let scratch = aligned(scratch, capacity);
     let mut unreduced = Chunks::new(&partition, me, capacity);
@@ -85,6 +87,9 @@ pub(super) async fn run(context: Context<'_>, mut partition: Partition<'_, '_>) 
         };
         if !unreduced.is_done() && peers.iter_mut().all(is_ready) {
             let chunk = unreduced.take(&partition, capacity);
+            for Peer { rank, link, .. } in &mut peers {
+                check_slot(link.peek().expect("every peer's chunk is here"), chunk.len, *rank)?;
+            }
             reduce_chunk(&mut partition, chunk, &mut peers, me, lent, scratch);
             peers.iter_mut().for_each(|peer| peer.link.finish(lent));
             moved = true;

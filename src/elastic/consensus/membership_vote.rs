@@ -88,6 +88,12 @@ impl Consensus {
     pub fn handle(&mut self, event: Event, now: Duration) {
         match event {
             Event::Message(_) if self.state.has_ended => return,
+            Event::Message(message) if !message.is_plausible() => {
+                self.end_for_bad_message(&format!("the process ({})", message.from.description));
+            }
+            Event::Death(_, last_state) if !last_state.is_plausible() => {
+                self.end_for_bad_message("a process that has died");
+            }
             Event::Message(message) => self.handle_message(message, now),
             Event::Death(id, last_state) => self.handle_death(id, last_state, now),
             Event::Unreachable(id) => {
@@ -125,6 +131,11 @@ impl Consensus {
     /// `Err` says why this process has no further part in the job. Nothing follows an error.
     pub fn poll_outcome(&mut self) -> Option<Result<Arc<Generation>>> {
         self.state.outcomes.pop_front()
+    }
+
+    fn end_for_bad_message(&mut self, who: &str) {
+        let why = "it has a generation, ballot or count out of range";
+        self.state.end(error!(PeerLost, "{who} sent a bad message: {why}"));
     }
 
     fn handle_message(&mut self, message: Message, now: Duration) {

@@ -33,6 +33,7 @@ mod candidate;
 mod generation;
 mod membership_vote;
 mod message;
+mod plausible;
 mod proposer;
 mod state;
 

@@ -39,6 +39,8 @@ struct Simulation {
     /// The percentage of messages that may be lost or duplicated. A process also dies after sending
     /// a message, with a hundredth of this probability.
     fault_percent: u8,
+    /// Whether messages are changed on their way. The processes then need not agree.
+    is_damaged: bool,
     chosen: BTreeMap<u64, Arc<Generation>>,
 }
 
@@ -101,6 +103,7 @@ impl Simulation {
         process.recorded = process.consensus.acceptor_state(false);
         while let Some(outcome) = process.consensus.poll_outcome() {
             match outcome {
+                Ok(generation) if self.is_damaged => process.generation = Some(generation),
                 Ok(generation) => {
                     let first =
                         self.chosen.entry(generation.id.number).or_insert(generation.clone());
@@ -113,11 +116,12 @@ impl Simulation {
         }
         while let Some((to, message)) = self.processes[index].consensus.poll_message() {
             let recipients = match to {
-                Recipient::Peer(peer) => peer.id.0 as usize..peer.id.0 as usize + 1,
+                Recipient::Peer(peer) => peer.id.0 as usize..(peer.id.0 as usize).saturating_add(1),
                 Recipient::Seed(index) => index..index + 1,
                 Recipient::OtherSeeds => 1..self.processes.len(),
             };
-            for to in recipients.filter(|&to| !self.processes[to].is_dead) {
+            for to in recipients.filter(|&to| self.processes.get(to).is_some_and(|it| !it.is_dead))
+            {
                 let is_cut = (host < self.cut) != (self.processes[to].host < self.cut);
                 let copies =
                     if self.rng.u8(..100) < self.fault_percent { self.rng.usize(..3) } else { 1 };
@@ -267,4 +271,32 @@ fn below_the_minimum_the_job_waits_for_a_newcomer_and_then_gives_up() {
             );
         }
     }
+}
+
+#[test]
+fn a_damaged_message_ends_a_process_or_is_handled() {
+    let mut refused = 0;
+    for seed in damage::seeds(300) {
+        let rng = &mut Rng::with_seed(seed);
+        let mut sim = Simulation::new(seed, &[0, 0, 1, 1], 1);
+        sim.processes[rng.usize(..4)].is_dead = true;
+        sim.is_damaged = true;
+        sim.start(1, 0);
+        sim.start_vote_everywhere();
+        for _ in 0..40 {
+            if rng.u8(..40) == 0 {
+                sim.processes[rng.usize(..5)].consensus.leave(false);
+            }
+            for (_, message) in &mut sim.in_flight {
+                if rng.u8(..3) == 0 {
+                    *message = damage::value(message, rng);
+                }
+            }
+            sim.start_vote_everywhere();
+            sim.run(STEP);
+        }
+        let causes = sim.processes.iter().filter_map(|process| process.cause.as_ref());
+        refused += causes.filter(|cause| cause.to_string().contains("sent a bad message")).count();
+    }
+    assert!(refused > 30, "{refused}");
 }

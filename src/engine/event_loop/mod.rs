@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use proto::{
-    Activity, Backlog, Decision, Event, Message, Node, Outcome, Policy, Rank, RankReport, RankSet,
-    SetId, failure,
+    Activity, Backlog, Checked, Decision, Event, Message, Node, Outcome, Policy, Rank, RankReport,
+    RankSet, SetId, failure,
 };
 use sync::Ended;
 
@@ -365,7 +365,9 @@ impl EventLoop {
 
     fn handle_event(&mut self, event: Event) -> Result<(), Ended> {
         match event {
-            Event::Decided(decision) => self.assign(decision),
+            Event::Decided(decision) => {
+                self.assign(decision).unwrap_or_else(|why| self.node.reject_decision(why))
+            }
             Event::Verdict(verdict) => self.shared.inbox.handle_verdict(&verdict),
             Event::Warning(text) => self.warnings.push(text),
             Event::Asked(query) => {
@@ -381,7 +383,7 @@ impl EventLoop {
     }
 
     /// Gives a decision to the executors that must carry it out.
-    fn assign(&mut self, decision: Decision) {
+    fn assign(&mut self, decision: Decision) -> Checked {
         // Every rank that has withdrawn from the slot gather for this call has done so by now.
         if let Some(path) = &mut self.unnegotiated {
             path.slot_gather.resume();
@@ -395,8 +397,8 @@ impl EventLoop {
                 let contributors = batch.contributors.clone();
                 let mut own = executors.iter_mut().filter(|it| contributors.contains(it.rank));
                 let first = own.next().expect("a decision goes only to members that it concerns");
-                own.for_each(|executor| executor.queue_batch(batch.clone(), now));
-                first.queue_batch(batch, now);
+                own.try_for_each(|executor| executor.queue_batch(batch.clone(), now))?;
+                first.queue_batch(batch, now)
             }
             (Decision::Control { ranks, descriptor, outcome, last }, devices) => {
                 let mut on_devices = Vec::new();
@@ -407,7 +409,7 @@ impl EventLoop {
                         last,
                         device_tasks,
                         now,
-                    );
+                    )?;
                     on_devices.extend(launch);
                 }
                 if let (Outcome::Failed(cause), Some(devices)) = (outcome, devices)
@@ -415,12 +417,13 @@ impl EventLoop {
                 {
                     self.node.abort(cause.0);
                 }
+                Ok(())
             }
             (Decision::Run(batch), Some(devices)) => devices.run(batch, executors, now),
             (Decision::NcclComm(comm, command), Some(devices)) => {
                 devices.handle_command(comm, command, executors, inbox)
             }
-            (_, None) => unreachable!("a member without devices is in no NCCL communicator"),
+            (_, None) => Err("it puts a rank without GPUs into an NCCL communicator"),
         }
     }
 

@@ -73,16 +73,15 @@ impl Coordinator {
         let Key { set: id, name } = &descriptor.key;
         self.last = rank;
         let Some(set) = self.sets.get_mut(id).filter(|set| set.admits(&request)) else {
-            return Err(failure!(
-                System,
-                "rank {rank} sent {descriptor} for a process set that it is not in"
-            ));
+            return Err(self.bad_request(&request, "does not fit its process set"));
         };
         if !set.make_way_for(&request) {
             for item in descriptor.bucket().into_iter().flat_map(Bucket::items) {
                 let descriptor = item.descriptor.clone();
                 self.request(Request { descriptor, ..request.clone() }, now)?;
             }
+        } else if set.would_count_twice(&request) {
+            return Err(self.bad_request(&request, "counts a rank twice"));
         } else if let Some(cause) = set.failure.clone() {
             self.end(request.ranks(), request.descriptor, Outcome::Failed(cause));
         } else if *name == Name::Join {
@@ -102,6 +101,11 @@ impl Coordinator {
             }
         }
         Ok(())
+    }
+
+    fn bad_request(&self, Request { rank, descriptor, .. }: &Request, why: &str) -> Failure {
+        let who = self.layout.describe_rank(*rank);
+        failure!(PeerLost, "{who} sent a bad message: its request for {descriptor} {why}")
     }
 
     /// Returns a warning if tensors that were sent to the rank are lost.

@@ -213,10 +213,10 @@ impl Descriptor {
         tensors.iter().map(TensorMeta::bytes).fold(0, usize::saturating_add)
     }
 
-    /// Whether the name and the signature agree on being those of a bucket, and on its process set.
-    pub(crate) fn is_consistent(&self) -> bool {
-        let set = (self.key.name == Name::Bucket).then_some(self.key.set);
-        self.bucket().map(Bucket::set) == set
+    /// The first call of a bucket. For any other descriptor, that descriptor itself.
+    #[inline]
+    pub fn first_call(&self) -> &Self {
+        self.bucket().map_or(self, |bucket| &bucket.items()[0].descriptor)
     }
 
     /// How a report refers to the operation. Only their tensors tell unnamed calls apart, so the title of

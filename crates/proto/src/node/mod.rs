@@ -18,7 +18,7 @@ use crate::relay::Relay;
 use crate::{
     Backlog, CommCommand, CommEvent, Decision, Descriptor, Failure, Layout, LeaveCause, MemberId,
     Message, Name, NcclComm, NoRoom, Policy, Query, Rank, RankReports, RankSet, Report, Request,
-    SetId, Trace, Verdict,
+    SetId, Trace, Verdict, failure,
 };
 
 /// What a node asks its engine to do.
@@ -235,6 +235,9 @@ impl Node {
             return;
         }
         neighbour.last_heard = now;
+        if let Err(why) = message.check(&self.layout) {
+            return self.handle_bad_message(link, why);
+        }
         match message {
             Message::Request(request)
                 if neighbour.subtree.contains(request.rank)
@@ -268,9 +271,6 @@ impl Node {
             Message::Trace(trace) if neighbour.subtree.contains(trace.rank) => self.trace(trace),
             Message::Recorded if !from_parent => neighbour.has_traces_to_send = false,
             Message::Query(query) => self.spread(*query, Some(link)),
-            Message::Answer(_, report) if !report.is_plausible(self.layout.size()) => {
-                self.handle_bad_message(link, "its report has a rank, time or count out of range")
-            }
             Message::Answer(id, report) => self.pass_back(id, report, now),
             Message::Hung(ranks) if from_parent => self.announce_hung(ranks),
             Message::Abort(cause) => {
@@ -285,6 +285,16 @@ impl Node {
             }
             Message::Goodbye if self.phase == Phase::Closing => self.end(Event::Finished),
             _ => self.handle_bad_message(link, "it is not that member's to send"),
+        }
+    }
+
+    /// Says that the engine cannot carry out the decision that it has just been given. The job fails, and
+    /// no further decision is given.
+    pub fn reject_decision(&mut self, why: &str) {
+        self.events.retain(|event| !matches!(event, Event::Decided(_)));
+        match self.coordinator {
+            Some(_) => self.abort(failure!(PeerLost, "some rank sent a bad message: {why}")),
+            None => self.handle_bad_message(PARENT, why),
         }
     }
 

@@ -27,6 +27,8 @@ struct Wire {
     closing: bool,
 }
 
+type Tamper = Box<dyn FnMut(Message) -> Message>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum State {
     Running,
@@ -53,6 +55,8 @@ pub struct Cluster {
     pub bytes_sent: usize,
     /// All messages, if they are wanted.
     pub log: Option<Vec<Message>>,
+    /// Sees each message before it is sent, and may replace it.
+    pub tamper: Option<Tamper>,
     pub requests_to_coordinator: usize,
     pub now: Duration,
     pub rng: Rng,
@@ -103,6 +107,7 @@ impl Cluster {
             warnings: Vec::new(),
             bytes_sent: 0,
             log: None,
+            tamper: None,
             requests_to_coordinator: 0,
             now: Duration::ZERO,
             rng: Rng::with_seed(seed),
@@ -126,9 +131,12 @@ impl Cluster {
     /// Gives a call to the rank's planner.
     pub fn submit_async(&mut self, rank: Rank, call: &Arc<Descriptor>) {
         self.submitted[rank].push(call.clone());
-        let id = (rank, call.key.set);
+        let (id, device) = ((rank, call.key.set), call.is_on_device().then_some(0));
         self.planners.entry(id).or_insert_with(|| Planner::new(rank, self.bucket_sizes));
-        self.plan(|other| other == id, |planner, mut send| planner.add(call, None, (), &mut send));
+        self.plan(
+            |other| other == id,
+            |planner, mut send| planner.add(call, device, (), &mut send),
+        );
     }
 
     pub fn end_bursts(&mut self, rank: Rank) {
@@ -212,6 +220,8 @@ impl Cluster {
         while let Some(event) = self.nodes[member].poll_event() {
             match event {
                 Event::Decided(decision) => {
+                    // Member 0's own decisions come through no link, and must be well formed too.
+                    assert_eq!(Message::Decision(decision.clone()).check(&self.layout), Ok(()));
                     let ranks = self.layout.members()[member].ranks.clone();
                     ranks
                         .filter(|&rank| decision.ranks().contains(rank))
@@ -225,7 +235,7 @@ impl Cluster {
                     );
                     self.transmit(member);
                 }
-                Event::Record(_) | Event::Traced(_) => unreachable!("no timeline is recorded"),
+                Event::Record(_) | Event::Traced(_) => {}
                 Event::Asked(query) => {
                     let ranks = self.layout.members()[member].ranks.clone();
                     let report = Report {
@@ -245,7 +255,10 @@ impl Cluster {
 
     fn transmit(&mut self, member: MemberId) {
         let node = &mut self.nodes[member];
-        while let Some(transmit) = node.poll_transmit() {
+        while let Some(mut transmit) = node.poll_transmit() {
+            if let Some(tamper) = &mut self.tamper {
+                transmit.message = tamper(transmit.message);
+            }
             let wire = self
                 .wires
                 .get_mut(&(member, node.neighbours().nth(transmit.link).unwrap()))

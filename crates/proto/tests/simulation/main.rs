@@ -3,6 +3,8 @@
 mod back_pressure;
 mod cluster;
 mod formats;
+mod node_checks;
+mod nonsense;
 mod plans;
 mod recalls;
 mod reports;
