@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Descriptor, Envelope, LaunchMode, Name, Rank, Request};
+use crate::{Descriptor, Envelope, Key, LaunchMode, Name, Rank, Request};
 
 /// A send or a receive.
 pub(crate) struct Posted {
@@ -19,6 +19,13 @@ pub(crate) struct Posted {
     pub since: Duration,
     /// How many sends and receives came before this one.
     order: u64,
+}
+
+/// A transfer that a rank awaits, with the first and the latest time at which the rank has said so.
+pub(crate) struct Awaited {
+    pub key: Key,
+    pub since: Duration,
+    pub confirmed: Duration,
 }
 
 /// No queue is empty.

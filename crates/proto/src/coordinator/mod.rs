@@ -11,9 +11,9 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 pub(crate) use self::stalls::Alarm;
-use self::stalls::Awaited;
 use crate::back_pressure::Backlogs;
 use crate::fusion::Fusion;
+use crate::mailbox::Awaited;
 use crate::nccl_comm::{Fit, NcclComms};
 use crate::process_set::{Closed, Join, ProcessSet};
 use crate::round::Round;

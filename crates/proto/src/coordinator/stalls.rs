@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Coordinator;
-use crate::mailbox::Posted;
+use crate::mailbox::{Awaited, Posted};
 use crate::process_set::ProcessSet;
 use crate::{CoordinatorReport, Key, Name, Overdue, Rank, RankSet, SetId, WaitingOperation};
 
@@ -24,13 +24,6 @@ pub(crate) enum Alarm {
     Timeout,
     /// The timeout of one operation has run out.
     Overdue(Box<Overdue>),
-}
-
-/// A transfer that a rank awaits, with the first and the latest time at which the rank has said so.
-pub(super) struct Awaited {
-    key: Key,
-    since: Duration,
-    confirmed: Duration,
 }
 
 impl Coordinator {
