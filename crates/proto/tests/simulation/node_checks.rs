@@ -15,8 +15,8 @@ use ringfuse_proto::{
 
 use crate::cluster::{Cluster, POLICY, State};
 
-/// Runs the job of this seed, and returns why its members have failed. With a `damage` seed, about one
-/// message in 40 is changed.
+/// Runs the job of this seed, and returns why its members have failed. With a `damage` seed, some
+/// messages are changed.
 pub fn job(seed: u64, damage: Option<u64>) -> Vec<Failure> {
     let rng = &mut Rng::with_seed(seed);
     let members: Vec<_> =
@@ -55,14 +55,28 @@ pub fn job(seed: u64, damage: Option<u64>) -> Vec<Failure> {
     cluster.states.into_iter().filter_map(failure).collect()
 }
 
+/// Damage often ends a job. So each job has it in one sort of message, or the first sorts would get it all.
 fn tamper(mut rng: Rng) -> impl FnMut(Message) -> Message {
-    let mut earlier = Vec::new();
+    let (target, mut earlier) = (rng.u8(..8), Vec::new());
     move |message| {
+        let (sort, rarity) = match &message {
+            Message::Heartbeat => return message,
+            Message::Request(request) if !request.earlier.is_empty() => (0, 4),
+            Message::Request(request) if !request.args.is_empty() => (1, 8),
+            Message::Request(_) => (2, 20),
+            Message::Decision(Decision::Run(_)) => (3, 4),
+            Message::Decision(_) => (4, 8),
+            Message::Query(_) | Message::Answer(..) => (5, 4),
+            Message::Vote(_) | Message::Verdict(_) => (6, 2),
+            _ => (7, 4),
+        };
         earlier.push(message.clone());
-        match rng.u8(..200) {
-            0 => earlier[rng.usize(..earlier.len())].clone(),
-            1..5 if message != Message::Heartbeat => damage::message(message, &mut rng),
-            _ => message,
+        if sort != target || rng.u8(..rarity) > 0 {
+            message
+        } else if rng.u8(..8) == 0 {
+            earlier[rng.usize(..earlier.len())].clone()
+        } else {
+            damage::message(message, &mut rng)
         }
     }
 }
