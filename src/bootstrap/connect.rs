@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use proto::{Layout, MemberId, RankSet};
 
+use super::framed::bad_message;
 use super::member_info::{self, MemberInfo};
 use super::network::Route;
 use super::rendezvous::Rendezvous;
@@ -131,6 +132,10 @@ async fn link_members(
     let endpoint = network.as_ref().map(Network::endpoint);
     let (hosts, endpoints): (Vec<_>, Vec<_>) =
         rendezvous.allgather((host, endpoint), false).await?.into_iter().unzip();
+    let is_bad = |&id: &MemberId| hosts[id] > id || (may_need_tcp && endpoints[id].is_none());
+    if let Some(id) = (0..members.len()).find(is_bad) {
+        return Err(bad_message(&format!("rank {id}")));
+    }
     let layout = Arc::new(member_info::layout(&members, &hosts, &sharing));
     let remote: RankSet = (0..size).filter(|&rank| layout.leader_of(rank) != 0).collect();
     let spans_hosts = !remote.is_empty();

@@ -117,7 +117,7 @@ impl FramedConn {
         let message = postcard::from_bytes::<Result<T, ()>>(&self.messages.pop_front()?);
         Some(match message {
             Ok(Ok(value)) => Ok(value),
-            _ => Err(error!(Startup, "{} sent a bad message while the job was starting", self.who)),
+            _ => Err(bad_message(&self.who)),
         })
     }
 
@@ -171,4 +171,8 @@ impl FramedConn {
         }
         Ok(())
     }
+}
+
+pub(super) fn bad_message(who: &str) -> Error {
+    error!(Startup, "{who} sent a bad message while the job was starting")
 }

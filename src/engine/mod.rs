@@ -34,6 +34,7 @@ mod postponed;
 mod recycled;
 mod reporter;
 mod running_batch;
+mod served_network;
 mod set_state;
 mod status_server;
 mod timeline_recorder;

@@ -172,11 +172,14 @@ fn only_a_group_of_all_ranks_uses_the_coordinator() {
 #[test]
 fn a_rank_with_a_secret_takes_no_key_from_the_store() {
     let Some(hosts) = Hosts::new(2).map(Arc::new) else { return };
-    for (owner, expected) in [(0, "on rank 0, but not on every"), (1, "on rank 1, but not on rank 0")] {
+    for (owner, expected) in
+        [(0, "on rank 0, but not on every"), (1, "on rank 1, but not on rank 0")]
+    {
         let (hosts, store) = (hosts.clone(), Store::default());
         let results = on_ranks(2, move |rank| {
             hosts.enter(rank);
-            let config = if rank == owner { Config::new().secret(support::SECRET) } else { Config::new() };
+            let config =
+                if rank == owner { Config::new().secret(support::SECRET) } else { Config::new() };
             PreparedJob::through_store(&config, &store, group(rank, 2, DEADLINE)).err()
         });
         assert_eq!(results[0], None);

@@ -8,12 +8,10 @@ use std::io;
 
 use twox_hash::XxHash3_128;
 
+use crate::format::BODY_BYTES;
 use crate::session::damaged;
 use crate::{Session, TAG_BYTES};
 
-/// The longest body. It divides the chunks of the algorithms, so that a body can usually be decrypted
-/// straight into its destination.
-pub(crate) const BODY_BYTES: usize = 32 << 10;
 const HEADER_BYTES: usize = 3 * size_of::<u64>() + size_of::<u16>() + 1;
 const FIRST_INPUT_BYTES: usize = 4 << 10;
 /// The input grows to this size while reads fill it.

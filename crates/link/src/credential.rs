@@ -57,7 +57,7 @@ impl Credential {
                 builder(WITH_KEY_PAIRS).local_private_key(&own.private)?
             }
         };
-        let builder = builder.prologue(crate::handshake::MAGIC)?;
+        let builder = builder.prologue(crate::format::MAGIC)?;
         if is_dialer { builder.build_initiator() } else { builder.build_responder() }
     }
 

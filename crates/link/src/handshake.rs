@@ -13,9 +13,9 @@ use snow::HandshakeState;
 use twox_hash::XxHash3_128;
 
 use crate::credential::random_error;
+use crate::format::MAGIC;
 use crate::{Credential, Session};
 
-pub(crate) const MAGIC: &[u8] = b"ringfuse link 1\n";
 /// Room for the longest message of Noise, after one byte with its length.
 const NOISE_BYTES: usize = 1 + 96;
 const CHECKSUM_BYTES: usize = size_of::<u128>();

@@ -10,6 +10,7 @@
 mod cipher;
 mod connection;
 mod credential;
+mod format;
 pub mod handshake;
 mod incoming;
 mod outgoing;
@@ -18,5 +19,6 @@ mod stream;
 
 pub use connection::{Connection, Pipe};
 pub use credential::{Credential, KeyPair, PublicKey};
-pub use session::{Session, TAG_BYTES};
-pub use stream::{MAX_WINDOW, MIN_WINDOW, Stream};
+pub use format::{MAX_WINDOW, MIN_WINDOW, TAG_BYTES};
+pub use session::Session;
+pub use stream::Stream;

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::io;
 
-use crate::connection::{Acknowledgement, BODY_BYTES};
+use crate::connection::Acknowledgement;
+use crate::format::{BODY_BYTES, MAX_WINDOW, MIN_WINDOW};
 use crate::session::damaged;
-use crate::{MAX_WINDOW, MIN_WINDOW};
 
 pub(crate) struct Outgoing {
     /// The other end has everything before this position.

@@ -9,14 +9,13 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 
-use crate::connection::{Acknowledgement, BODY_BYTES, Header};
+use crate::connection::{Acknowledgement, Header};
+use crate::format::{BODY_BYTES, MAX_WINDOW, MIN_WINDOW};
 use crate::incoming::Incoming;
 use crate::outgoing::Outgoing;
 use crate::session::damaged;
 use crate::{Connection, Pipe};
 
-pub const MIN_WINDOW: usize = 4 << 20;
-pub const MAX_WINDOW: usize = 64 << 20;
 /// The most bytes that one call reads or writes. They stay in the cache on their way to the kernel.
 const BURST_BYTES: usize = 256 << 10;
 /// Every record acknowledges. If none leaves, one without a body is sent after so many bytes.

@@ -4,6 +4,7 @@
 //! messages between them, and so they can gather what they need in order to make their links.
 //! Heartbeats on these connections show when a rank dies or freezes during the start-up.
 
+mod opening;
 mod registration;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -21,7 +22,7 @@ use serde::de::DeserializeOwned;
 
 use self::registration::Registration;
 use super::RendezvousConfig;
-use super::framed::{Frame, FramedConn};
+use super::framed::{Frame, FramedConn, bad_message};
 use super::listen::{JobKey, RendezvousListener};
 use super::network::Route;
 use super::wait::{Deadline, sleep, until};
@@ -151,7 +152,8 @@ impl<'a> Rendezvous<'a> {
     ) -> Result<Vec<T>> {
         if self.own.rank != 0 {
             self.send(0, &own);
-            return self.receive(0).await;
+            let all: Vec<T> = self.receive(0).await?;
+            return if all.len() == self.own.size { Ok(all) } else { Err(bad_message("rank 0")) };
         }
         let mut all = vec![own];
         for rank in 1..self.own.size {

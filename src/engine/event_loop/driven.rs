@@ -47,7 +47,8 @@ impl Driven for EventLoop {
     }
 
     fn until_tick(&self) -> Duration {
-        self.clock.until_tick().min(self.longest_network_sleep())
+        let until_dial = self.network.as_ref().map_or(Duration::MAX, |it| it.longest_sleep());
+        self.clock.until_tick().min(until_dial)
     }
 
     fn begin(&mut self, role: Role) {

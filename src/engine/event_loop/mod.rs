@@ -1,9 +1,9 @@
 //! The engine's event loop. Each pass takes in what is new, lets the protocol decide, sends the
 //! protocol's messages, and moves some data.
 
+mod decisions;
 mod driven;
 mod ending;
-mod network;
 mod room;
 
 use std::sync::Arc;
@@ -11,12 +11,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use proto::{
-    Activity, Backlog, Checked, Decision, Event, Message, Node, Outcome, Policy, Rank, RankReport,
-    RankSet, SetId, failure,
+    Activity, Backlog, Event, Message, Node, Policy, Rank, RankReport, RankSet, SetId, failure,
 };
 use sync::Ended;
 
-use self::network::ServedNetwork;
 use super::backoff::Backoff;
 use super::clock::Clock;
 use super::command::Command;
@@ -29,6 +27,7 @@ use super::metrics::Metrics;
 use super::open_operations::{OpenBucket, OpenOperation};
 use super::postponed::{Postponed, Statement};
 use super::reporter::Reporter;
+use super::served_network::ServedNetwork;
 use super::status_server::StatusServer;
 use super::timeline_recorder::{SharedTimeline, TimelineRecorder};
 use super::unnegotiated::{UnnegotiatedCall, UnnegotiatedPath};
@@ -220,7 +219,7 @@ impl EventLoop {
         if self.active_ranks.is_empty()
             && self.is_idle()
             && !devices.is_needed
-            && self.settle_network()
+            && self.network.as_ref().is_none_or(ServedNetwork::settle)
         {
             self.node.retire();
         }
@@ -333,7 +332,12 @@ impl EventLoop {
             }
         }
         self.check_room(now);
-        self.tick_network(now);
+        if let Some(result) = self.network.as_mut().map(|it| it.handle_tick(now)) {
+            self.handle_result(result.map(|()| false), now);
+        }
+        for index in (0..self.control.len()).filter(|&index| self.control[index].is_interrupted()) {
+            self.node.handle_link_interrupted(index, now);
+        }
         self.node.handle_tick(now);
         for overdue in self.executors.iter().filter_map(|it| it.overdue(now)) {
             self.node.report_overdue(overdue.into(), now);
@@ -382,51 +386,6 @@ impl EventLoop {
         Ok(())
     }
 
-    /// Gives a decision to the executors that must carry it out.
-    fn assign(&mut self, decision: Decision) -> Checked {
-        // Every rank that has withdrawn from the slot gather for this call has done so by now.
-        if let Some(path) = &mut self.unnegotiated {
-            path.slot_gather.resume();
-        }
-        let now = self.clock.moment();
-        let device_tasks = self.device_status().started;
-        let executors = &mut self.executors;
-        let inbox = &self.shared.inbox;
-        match (decision, &mut self.devices) {
-            (Decision::Run(batch), _) if batch.nccl_comm.is_none() => {
-                let contributors = batch.contributors.clone();
-                let mut own = executors.iter_mut().filter(|it| contributors.contains(it.rank));
-                let first = own.next().expect("a decision goes only to members that it concerns");
-                own.try_for_each(|executor| executor.queue_batch(batch.clone(), now))?;
-                first.queue_batch(batch, now)
-            }
-            (Decision::Control { ranks, descriptor, outcome, last }, devices) => {
-                let mut on_devices = Vec::new();
-                for executor in executors.iter_mut().filter(|it| ranks.contains(it.rank)) {
-                    let launch = executor.queue_control(
-                        &descriptor,
-                        outcome.clone(),
-                        last,
-                        device_tasks,
-                        now,
-                    )?;
-                    on_devices.extend(launch);
-                }
-                if let (Outcome::Failed(cause), Some(devices)) = (outcome, devices)
-                    && let Err(cause) = devices.withdraw(&on_devices, &Error(cause))
-                {
-                    self.node.abort(cause.0);
-                }
-                Ok(())
-            }
-            (Decision::Run(batch), Some(devices)) => devices.run(batch, executors, now),
-            (Decision::NcclComm(comm, command), Some(devices)) => {
-                devices.handle_command(comm, command, executors, inbox)
-            }
-            (_, None) => Err("it puts a rank without GPUs into an NCCL communicator"),
-        }
-    }
-
     fn reports(&self) -> Vec<RankReport> {
         let report = |executor: &Executor| {
             let report = executor.report();
@@ -449,6 +408,11 @@ impl EventLoop {
         }
         self.wake_socket.drain();
         self.status.serve(&mut self.node);
+    }
+
+    /// Returns whether anything has moved.
+    fn serve_network(&mut self) -> bool {
+        self.network.as_mut().is_some_and(|network| network.progress(&mut self.warnings))
     }
 
     /// While a caller drives, news would wake the background thread only for it to find the lock taken.

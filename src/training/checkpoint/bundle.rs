@@ -15,6 +15,7 @@ use super::{Placement, stored_type};
 use crate::Result;
 use crate::collective::row_share;
 use crate::erased::DType;
+use crate::error::error;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Header {
@@ -133,15 +134,59 @@ pub(super) fn tensors(bundles: [&Arc<Vec<u8>>; 2]) -> BTreeMap<String, Tensor> {
     tensors
 }
 
-/// Iterates over the header of each piece, with the place of the piece's bytes in the bundle.
+/// Checks a bundle that has come from another rank. The other functions take only valid bundles.
+pub(super) fn check(bundle: &[u8]) -> Result<()> {
+    if pieces(bundle).last().map_or(0, |(_, range)| range.end) == bundle.len() {
+        return Ok(());
+    }
+    Err(error!(
+        Checkpoint,
+        "another rank has sent a commit that cannot be read. Do all ranks run one version?"
+    ))
+}
+
+/// Iterates over the header of each piece, with the place of the piece's bytes in the bundle. It ends
+/// before a piece that is not valid.
 fn pieces(bundle: &[u8]) -> impl Iterator<Item = (Header, Range<usize>)> {
     let mut end = 0;
     std::iter::from_fn(move || {
-        let rest = Some(&bundle[end..]).filter(|rest| !rest.is_empty())?;
-        let (header, rest) =
-            postcard::take_from_bytes::<Header>(rest).expect("every rank runs this version");
+        let parsed = postcard::take_from_bytes::<Header>(&bundle[end..]).ok();
+        let (header, rest) = parsed.filter(|(header, _)| header.placement.is_valid())?;
+        let data = rest.get(..header.placement.bytes(header.bytes).len())?;
         let start = bundle.len() - rest.len();
-        end = start + header.placement.bytes(header.bytes).len();
+        end = start + data.len();
         Some((header, start..end))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::training::checkpoint::Key;
+
+    #[test]
+    fn a_bundle_that_passes_the_check_causes_no_panic() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut passed = 0;
+        for _ in 0..20_000 {
+            let [a, b, c, bytes] =
+                [(); 4].map(|()| [rng.usize(..6), usize::MAX >> rng.u8(..64)][rng.usize(..4) / 3]);
+            let placements = [
+                Placement::Owned(Key::Position { position: a, total: b }),
+                Placement::Local { rank: a, size: b },
+                Placement::Share { weights: a, own: b..c },
+            ];
+            let placement = rng.choice(placements).unwrap();
+            let mut bundle = Vec::new();
+            Header { name: "x".into(), dtype: DType::U8, shape: vec![bytes], bytes, placement }
+                .append_to(&mut bundle);
+            bundle.resize(bundle.len() + rng.usize(..8) - 2, 0);
+            if check(&bundle).is_ok() {
+                passed += 1;
+                divide(&bundle, &mut [(); 3].map(|()| Bundles::default()));
+                assert_eq!(tensors([&Arc::new(bundle), &Arc::default()]).len(), 1);
+            }
+        }
+        assert!((100..10_000).contains(&passed), "{passed}");
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use proto::limits;
 use serde::{Deserialize, Serialize};
 
 use crate::Communicator;
@@ -44,6 +45,16 @@ impl Key {
 }
 
 impl Placement {
+    /// Whether its numbers make sense. The other methods rely on that.
+    pub fn is_valid(&self) -> bool {
+        match self {
+            Self::Owned(Key::Position { position, .. }) => *position < limits::TENSOR_BYTES,
+            Self::Local { rank, size } => rank < size && *size <= limits::RANKS,
+            Self::Share { weights, own } => own.start <= own.end && own.end <= *weights,
+            _ => true,
+        }
+    }
+
     /// Whether this rank of `comm` is one that should have the tensor.
     pub fn belongs_on(&self, comm: &Communicator) -> bool {
         match self {

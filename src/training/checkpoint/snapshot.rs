@@ -119,6 +119,7 @@ impl Snapshot {
                 );
             }
         }
+        copies.values().try_for_each(|copy| bundle::check(copy))?;
         Ok(Self { rank, owners, common: common.into(), own: own.into(), copies })
     }
 }
@@ -140,7 +141,8 @@ fn send_to_each(comm: &Communicator, bundles: Vec<Vec<u8>>) -> Result<Vec<u8>> {
     let splits: Vec<_> = bundles.iter().map(Vec::len).collect();
     let mut all = Vec::with_capacity(splits.iter().sum());
     bundles.into_iter().for_each(|bundle| all.extend(bundle));
-    Ok(comm.alltoall("ringfuse.tensors of a commit", &all, Some(&splits))?.into_inner())
+    let received = comm.alltoall("ringfuse.tensors of a commit", &all, Some(&splits))?.into_inner();
+    bundle::check(&received).map(|()| received)
 }
 
 /// Returns the rank that keeps the copy for `rank`, given the host of each rank. That is a rank on

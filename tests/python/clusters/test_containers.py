@@ -23,7 +23,12 @@ def test_an_elastic_job_in_containers_survives_a_kill(cluster):
 def test_kubeflows_pods_need_only_a_secret(cluster, own_name):
     def pod(rank, host, master):
         variables = {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": master}
-        return cluster.start(f"{CONTAINER} ringfuse doctor", host, RINGFUSE_SECRET="a secret of the tests", **variables)
+        return cluster.start(
+            f"{CONTAINER} ringfuse doctor",
+            host,
+            RINGFUSE_SECRET="a secret of the tests",
+            **variables,
+        )
 
     pods = [pod(0, "node-b", own_name), pod(1, "node-a", "node-b"), pod(2, "node-c", "node-b")]
     assert_healthy("".join(each.finish() for each in pods), 3, 3)

@@ -3,7 +3,6 @@
 //!     cargo fuzz run --sanitizer none link -- -max_total_time=600
 #![no_main]
 
-#[path = "mod.rs"]
 #[expect(dead_code)]
 mod checks;
 
