@@ -89,9 +89,8 @@ def network(case: Case) -> Iterator[None]:
                     run(f"tc -n {switch} qdisc add dev port{host} {SHAPE}")
             run(f"ip -n {name} address add {address(host)}/24 dev eth0")
             run(f"ip -n {name} link set eth0 up")
-            if case.round_trip_ms:
-                route = f"10.77.0.0/24 dev eth0 congctl {case.congestion_control}"
-                run(f"ip -n {name} route replace {route}")
+            route = f"10.77.0.0/24 dev eth0 congctl {case.congestion_control}"
+            run(f"ip -n {name} route replace {route}")
             if case.is_limited:
                 run(f"tc -n {name} qdisc add dev eth0 {SHAPE}")
         yield

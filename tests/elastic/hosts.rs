@@ -1,6 +1,8 @@
 //! Elastic jobs on several hosts, which are network namespaces. A process cannot prove the death of
 //! a process on another host: it only notices that the other has gone silent.
 
+use std::time::Duration;
+
 use rustix::process::Signal;
 use support::assert_mentions;
 use support::faults::{Faults, FaultyHosts};
@@ -100,7 +102,9 @@ fn newcomers_carry_a_job_on_alone_only_if_one_of_them_gets_a_seed_address() {
 fn faults_of_the_network_cost_no_member_and_do_not_hide_a_death() {
     let program = rank_program(|| train());
     let faults = Faults { flips: 300, resets: 60, outages: 4 };
-    let Some(network) = FaultyHosts::new(3, faults, fastrand::u64(..)) else { return };
+    let Some(network) = FaultyHosts::new(3, Duration::ZERO, faults, fastrand::u64(..)) else {
+        return;
+    };
     let job = Job::new(&program, 3, 2).on(&network.hosts, &[0, 1, 2]);
     let mut ranks = job.start_all();
     let mut restarts = 0;

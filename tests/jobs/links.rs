@@ -1,5 +1,6 @@
 //! The links between hosts: what the network can see of them, and what it can do to them.
 
+use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Barrier, Mutex};
@@ -9,6 +10,7 @@ use ringfuse::{Communicator, Config, ErrorKind, ReduceOp, Result};
 use support::assert_mentions;
 use support::faults::{Faults, FaultyHosts};
 use support::hosts::Hosts;
+use support::wire::Packet;
 
 use crate::job_on_hosts;
 
@@ -33,11 +35,11 @@ fn a_capture_shows_tensors_and_their_names_only_with_encryption_off() {
     const VALUES: [&[u8; 16]; 2] = [b"small and secret", b"large and secret"];
     let capture = Arc::new(Mutex::new(Vec::<u8>::new()));
     let copy = capture.clone();
-    let record = move |packet: &mut support::wire::Packet| {
+    let record = move |packet: &mut Packet| {
         copy.lock().unwrap().extend(packet.payload());
         true
     };
-    let Some(hosts) = Hosts::on_wire(2, record).map(Arc::new) else { return };
+    let Some(hosts) = Hosts::on_wire(2, Duration::ZERO, record).map(Arc::new) else { return };
     for (config, is_visible) in [(Config::new(), false), (Config::new().encryption(false), true)] {
         let results = job_on_hosts(&hosts, config, vec![0, 1], |comm| {
             comm.allreduce(NAME, &mut VALUES[0].to_vec()[..], ReduceOp::Max)?;
@@ -78,7 +80,9 @@ fn flipped_bits_resets_and_outages_give_no_wrong_number_and_lose_no_job() {
     let first_seed = fastrand::u64(..1 << 32);
     let run = |index: usize| {
         let seed = first_seed + index as u64;
-        let Some(network) = FaultyHosts::new(3, faults, seed) else { return };
+        // With this delay, a link has several connections.
+        let delay = Duration::from_millis(if index.is_multiple_of(4) { 5 } else { 0 });
+        let Some(network) = FaultyHosts::new(3, delay, faults, seed) else { return };
         let config = Config::new().encryption(index > 1);
         while !network.have_all_happened() {
             let placement = [&[0, 1][..], &[0, 1, 2], &[0, 1, 1, 2]][index % 3].to_vec();
@@ -125,7 +129,10 @@ fn an_outage_that_is_just_shorter_than_the_peer_timeout_is_survived() {
 fn a_link_that_stays_down_is_not_reported_as_a_crash() {
     let is_down = Arc::new(AtomicBool::new(false));
     let seen = is_down.clone();
-    let Some(hosts) = Hosts::on_wire(2, move |_| !seen.load(Relaxed)).map(Arc::new) else { return };
+    let Some(hosts) = Hosts::on_wire(2, Duration::ZERO, move |_| !seen.load(Relaxed)).map(Arc::new)
+    else {
+        return;
+    };
     let config = Config::new().peer_timeout(Duration::from_secs(2));
     let results = job_on_hosts(&hosts, config, vec![0, 1], move |comm| {
         (0..).try_for_each(|step| {
@@ -144,14 +151,14 @@ fn a_link_that_stays_down_is_not_reported_as_a_crash() {
 #[test]
 fn a_rank_stays_until_its_last_data_has_arrived() {
     let mut flips = 0;
-    let damage = move |packet: &mut support::wire::Packet| {
+    let damage = move |packet: &mut Packet| {
         if packet.payload().len() > 5000 && flips < 5 {
             packet.flip(8 * 4000);
             flips += 1;
         }
         true
     };
-    let Some(hosts) = Hosts::on_wire(3, damage).map(Arc::new) else { return };
+    let Some(hosts) = Hosts::on_wire(3, Duration::ZERO, damage).map(Arc::new) else { return };
     let results = job_on_hosts(&hosts, Config::new(), vec![0, 1, 2], |comm| {
         let mut values = vec![comm.rank() as u8; 20_000];
         comm.broadcast("last", &mut values[..], 2)?;
@@ -176,4 +183,29 @@ fn a_send_whose_link_is_refused_fails_the_job() {
     for error in results.into_iter().map(Result::unwrap_err) {
         assert_mentions(error, &["rank 1 (", "a firewall refuses rank 2 (", "10.77.0.2:"]);
     }
+}
+
+#[test]
+fn a_long_link_spreads_its_data_over_several_connections() {
+    let connections = Arc::new(Mutex::new(HashSet::new()));
+    let seen = connections.clone();
+    let note = move |packet: &mut Packet| {
+        if packet.hosts() == [1, 0] && packet.payload().len() > 5000 {
+            seen.lock().unwrap().insert(packet.ports());
+        }
+        true
+    };
+    let Some(hosts) = Hosts::on_wire(2, Duration::from_millis(10), note).map(Arc::new) else {
+        return;
+    };
+    let results = job_on_hosts(&hosts, Config::new(), vec![0, 1], move |comm| {
+        let mut is_spread = [0];
+        while is_spread == [0] {
+            exchange(&comm, 0)?;
+            is_spread[0] = u8::from(connections.lock().unwrap().len() >= 3);
+            comm.allreduce("spread", &mut is_spread, ReduceOp::Max)?;
+        }
+        Ok(())
+    });
+    assert_eq!(results, [Ok(()), Ok(())]);
 }

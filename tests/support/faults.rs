@@ -27,8 +27,8 @@ pub struct FaultyHosts {
 }
 
 impl FaultyHosts {
-    /// See [`Hosts::new`].
-    pub fn new(count: usize, faults: Faults, seed: u64) -> Option<Self> {
+    /// See [`Hosts::on_wire`].
+    pub fn new(count: usize, delay: Duration, faults: Faults, seed: u64) -> Option<Self> {
         let left = Arc::new(Mutex::new(faults));
         let mut injector = Injector {
             left: left.clone(),
@@ -36,7 +36,7 @@ impl FaultyHosts {
             countdowns: HashMap::new(),
             outage: None,
         };
-        let hosts = Hosts::on_wire(count, move |packet| injector.passes(packet))?;
+        let hosts = Hosts::on_wire(count, delay, move |packet| injector.passes(packet))?;
         Some(Self { hosts: Arc::new(hosts), left })
     }
 

@@ -31,10 +31,12 @@ impl Hosts {
         Self::try_to(move || Self::build(count))
     }
 
-    /// Like [`new`](Self::new), but only those packets arrive for which `passes` returns true.
+    /// Like [`new`](Self::new), but only those packets arrive for which `passes` returns true, and only
+    /// after `delay`.
     #[track_caller]
     pub fn on_wire(
         count: usize,
+        delay: Duration,
         passes: impl FnMut(&mut Packet) -> bool + Send + 'static,
     ) -> Option<Self> {
         Self::try_to(move || {
@@ -49,7 +51,7 @@ impl Hosts {
             let devices = Arc::new(devices);
             let this = Self { hosts, _network: devices.clone() };
             std::thread::spawn(move || {
-                wire::relay(&devices, Duration::ZERO, passes, || Arc::strong_count(&devices) > 1)
+                wire::relay(&devices, delay, passes, || Arc::strong_count(&devices) > 1)
             });
             Ok(this)
         })

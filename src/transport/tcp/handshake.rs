@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use link::handshake::{self, Initiator};
-use link::{Credential, Pipe, Session, TAG_BYTES};
+use link::{Credential, Session, TAG_BYTES};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -44,14 +44,16 @@ pub(crate) async fn dial<Reply: DeserializeOwned>(
     let mut retries = 1..ATTEMPTS;
     loop {
         let socket = connect(address, &poller).await?;
+        // The acceptor may already use the connection when this dial fails or is dropped. It would take an
+        // orderly close for the end of this process.
+        socket.reset_on_close(true);
         match prove(&socket, &credential, &request).await {
-            Ok((session, reply)) => return Ok((socket, session, reply)),
-            Err(why) => {
-                socket.reset();
-                if is_wrong_key(&why) || retries.next().is_none() {
-                    return Err(why);
-                }
+            Ok((session, reply)) => {
+                socket.reset_on_close(false);
+                return Ok((socket, session, reply));
             }
+            Err(why) if is_wrong_key(&why) || retries.next().is_none() => return Err(why),
+            Err(_) => {}
         }
     }
 }

@@ -92,6 +92,12 @@ impl Socket {
         sys::tcp::limit_unsent(self.as_fd(), UNSENT_BYTES);
     }
 
+    /// Chooses whether dropping the socket resets the connection, or closes it in order.
+    pub fn reset_on_close(&self, resets: bool) {
+        // This cannot fail on an open socket.
+        let _ = sockopt::set_socket_linger(self, resets.then_some(Duration::ZERO));
+    }
+
     /// Exempts this socket from [`Poller::find_unreachable`].
     pub fn ignore_reachability(&self) {
         self.poller.ignore_reachability(self);
@@ -180,8 +186,7 @@ impl link::Pipe for Socket {
     }
 
     fn reset(self) {
-        // This cannot fail on an open socket.
-        let _ = sockopt::set_socket_linger(&self, Some(Duration::ZERO));
+        self.reset_on_close(true);
     }
 }
 

@@ -221,6 +221,7 @@ impl LinkState {
         let has_moved = self.stream.is_delivered() || self.stream.delivered() > outage.delivered;
         if self.stream.connections() > 0 && has_moved {
             self.outage = None;
+            self.presence = Presence::Alive;
         }
     }
 
