@@ -35,6 +35,10 @@ class Case(NamedTuple):
     loss: float = 0
     congestion_control: str = "cubic"
 
+    def pin(self, host: int | str) -> str:
+        """Starts a command. Where the cores set the pace, each host gets one."""
+        return "" if self.is_limited else f"taskset -c {host}"
+
     def __str__(self) -> str:
         link = "1 Gbit/s" if self.is_limited else "unlimited"
         if self.round_trip_ms:
@@ -96,11 +100,16 @@ def network(case: Case) -> Iterator[None]:
         yield
 
 
-def seconds(size: int, commands: list[tuple[int, str]]) -> float:
+def seconds(case: Case, commands: list[tuple[int, str]]) -> float:
     """Runs each command on its host. Returns the time that the first one prints."""
     processes = [
         subprocess.Popen(
-            ["ip", "netns", "exec", PREFIX + address(host), "timeout", "300", "sh", "-c", command],
+            [
+                *f"ip netns exec {PREFIX}{address(host)} {case.pin(host)} timeout 300".split(),
+                "sh",
+                "-c",
+                command,
+            ],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
@@ -108,7 +117,7 @@ def seconds(size: int, commands: list[tuple[int, str]]) -> float:
         for host, command in commands
     ]
     outputs = [process.communicate()[0] for process in processes]
-    figure = re.search(rf"(?m)^{size} ([\d.]+)$", outputs[0])
+    figure = re.search(rf"(?m)^{case.size} ([\d.]+)$", outputs[0])
     if not figure or any(process.returncode for process in processes):
         sys.exit(f"this has failed: {commands[0][1]}\n{outputs[0]}")
     return float(figure[1]) / 1e6
@@ -122,7 +131,8 @@ def open_mpi(case: Case) -> float:
         agent = Path(folder) / "agent"
         agent.write_text(
             "#!/bin/sh\nhost=$1; shift\n"
-            f'exec ip netns exec {PREFIX}$host unshare -u sh -c "hostname host-${{host##*.}}; $*"\n'
+            f"exec {case.pin('$((${host##*.} - 1))')} "
+            f'ip netns exec {PREFIX}$host unshare -u sh -c "hostname host-${{host##*.}}; $*"\n'
         )
         agent.chmod(0o700)
         mpirun = (
@@ -130,13 +140,13 @@ def open_mpi(case: Case) -> float:
             f" --prtemca plm_ssh_agent {agent} --mca pml ob1 --mca btl self,sm,tcp"
             " --mca mpi_yield_when_idle 1"
         )
-        return seconds(case.size, [(0, f"{mpirun} {CACHE}/{program} {case.size}")])
+        return seconds(case, [(0, f"{mpirun} {CACHE}/{program} {case.size}")])
 
 
 def on_each_rank(case: Case, rank_variable: str, command: str) -> float:
     ranks = range(case.hosts * case.ranks_on_each)
     commands = [(rank // case.ranks_on_each, f"{rank_variable}={rank} {command}") for rank in ranks]
-    return seconds(case.size, commands)
+    return seconds(case, commands)
 
 
 def gloo(case: Case) -> float:
