@@ -17,5 +17,5 @@ pub(crate) use self::shm::{GatherSlots, Notifier, Segment, ShmLink, WakeSocket};
 pub(crate) use self::step::{FuturePoller, Polled, Step, drive, yield_now};
 pub(crate) use self::tcp::{
     AuthListener, Endpoint, LinkId, Listener, Network, Peer, Socket, TcpLink, bind_tcp, dial,
-    is_wrong_key,
+    is_refused, is_wrong_key,
 };

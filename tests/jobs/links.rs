@@ -209,3 +209,29 @@ fn a_long_link_spreads_its_data_over_several_connections() {
     });
     assert_eq!(results, [Ok(()), Ok(())]);
 }
+
+/// Both ends dial at the same moment, and each gets the other's connection before its own.
+#[test]
+fn a_long_link_whose_ends_are_reset_together_comes_back() {
+    let is_armed = Arc::new(AtomicBool::new(false));
+    let armed = is_armed.clone();
+    let reset = move |packet: &mut Packet| {
+        if !packet.payload().is_empty() && armed.swap(false, Relaxed) {
+            packet.reset_both_ends();
+        }
+        true
+    };
+    let Some(hosts) = Hosts::on_wire(2, Duration::from_millis(40), reset).map(Arc::new) else {
+        return;
+    };
+    let config = Config::new().peer_timeout(Duration::from_secs(4));
+    let results = job_on_hosts(&hosts, config, vec![0, 1], move |comm| {
+        for _ in 0..3 {
+            comm.barrier()?;
+            is_armed.fetch_or(comm.rank() == 1, Relaxed);
+            comm.barrier()?;
+        }
+        Ok(())
+    });
+    assert_eq!(results, [Ok(()), Ok(())]);
+}

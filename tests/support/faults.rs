@@ -78,7 +78,11 @@ impl Injector {
                 left.flips -= 1;
             }
         } else if choice < left.flips + left.resets {
-            packet.reset();
+            if rng.bool() {
+                packet.reset()
+            } else {
+                packet.reset_both_ends()
+            }
             left.resets -= 1;
         } else if left.outages > 0 && self.outage.is_none() {
             // One outage in ten is so long that the connections are given up.

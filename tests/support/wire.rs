@@ -15,49 +15,66 @@ const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
 /// A TCP packet over IPv4.
-pub struct Packet(Vec<u8>);
+pub struct Packet {
+    bytes: Vec<u8>,
+    /// What goes back to the sender.
+    answer: Option<Box<Packet>>,
+}
 
 impl Packet {
     /// The hosts of the sender and the receiver. Host `n` has an address that ends in `n + 1`.
     pub fn hosts(&self) -> [usize; 2] {
-        [15, 19].map(|at| usize::from(self.0[at]).wrapping_sub(1))
+        [15, 19].map(|at| usize::from(self.bytes[at]).wrapping_sub(1))
     }
 
     /// The ports of the sender and the receiver.
     pub fn ports(&self) -> [u16; 2] {
-        [20, 22].map(|at| u16::from_be_bytes([self.0[at], self.0[at + 1]]))
+        [20, 22].map(|at| u16::from_be_bytes([self.bytes[at], self.bytes[at + 1]]))
     }
 
     pub fn is_syn(&self) -> bool {
-        self.0[33] & SYN != 0
+        self.bytes[33] & SYN != 0
     }
 
     pub fn payload(&self) -> &[u8] {
-        &self.0[self.payload_start()..]
+        &self.bytes[self.payload_start()..]
     }
 
     /// Flips one bit of the payload, so that TCP does not notice.
     pub fn flip(&mut self, bit: usize) {
         let start = self.payload_start();
-        self.0[start + bit / 8] ^= 1 << (bit % 8);
+        self.bytes[start + bit / 8] ^= 1 << (bit % 8);
         self.set_checksums();
     }
 
     /// Turns the packet into a reset of its connection, as a firewall might.
     pub fn reset(&mut self) {
         let length = self.payload_start();
-        self.0.truncate(length);
-        self.0[2..4].copy_from_slice(&(length as u16).to_be_bytes());
-        self.0[33] = RST | ACK;
+        self.bytes.truncate(length);
+        self.bytes[2..4].copy_from_slice(&(length as u16).to_be_bytes());
+        self.bytes[33] = RST | ACK;
         self.set_checksums();
     }
 
+    /// Like [`reset`](Self::reset), but the sender gets a reset at the same moment.
+    pub fn reset_both_ends(&mut self) {
+        self.reset();
+        let mut answer = Self { bytes: self.bytes.clone(), answer: None };
+        // This swaps the addresses, the ports, and the two sequence numbers.
+        for pair in [12..20, 20..24, 24..32] {
+            let half = pair.len() / 2;
+            answer.bytes[pair].rotate_left(half);
+        }
+        answer.set_checksums();
+        self.answer = Some(answer.into());
+    }
+
     fn payload_start(&self) -> usize {
-        20 + 4 * usize::from(self.0[32] >> 4)
+        20 + 4 * usize::from(self.bytes[32] >> 4)
     }
 
     fn set_checksums(&mut self) {
-        let bytes = &mut self.0;
+        let bytes = &mut self.bytes;
         bytes[10..12].fill(0);
         bytes[36..38].fill(0);
         // TCP's sum covers the addresses, the protocol and the length too.
@@ -109,16 +126,18 @@ pub fn relay(
         for mut device in devices {
             for _ in 0..64 {
                 let Ok(length) = device.read(&mut buffer) else { break };
-                let mut packet = Packet(buffer[..length].to_vec());
+                let mut packet = Packet { bytes: buffer[..length].to_vec(), answer: None };
                 // These are IPv4 without options, and TCP.
                 if buffer[0] == 0x45 && buffer[9] == 6 && passes(&mut packet) {
-                    travelling.push_back((Instant::now() + delay, packet));
+                    let due = Instant::now() + delay;
+                    travelling.extend(packet.answer.take().map(|answer| (due, *answer)));
+                    travelling.push_back((due, packet));
                 }
             }
         }
         while let Some((_, packet)) = travelling.pop_front_if(|(due, _)| *due <= Instant::now()) {
             // A device refuses packets while it is down.
-            let _ = devices.get(packet.hosts()[1]).map(|mut device| device.write(&packet.0));
+            let _ = devices.get(packet.hosts()[1]).map(|mut device| device.write(&packet.bytes));
         }
     }
 }

@@ -13,10 +13,12 @@ use crate::bootstrap::wait::Deadline;
 use crate::elastic::consensus::PeerId;
 use crate::error::Result;
 use crate::sys::{Poller, unix};
-use crate::transport::{Link, dial};
+use crate::transport::{Link, dial, is_refused};
 
 /// How long one address gets to answer. If it does not, the next message for it dials it again.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// An address is vacant after so many refusals in a row. Fewer may be stray resets.
+const REFUSALS: usize = 4;
 
 /// The local socket of the process with this id.
 pub(super) fn of_peer(id: PeerId) -> net::SocketAddr {
@@ -65,7 +67,15 @@ pub(super) async fn dial_any(
 ) -> Result<Link, Vec<io::Error>> {
     let mut failures = Vec::new();
     for target in targets {
-        let dialling = dial(target, poller.clone(), credential.clone(), ());
+        let dialling = async {
+            let mut retries = 1..REFUSALS;
+            loop {
+                match dial(target, poller.clone(), credential.clone(), ()).await {
+                    Err(why) if is_refused(&why) && retries.next().is_some() => {}
+                    outcome => return outcome,
+                }
+            }
+        };
         match Deadline::after(DIAL_TIMEOUT).bound(dialling).await {
             Some(Ok((socket, session, ()))) => return Ok(Link::single(socket, session)),
             Some(Err(why)) => failures.push(why),
@@ -73,8 +83,4 @@ pub(super) async fn dial_any(
         }
     }
     Err(failures)
-}
-
-pub(super) fn is_refused(why: &io::Error) -> bool {
-    why.kind() == ErrorKind::ConnectionRefused
 }

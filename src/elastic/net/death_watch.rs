@@ -12,11 +12,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::address::{self, is_refused};
+use super::address;
 use super::state_file::StateFile;
 use crate::elastic::consensus::{AcceptorState, PeerId};
 use crate::sys::{Poller, unix};
-use crate::transport::Socket;
+use crate::transport::{Socket, is_refused};
 
 fn address_of(launcher: &str) -> SocketAddr {
     unix::address(&format!("state files for {launcher}"))

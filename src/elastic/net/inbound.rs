@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::address::{self, is_refused};
+use super::address;
 use super::state_file::StateFile;
 use crate::bootstrap::framed::FramedConn;
 use crate::bootstrap::listen::poll_same_user;
 use crate::elastic::consensus::{Event, PeerId};
 use crate::sys::unix;
-use crate::transport::{AuthListener, Link, Listener, Socket};
+use crate::transport::{AuthListener, Link, Listener, Socket, is_refused};
 
 /// How often a process whose connections have closed is probed. A probe wakes a living process,
 /// which might probe back, so without this limit the two could keep each other busy.

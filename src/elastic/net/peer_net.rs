@@ -16,7 +16,7 @@ use std::time::Duration;
 use link::Credential;
 use proto::limits::ELASTIC_LOCAL_RANKS;
 
-use super::address::{self, is_refused};
+use super::address;
 use super::death_watch::Deposit;
 use super::discovery::{Discovery, Seeds};
 use super::inbound::Inbound;
@@ -29,7 +29,7 @@ use crate::elastic::consensus::{
 };
 use crate::error::{Result, error};
 use crate::sys::{self, Poller, unix};
-use crate::transport::{AuthListener, Link, Listener, Socket, is_wrong_key};
+use crate::transport::{AuthListener, Link, Listener, Socket, is_refused, is_wrong_key};
 
 /// How many messages may wait for a process that does not read them.
 const BACKLOG: usize = 4;

@@ -184,7 +184,7 @@ mod tests {
             if check(&bundle).is_ok() {
                 passed += 1;
                 divide(&bundle, &mut [(); 3].map(|()| Bundles::default()));
-                assert_eq!(tensors([&Arc::new(bundle), &Arc::default()]).len(), 1);
+                assert!(tensors([&Arc::new(bundle), &Arc::default()]).contains_key("x"));
             }
         }
         assert!((100..10_000).contains(&passed), "{passed}");

@@ -52,7 +52,9 @@ pub(crate) async fn dial<Reply: DeserializeOwned>(
                 socket.reset_on_close(false);
                 return Ok((socket, session, reply));
             }
-            Err(why) if is_wrong_key(&why) || retries.next().is_none() => return Err(why),
+            Err(why) if is_wrong_key(&why) || is_refused(&why) || retries.next().is_none() => {
+                return Err(why);
+            }
             Err(_) => {}
         }
     }
@@ -62,6 +64,11 @@ pub(crate) async fn dial<Reply: DeserializeOwned>(
 /// code comes from the kernel, for example from a firewall.
 pub(crate) fn is_wrong_key(why: &io::Error) -> bool {
     why.kind() == ErrorKind::PermissionDenied && why.raw_os_error().is_none()
+}
+
+/// Whether nothing seems to listen at the address. A stray reset looks the same.
+pub(crate) fn is_refused(why: &io::Error) -> bool {
+    why.kind() == ErrorKind::ConnectionRefused
 }
 
 /// Returns the first socket that has connected or has failed to.

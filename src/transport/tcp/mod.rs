@@ -8,7 +8,7 @@ mod network;
 mod socket;
 mod tcp_link;
 
-pub(crate) use self::handshake::{AuthListener, dial, is_wrong_key};
+pub(crate) use self::handshake::{AuthListener, dial, is_refused, is_wrong_key};
 pub(crate) use self::network::{Endpoint, Network};
 pub(crate) use self::socket::{Listener, Socket, bind_tcp};
 pub(crate) use self::tcp_link::{LinkId, Peer, TcpLink};

@@ -19,12 +19,12 @@ use parking_lot::{Mutex, MutexGuard};
 use proto::{MemberId, Rank};
 use serde::{Deserialize, Serialize};
 
-use super::{Socket, is_wrong_key};
+use super::{Socket, is_refused, is_wrong_key};
 
 /// The pause after a dial has failed.
 pub(super) const DIAL_PAUSE: Duration = Duration::from_millis(25);
-/// A peer is gone if no connection is made for this long after it seemed to have ended. Later dials need
-/// not be refused, because its container may have vanished with its address.
+/// A peer is gone if its host refuses connections for this long. It is also gone if it has closed one, and
+/// no new one is made for this long, because its container may have vanished with its address.
 const DOUBT_TIME: Duration = Duration::from_millis(500);
 /// What a link gets beyond the peer timeout, in order to connect again after an outage of that length.
 const RECONNECT_TIME: Duration = Duration::from_secs(1);
@@ -68,7 +68,7 @@ enum Presence {
     Alive,
     /// It has closed a connection in order, which only a process that ends the link does.
     Closed(Instant),
-    /// Its host has refused a connection, as a firewall may also do for a moment.
+    /// Its host has refused every connection since then, as a firewall may also do for a moment.
     Refused(Instant),
     Gone,
 }
@@ -155,16 +155,17 @@ impl LinkState {
                 tracing::info!("a connection with {} has broken: {why}", self.peer.address);
             }
         }
-        if !self.is_dialling() {
-            return self.dials.clear();
-        }
-        if self.dial_failure.as_ref().is_none_or(|(time, _)| time.elapsed() >= DIAL_PAUSE) {
+        // A dial goes on even if the peer has connected meanwhile, because the peer may already use it.
+        let has_paused = |(time, _): &(Instant, _)| time.elapsed() >= DIAL_PAUSE;
+        if self.is_dialling() && self.dial_failure.as_ref().is_none_or(has_paused) {
             // Each dial holds several sockets during an outage, so one goes ahead of the others.
             let missing = match self.stream.connections() {
                 0 => 1,
                 connections => self.wanted - connections,
             };
-            self.dials.resize_with(missing, || dial(self.peer, self.has_connected));
+            while self.dials.len() < missing {
+                self.dials.push(dial(self.peer, self.has_connected));
+            }
         }
         for mut dial in std::mem::take(&mut self.dials) {
             match dial.as_mut().poll(context) {
@@ -175,12 +176,15 @@ impl LinkState {
                 }
             }
         }
-        if let Presence::Closed(since) | Presence::Refused(since) = self.presence
+        if let Presence::Closed(since) = self.presence
             && since.elapsed() > DOUBT_TIME
             && self.stream.connections() == 0
         {
             self.presence = Presence::Gone;
             context.waker().wake_by_ref();
+        }
+        if self.is_gone() {
+            self.dials.clear();
         }
     }
 
@@ -190,15 +194,22 @@ impl LinkState {
             Ok(_) => (true, io::Error::other("it has closed the link")),
             Err(why) => (is_wrong_key(&why), why),
         };
-        let is_refused = why.kind() == ErrorKind::ConnectionRefused;
-        self.dial_failure = Some((Instant::now(), why.to_string()));
+        let is_refused = is_refused(&why);
+        let now = Instant::now();
+        let earlier = self.dial_failure.replace((now, why.to_string()));
+        let follows_closely = earlier.is_some_and(|(time, _)| now - time < DOUBT_TIME);
         self.presence = match self.presence {
             // A connection that is left may still bring the peer's last bytes.
             presence if self.stream.connections() > 0 => presence,
             _ if is_certain => Presence::Gone,
             Presence::Closed(_) if is_refused => Presence::Gone,
-            Presence::Alive if is_refused => Presence::Refused(Instant::now()),
-            presence => presence,
+            presence @ (Presence::Closed(_) | Presence::Gone) => presence,
+            _ if !is_refused => Presence::Alive,
+            Presence::Refused(since) if follows_closely && now - since > DOUBT_TIME => {
+                Presence::Gone
+            }
+            Presence::Refused(since) if follows_closely => Presence::Refused(since),
+            _ => Presence::Refused(now),
         };
     }
 

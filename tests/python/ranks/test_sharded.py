@@ -1,8 +1,10 @@
 """`shard=True` equals one process with the plain optimizer."""
 
 import copy
+import json
 import pickle
 
+import numpy
 import pytest
 import torch
 from models import (
@@ -20,6 +22,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
 
 import ringfuse.torch as hvd
+from ringfuse.torch._ops.plain import Parcel
 
 
 def adam(parameters):
@@ -328,3 +331,9 @@ def test_an_object_in_the_state_fails_on_all_ranks_if_a_joined_rank_needs_it(ran
         else:
             hvd.join()
     hvd.join()
+
+
+def test_scalars_of_numpy_and_dtypes_are_plain_values():
+    parcel = Parcel()
+    packed = parcel.pack([numpy.bool_(True), numpy.array(0.5), torch.bfloat16])
+    assert parcel.unpack(json.loads(json.dumps(packed)), "cpu") == [True, 0.5, torch.bfloat16]

@@ -58,11 +58,16 @@ impl Node {
 
     /// Says that the link has been interrupted for too long.
     pub fn handle_link_down(&mut self, link: usize) {
-        if std::mem::take(&mut self.neighbours[link].open) {
-            let [ours, theirs] =
-                [self.me, self.neighbours[link].member].map(|it| self.layout.describe(it));
-            self.abort(failure!(PeerLost, "{}", link_down(&ours, &theirs)));
+        if !std::mem::take(&mut self.neighbours[link].open) {
+            return;
         }
+        // The parent does not stay until its answer to a goodbye has arrived.
+        if self.phase == Phase::Closing {
+            return self.end(Event::Finished);
+        }
+        let [ours, theirs] =
+            [self.me, self.neighbours[link].member].map(|it| self.layout.describe(it));
+        self.abort(failure!(PeerLost, "{}", link_down(&ours, &theirs)));
     }
 
     /// Continues a sentence on why `member` is silent. It is empty if that member is on this host.

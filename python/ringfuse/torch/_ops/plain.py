@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,6 +35,11 @@ class Parcel:
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
             self.tensors.append(value.detach().cpu().contiguous())
             return {"tensor": [len(self.tensors) - 1, value.is_cpu]}
+        if isinstance(value, torch.dtype):
+            return {"dtype": _name_of(value)}
+        if hasattr(value, "__array_interface__") and getattr(value, "ndim", None) == 0:
+            # It is a scalar of NumPy's.
+            return self.pack(cast(Any, value).item())
         if isinstance(value, Mapping):
             return {"dict": [self.pack(list(item)) for item in value.items()]}
         if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray)):
@@ -52,10 +57,23 @@ class Parcel:
         if not isinstance(packed, dict):
             return packed
         [(kind, items)] = packed.items()
+        if kind == "dtype":
+            return _dtype_named(items)
         if kind == "tensor":
             index, was_on_host = items
             return self.tensors[index].to("cpu" if was_on_host else device)
         return {"tuple": tuple, "dict": dict}[kind](self.unpack(items, device))
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"another rank has sent the type {name!r}, which this PyTorch lacks")
+    return dtype
 
 
 @collective("broadcast")
@@ -64,7 +82,7 @@ def broadcast_parcel(
 ) -> tuple[Any, Parcel]:
     """The root's `packed`, which may be anything that JSON holds, and its parcel."""
     is_root = world().rank == root_rank
-    metas = [(str(each.dtype).removeprefix("torch."), each.shape) for each in parcel.tensors]
+    metas = [(_name_of(each.dtype), each.shape) for each in parcel.tensors]
     text = bytearray(json.dumps([packed, metas]).encode() if is_root else b"")
     length = broadcast_(torch.tensor([len(text)], device="cpu"), root_rank, name)
     text = text or bytearray(int(length))
@@ -73,7 +91,7 @@ def broadcast_parcel(
         packed, metas = json.loads(text)
         parcel = Parcel()
         for dtype, shape in metas:
-            parcel.tensors.append(torch.empty(shape, dtype=vars(torch)[dtype], device="cpu"))
+            parcel.tensors.append(torch.empty(shape, dtype=_dtype_named(dtype), device="cpu"))
     _broadcast(parcel.tensors, root_rank, name)
     return packed, parcel
 
