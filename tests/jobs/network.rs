@@ -142,8 +142,8 @@ fn a_partition_between_two_hosts_fails_all_ranks_with_both_names() {
 /// The heartbeats still pass, and a rank whose data is stuck in its kernel makes no further call on that link.
 #[test]
 fn lost_large_packets_fail_all_ranks_with_both_ends_and_a_hint_at_the_mtu() {
-    let Some(hosts) = Hosts::new(3).filter(Hosts::can_be_cut).map(Arc::new) else { return };
-    for (lossy, len) in [(0, 400_000), (1, 400_000), (2, 3000), (2, 300)] {
+    let run = |(lossy, len): (usize, usize)| {
+        let Some(hosts) = Hosts::new(3).filter(Hosts::can_be_cut).map(Arc::new) else { return };
         let network = hosts.clone();
         let config =
             Config::new().peer_timeout(Duration::from_secs(2)).stall_timeout(Duration::MAX);
@@ -163,8 +163,11 @@ fn lost_large_packets_fail_all_ranks_with_both_ends_and_a_hint_at_the_mtu() {
             );
             assert_mentions(error, &[&format!("rank {lossy} ("), "MTU"]);
         }
-        hosts.heal();
-    }
+    };
+    let cases = [(0, 400_000), (1, 400_000), (2, 3000), (2, 300)];
+    std::thread::scope(|scope| {
+        cases.into_iter().for_each(|case| drop(scope.spawn(move || run(case))))
+    });
 }
 
 /// The values of a small allreduce travel on the control link, and get stuck on their way to rank 1.

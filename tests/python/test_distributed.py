@@ -134,13 +134,6 @@ def test_a_groups_own_timeout_holds_where_the_other_timeouts_are_shorter():
     run(2, ranks)
 
 
-def test_a_ddp_job_whose_rank_is_killed_starts_again_and_finishes(tmp_path):
-    command = [sys.executable, HERE / "restarted_ddp.py", tmp_path / "checkpoint"]
-    output = run(2, command, "--max-restarts 1")
-    assert output.count("attempt 1 has gone from step 3 to the end") == 2, output
-    assert "ringfuse: rank 1 (pid " in output and "elastic" not in output, output
-
-
 def test_a_start_takes_nothing_from_an_earlier_attempt_in_the_same_store():
     store = TorchStore(torch.distributed.HashStore())
 

@@ -239,12 +239,14 @@ def test_a_rank_cannot_queue_calls_without_limit(tensor):
         import torch.distributed as dist
 
         dist.init_process_group("ringfuse")
-        group = dist.new_group()
+        group, alone = dist.new_group(), dist.new_group([0])
         make = eval(f"lambda: {os.environ['TENSOR']}", {"torch": torch, "same": torch.ones(1)})
         for _ in range(70_000 * dist.get_rank()):
             dist.irecv(make(), 0, group)
-        if dist.get_rank() == 0:
-            signal.pause()
+        # While rank 0's calls match, the receives themselves do not count as stalled.
+        while dist.get_rank() == 0:
+            dist.barrier(alone)
+            time.sleep(0.1)
 
     output = run(2, ranks, status=1, TENSOR=tensor, RINGFUSE_STALL_TIMEOUT="3s")
     assert "rank 1 is too far ahead" in output, output

@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
 TRAIN = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples/train"
-RESTARTED_DDP = ROOT / "tests/python/restarted_ddp.py"
+RESTARTED_DDP = ROOT / "tests/python/clusters/restarted_ddp.py"
 PYTORCH_DIGITS = ROOT / "examples/pytorch_digits.py"
 
 
